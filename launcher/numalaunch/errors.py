@@ -1,0 +1,37 @@
+"""The launcher's own failures, and the small phrases that its messages share."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+REFUSED, CANNOT_RUN, NOT_FOUND = 125, 126, 127
+GIB = 1 << 30
+
+
+class LaunchError(Exception):
+    """Ends the command with one message that names the value, its source and the remedy."""
+
+    def __init__(self, message: str, status: int = REFUSED) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def quoted(text: str) -> str:
+    """Users' text inside a message: on one line, and short."""
+    return repr(text if len(text) <= 80 else text[:77] + "...")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def gibibytes(size: float) -> str:
+    return f"{round(size / GIB, 1 if size >= GIB else 3):g} GiB"
+
+
+def nearest(word: str, names: Iterable[str], cutoff: float = 0.0) -> str | None:
+    from difflib import get_close_matches
+
+    return next(iter(get_close_matches(word[:80], list(names), 1, cutoff)), None)

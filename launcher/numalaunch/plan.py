@@ -1,0 +1,146 @@
+"""What an engine needs, what the planner decides, and the plan that every command consumes."""
+
+from __future__ import annotations
+
+from .cpuset import NO_CPUS, CpuSet
+from .value import Value
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from .machine import Core, Limit
+    from .options import Given
+
+SCHEMA = 1
+
+
+class Note(Value):
+    code: str
+    level: str
+    message: str
+
+
+def warning(code: str, message: str) -> Note:
+    return Note(code, "warning", message)
+
+
+def info(code: str, message: str) -> Note:
+    return Note(code, "info", message)
+
+
+class OwnList(Value):
+    """The bind list that the user wrote: one group for each local rank."""
+
+    groups: tuple[CpuSet, ...]
+    given: Given
+
+
+class Workload(Value):
+    """An engine's demands on the planner. With no ranks, the server is left as it is."""
+
+    ranks: int = 1
+    reserve: int = 0
+    span: str = "all"
+    # The engine's own variables, as the options that they stand for.
+    implied: Mapping[str, Given] = {}
+    own_list: OwnList | None = None
+    preset_threads: int | None = None
+    only_nodes: CpuSet | None = None
+    accelerated: bool = False
+    # One rank drives every visible device.
+    uses_all_devices: bool = False
+    # Ranks spin while they wait for each other, so they cannot share a core.
+    lockstep: bool = False
+    # Why the engine cannot run unpinned, if it cannot.
+    must_pin: str = ""
+    # A sole rank streams the same weights from all its cores, which interleaving spreads over the nodes.
+    interleaves: bool = False
+    # Workers replace the inherited memory policy with a strict one of their own.
+    rebinds_memory: bool = False
+    cache_bytes: int = 0
+    weight_bytes: int = 0
+    # The part of its node that each rank takes when no cache size is set.
+    node_fraction: float = 0.0
+    notes: tuple[Note, ...] = ()
+
+
+class Rank(Value):
+    threads: int
+    cpus: CpuSet = NO_CPUS
+    reserved: CpuSet = NO_CPUS
+    store: CpuSet = NO_CPUS
+    nodes: CpuSet = NO_CPUS
+    device: str = ""
+
+
+class Memory(Value):
+    policy: str = "none"
+    nodes: CpuSet = NO_CPUS
+
+    def __str__(self) -> str:
+        return f"{self.policy}:{self.nodes}" if self.nodes else self.policy
+
+
+class Placement(Value):
+    """The planner's decision. `shares` holds the ranks of every replica, and `ranks` this one's."""
+
+    pinned: bool
+    cores: tuple[Core, ...]
+    allowed: CpuSet
+    affinity: CpuSet
+    ranks: tuple[Rank, ...]
+    shares: tuple[Rank, ...]
+    memory: Memory = Memory()
+    notes: tuple[Note, ...] = ()
+
+
+class Translation(Value):
+    """A placement in an engine's terms. A variable set to None is removed."""
+
+    env: Mapping[str, str | None] = {}
+    # What holds a rank to its CPUs: "engine" (it pins each rank), or only the process "mask".
+    enforced_by: str = "mask"
+    args: tuple[str, ...] | None = None
+    files: Mapping[str, str] = {}
+    notes: tuple[Note, ...] = ()
+
+
+class Plan(Value):
+    engine: str
+    placement: Placement
+    enforced_by: str
+    env: Mapping[str, str | None]
+    command: tuple[str, ...]
+    typed_command: tuple[str, ...]
+    files: Mapping[str, str]
+    replica: tuple[int, int]
+    limits: tuple[Limit, ...]
+    notes: tuple[Note, ...]
+
+    def outline(self) -> dict[str, object]:
+        """The JSON fields that cannot hold a secret: all but the command and the notes."""
+        placement = self.placement
+        return {
+            "schema": SCHEMA,
+            "engine": self.engine,
+            "pinned": placement.pinned,
+            "enforced_by": self.enforced_by,
+            "replica": {"index": self.replica[0], "count": self.replica[1]},
+            "allowed": str(placement.allowed),
+            "affinity": str(placement.affinity),
+            "ranks": [
+                {
+                    "cpus": str(rank.cpus),
+                    "reserved": str(rank.reserved),
+                    "store": str(rank.store),
+                    "nodes": str(rank.nodes),
+                    "threads": rank.threads,
+                    "device": rank.device,
+                }
+                for rank in placement.ranks
+            ],
+            "memory": {"policy": placement.memory.policy, "nodes": str(placement.memory.nodes)},
+            "env": dict(self.env),
+            "limits": [{"name": limit.name, "value": limit.value, "source": limit.source} for limit in self.limits],
+        }
