@@ -1,0 +1,60 @@
+"""Markers, the fixtures for real engines, and the rule that nothing may be skipped in CI."""
+
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import guest, lab  # noqa: E402
+
+MARKERS = {
+    "kernel": "runs on a multi-node kernel under QEMU (all of tests/kernel)",
+    "engine": "needs a real engine, its source or a compiler (all of tests/engines)",
+    "docker": "needs a Docker engine",
+}
+MARKER_OF_FOLDER = {"kernel": "kernel", "engines": "engine"}
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    config.pluginmanager.register(guest.plugin(config))
+    if os.environ.get("CI", "").lower() in ("true", "1"):
+        config.pluginmanager.register(SkipsFail())
+
+
+def pytest_itemcollected(item):
+    if marker := MARKER_OF_FOLDER.get(item.path.parent.name):
+        item.add_marker(marker)
+    if {"vllm_cpu", "llama_cpp"} & set(getattr(item, "fixturenames", ())):
+        item.add_marker("engine")
+
+
+class SkipsFail:
+    """A test that never runs protects nothing."""
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self):
+        return self._fail_if_skipped((yield))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self):
+        return self._fail_if_skipped((yield))
+
+    @staticmethod
+    def _fail_if_skipped(report):
+        if report.skipped and not hasattr(report, "wasxfail"):
+            report.outcome = "failed"
+            report.longrepr = f"a skip fails in CI. {report.longrepr[2]}"
+        return report
+
+
+@pytest.fixture(scope="session")
+def vllm_cpu():
+    return lab.VllmCpu.find()
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    return lab.LlamaCpp.find()
