@@ -1,0 +1,44 @@
+"""The zipapp's `__main__.py`. Any Python 3 must be able to parse it, to say that it is too old."""
+
+import os
+import sys
+
+
+def refuse(message: str) -> None:
+    sys.stderr.write("numalaunch: error: " + message + "\n")
+    sys.exit(125)
+
+
+def release_sigterm() -> None:
+    """Undo the entrypoint's `env --block-signal=TERM` where the launcher is not PID 1, as under `--init`.
+
+    The server would inherit the blocked signal and never stop. PID 1 must wait until it has a handler.
+    """
+    if os.getpid() != 1:
+        import _signal  # type: ignore[import-not-found]
+
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGTERM])
+
+
+def demote_pythonpath() -> None:
+    """The shebang cannot carry -I, so put the server's PYTHONPATH behind the standard library here."""
+    if os.environ.get("PYTHONPATH") and not sys.flags.ignore_environment:
+        theirs = {os.path.abspath(entry) for entry in os.environ["PYTHONPATH"].split(os.pathsep)}
+        sys.path[1:] = sorted(sys.path[1:], key=lambda entry: os.path.abspath(entry) in theirs)
+
+
+def main() -> None:
+    if sys.version_info < (3, 10):  # noqa: UP036
+        refuse(sys.executable + " is Python " + sys.version.split()[0] + "; run this file with 3.10 or later")
+    if sys.argv[1:2] == ["bench"]:
+        refuse("bench is not in the zipapp; in a checkout of numalaunch, run: pip install '.[bench]'")
+    release_sigterm()
+    demote_pythonpath()
+
+    from numalaunch.__main__ import main as launch
+
+    launch()
+
+
+if __name__ == "__main__":
+    main()
