@@ -41,7 +41,8 @@ class Cgroups:
     def cpuset(self, kind: str) -> tuple[CpuSet, str] | None:
         """The effective "cpus" or "mems", from the nearest cgroup that has the controller."""
         unified, folders = self.folders("cpuset")
-        v1_names = (f"cpuset.effective_{kind}", f"cpuset.{kind}", f"effective_{kind}", kind)
+        # v1 keeps the configured list within its parent's; it is empty only in cpuset_v2_mode. noprefix drops "cpuset.".
+        v1_names = (f"cpuset.{kind}", f"cpuset.effective_{kind}", kind)
         for folder in folders:
             for name in (f"cpuset.{kind}.effective",) if unified else v1_names:
                 if found := self._reader.ids(f"{folder}/{name}"):
@@ -69,9 +70,7 @@ class Cgroups:
 
     def folders(self, controller: str) -> tuple[bool, list[str]]:
         """Whether a controller is on v2, and its folders from the process's own up to the mount point."""
-        mounts = [
-            mount for mount in self._mounts.values() if controller in (mount.kind, *mount.options.split(","))
-        ]
+        mounts = [mount for mount in self._mounts.values() if controller in (mount.kind, *mount.options.split(","))]
         unified = not mounts
         if unified:
             mounts = [mount for mount in self._mounts.values() if mount.kind == "cgroup2"]

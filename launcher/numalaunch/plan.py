@@ -58,6 +58,8 @@ class Workload(Value):
     interleaves: bool = False
     # Workers replace the inherited memory policy with a strict one of their own.
     rebinds_memory: bool = False
+    # What each rank is known to need, and the variable that sizes its cache in GiB.
+    cache_variable: str = ""
     cache_bytes: int = 0
     weight_bytes: int = 0
     # The part of its node that each rank takes when no cache size is set.
@@ -101,6 +103,8 @@ class Translation(Value):
     env: Mapping[str, str | None] = {}
     # What holds a rank to its CPUs: "engine" (it pins each rank), or only the process "mask".
     enforced_by: str = "mask"
+    # The engine has handed the store cores on, or has said why it could not.
+    takes_store: bool = False
     args: tuple[str, ...] | None = None
     files: Mapping[str, str] = {}
     notes: tuple[Note, ...] = ()

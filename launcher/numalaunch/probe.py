@@ -43,7 +43,9 @@ def probe(
     if len(nodes) > 1:
         if sockets and len(homes) > 1:
             nodes = with_packages(reader, nodes, cores)
-        nodes = with_distances(reader, nodes, [n.id for n in nodes.values() if distances or (n.id in homes and not n.usable)])
+        nodes = with_distances(
+            reader, nodes, [n.id for n in nodes.values() if distances or (n.id in homes and not n.usable)]
+        )
     if sizes:
         nodes = with_sizes(reader, nodes)
 

@@ -19,7 +19,7 @@ class Reader:
         self._root = root
 
     def text(self, path: str) -> str | None:
-        chunks = []
+        chunks: list[bytes] = []
         try:
             descriptor = os.open(self._root + path, os.O_RDONLY | os.O_NONBLOCK)
             try:

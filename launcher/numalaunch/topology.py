@@ -25,15 +25,15 @@ def read_nodes(reader: Reader, allowed: CpuSet, mems: CpuSet | None) -> dict[int
         return {only: Node(only, allowed)}
     if len(online) == 1 and len(mems or online) == 1:
         return {node: Node(node, allowed) for node in online}
-    with_memory = (
-        reader.ids(f"{NODE_DIR}/has_memory")
-        or reader.ids(f"{NODE_DIR}/has_normal_memory")
-        or CpuSet(node for node in online if _meminfo(reader, f"{NODE_DIR}/node{node}/meminfo").get("MemTotal") != 0)
+    with_memory = reader.ids(f"{NODE_DIR}/has_memory") or CpuSet(
+        node for node in online if _meminfo(reader, f"{NODE_DIR}/node{node}/meminfo").get("MemTotal") != 0
     )
     usable = (online & with_memory & (mems or online)) or (online & (mems or online)) or online
     return {
         node: Node(
-            node, reader.ids(f"{NODE_DIR}/node{node}/cpulist", f"{NODE_DIR}/node{node}/cpumap") or NO_CPUS, node in usable
+            node,
+            reader.ids(f"{NODE_DIR}/node{node}/cpulist", f"{NODE_DIR}/node{node}/cpumap") or NO_CPUS,
+            node in usable,
         )
         for node in online
     }
@@ -49,11 +49,19 @@ def read_cores(reader: Reader, allowed: CpuSet, nodes: dict[int, Node]) -> tuple
     return tuple(Core(group, node_of[group[0]], caches.get(group[0]), group[0] in slow) for group in groups)
 
 
+def read_cpu(reader: Reader, cpu: int) -> None:
+    """Read every file of one CPU that this module may ever want, for a reader that records."""
+    _siblings(reader, cpu)
+    _package(reader, cpu)
+    _caches(reader, [cpu])
+    reader.text(f"{CPU_DIR}/cpu{cpu}/cpu_capacity")
+
+
 def with_packages(reader: Reader, nodes: dict[int, Node], cores: Iterable[Core]) -> dict[int, Node]:
     packages: dict[int, int | None] = {}
     for core in cores:
         if core.node not in packages:
-            packages[core.node] = reader.number(f"{CPU_DIR}/cpu{core.cpus[0]}/topology/physical_package_id")
+            packages[core.node] = _package(reader, core.cpus[0])
     return {id: node.replace(package=packages.get(id)) for id, node in nodes.items()}
 
 
@@ -86,13 +94,21 @@ def _meminfo(reader: Reader, path: str) -> dict[str, int]:
     }
 
 
+def _package(reader: Reader, cpu: int) -> int | None:
+    return reader.number(f"{CPU_DIR}/cpu{cpu}/topology/physical_package_id")
+
+
+def _siblings(reader: Reader, cpu: int) -> CpuSet | None:
+    path = f"{CPU_DIR}/cpu{cpu}/topology/thread_siblings"
+    return reader.ids(f"{path}_list", path)
+
+
 def _sibling_groups(reader: Reader, allowed: CpuSet, node_of: dict[int, int]) -> list[tuple[int, ...]]:
     groups = []
     left = set(allowed)
     for cpu in allowed:
         if cpu in left:
-            path = f"{CPU_DIR}/cpu{cpu}/topology/thread_siblings"
-            listed = reader.ids(f"{path}_list", path) if len(left) > 1 else None
+            listed = _siblings(reader, cpu) if len(left) > 1 else None
             siblings = listed if listed and cpu in listed else [cpu]
             groups.append(tuple(other for other in siblings if other in left and node_of[other] == node_of[cpu]))
             left.difference_update(groups[-1])

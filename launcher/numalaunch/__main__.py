@@ -1,0 +1,43 @@
+"""The entry point. `run` stays within the standard library; everything else goes to click."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+
+def main() -> int:
+    _demote_pythonpath()
+    from . import process
+
+    process.stop_on_signals()
+    from .arguments import parse_run
+    from .errors import LaunchError
+
+    try:
+        env = process.true_environment()
+        process.undo_preloaded_binding(env)
+        parsed = None if "_NUMALAUNCH_COMPLETE" in env else parse_run(sys.argv[1:])
+        if parsed is None:
+            from .cli import main as click_main
+
+            return click_main(sys.argv[1:])
+        from .launch import run
+
+        run(*parsed, env)
+    except LaunchError as error:
+        process.say(f"numalaunch: {error}")
+        return error.status
+    except KeyboardInterrupt:
+        return 130
+
+
+def _demote_pythonpath() -> None:
+    """PYTHONPATH is the server's. Put it last, so that none of its modules can stand in for one that we import."""
+    if not sys.flags.ignore_environment and (value := os.environ.get("PYTHONPATH")):
+        theirs = {os.path.abspath(folder) for folder in value.split(os.pathsep)}
+        sys.path.sort(key=theirs.__contains__)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

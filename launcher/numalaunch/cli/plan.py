@@ -1,0 +1,33 @@
+from __future__ import annotations
+
+import json
+
+import click
+
+from ..explain import as_document, explain
+from ..options import Given
+from ..process import true_environment
+from ..resolve import resolve
+from ..snapshot import open_machine
+from .common import TAKES_COMMAND, launch_options, machine_option, wants_colour
+
+_EPILOG = """\b
+Examples:
+  numalaunch plan -- vllm serve MODEL -tp 2
+  numalaunch plan --engine sglang --ranks 4 --json
+  numalaunch plan --machine other-host.json -- llama-server -m model.gguf"""
+
+
+@click.command("plan", context_settings=TAKES_COMMAND, epilog=_EPILOG)
+@click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
+@machine_option
+@launch_options()
+@click.argument("server", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND...]")
+def command(as_json: bool, machine: str | None, flags: dict[str, Given], server: tuple[str, ...]) -> None:
+    """Show where a command would run, and start nothing."""
+    resolution = resolve(flags, server, true_environment(), open_machine(machine), thorough=not as_json)
+    if as_json:
+        click.echo(json.dumps(as_document(resolution.plan), indent=2))
+    else:
+        text = explain(resolution.plan, resolution.machine, colour=wants_colour())
+        click.echo(text.encode(errors="backslashreplace"))

@@ -1,0 +1,57 @@
+"""llama.cpp: one process that sizes its thread pool for the whole host unless it is told a count."""
+
+from __future__ import annotations
+
+from ..parsers import clean, natural
+from ..plan import Translation, Workload, warning
+from .base import Engine
+from .flags import Flags
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..command import Target
+    from ..host import Host
+    from ..machine import Machine
+    from ..options import Options
+    from ..plan import Placement
+
+_THREADS = "LLAMA_ARG_THREADS"
+_SPELLINGS = {"threads": "-t", "model": "-m", "device": "-dev", "gpu-layers": "-ngl --n-gpu-layers"}
+_GPU_BACKENDS = ("libggml-cuda", "libggml-hip", "libggml-cann", "libggml-vulkan", "libggml-sycl")
+
+
+class LlamaCpp(Engine):
+    name = "llamacpp"
+
+    def __init__(self, target: Target, host: Host) -> None:
+        super().__init__(target, host)
+        self.flags = Flags(target.words[1:], _SPELLINGS, prefixes=False)
+
+    def set_to_cpu(self) -> bool:
+        if self._setting("device", "DEVICE") == "none" or self._setting("gpu-layers", "N_GPU_LAYERS") == "0":
+            return True
+        backends = [name for name in self.host.libraries() if name.startswith("libggml")]
+        return bool(backends) and not any(name.startswith(_GPU_BACKENDS) for name in backends)
+
+    def workload(self, options: Options, accelerated: bool) -> Workload:
+        model = self._setting("model", "MODEL")
+        return Workload(
+            options.ranks or 1,
+            span="socket",
+            preset_threads=natural(self.flags.text("threads")) or self.preset(_THREADS),
+            uses_all_devices=True,
+            interleaves=True,
+            weight_bytes=self.host.weight_bytes(model) if model and not accelerated else 0,
+        )
+
+    def translate(self, placement: Placement, machine: Machine, workload: Workload) -> Translation:
+        threads = min(rank.threads for rank in placement.ranks)
+        translation = Translation({_THREADS: str(threads)})
+        given = self.flags.get("threads")
+        if given is None or natural(given.text) == threads:
+            return translation
+        message = f"{given} overrides the {threads} threads that fit; remove it, or write {given.source} {threads}"
+        return translation.replace(notes=(warning("too-many-threads", message),))
+
+    def _setting(self, flag: str, name: str) -> str:
+        return self.flags.text(flag) or clean(self.env.get(f"LLAMA_ARG_{name}", ""))

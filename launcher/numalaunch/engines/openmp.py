@@ -1,0 +1,35 @@
+"""One thread on each core, under libgomp, LLVM's libomp or Intel's libiomp."""
+
+from __future__ import annotations
+
+from ..plan import Translation, warning
+from .base import OPENMP_BINDING
+from .generic import Generic
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..machine import Machine
+    from ..plan import Placement, Workload
+
+_LONGEST_VALUE = 4000  # Intel's runtime cuts a longer one
+
+
+class OpenMp(Generic):
+    name = "openmp"
+
+    def translate(self, placement: Placement, machine: Machine, workload: Workload) -> Translation:
+        counts = super().translate(placement, machine, workload)
+        if not placement.pinned:
+            return counts
+        places = ",".join(
+            f"{{{run.start}}}" + (f":{len(run)}:{run.step}" if len(run) > 1 else "")
+            for run in placement.ranks[0].cpus.strides()
+        )
+        if len(placement.ranks) > 1:
+            problem = "every rank would inherit the same OMP_PLACES; start each through numalaunch --replica I/N"
+        elif len(places) > _LONGEST_VALUE:
+            problem = "these CPUs are too scattered to write as OMP_PLACES; choose regular ranges with --cpus"
+        else:
+            env = {**counts.env, **self.removed(OPENMP_BINDING), "OMP_PLACES": places, "OMP_PROC_BIND": "close"}
+            return Translation(env, "engine")
+        return counts.replace(notes=(warning("binding-bypassed", f"threads are not pinned: {problem}"),))
