@@ -58,17 +58,17 @@ class Host:
     def pytest_runtest_setup(self, item):
         if item.get_closest_marker("kernel"):
             _need_vm()
-            pytest.fail(f"the guest did not finish this test:\n{self.output[-6000:]}", pytrace=False)
+            pytest.fail(f"the guest did not finish this test:\n{self.output[-3000:]}", pytrace=False)
 
     def _boot(self, session):
-        config = session.config
+        config, style = session.config, session.config.option.tbstyle
         tests = [item.nodeid for item in session.items if item.get_closest_marker("kernel")]
         with tempfile.TemporaryDirectory() as share:
             path = Path(share, "reports")
             path.touch()
             # The guest's pytest starts under emulation, where every imported plugin costs seconds.
             settings = [f"{_REPORTS}={path}", f"CI={os.environ.get('CI', '')}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"]
-            inner = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--tb={config.option.tbstyle}"]
+            inner = [sys.executable, "-m", "pytest", "-q", "--color=no", "-pno:cacheprovider", f"--tb={style}"]
             command = [ROOT / "scripts" / "numa-vm", "--share", share, "env", *settings, *inner, *tests]
             done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
             self.output = done.stdout + done.stderr
