@@ -5,7 +5,7 @@ import sys
 
 
 def refuse(message: str) -> None:
-    sys.stderr.write("numalaunch: error: " + message + "\n")
+    sys.stderr.write("numalaunch: " + message + "\n")
     sys.exit(125)
 
 
@@ -20,24 +20,16 @@ def release_sigterm() -> None:
         _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGTERM])
 
 
-def demote_pythonpath() -> None:
-    """The shebang cannot carry -I, so put the server's PYTHONPATH behind the standard library here."""
-    if os.environ.get("PYTHONPATH") and not sys.flags.ignore_environment:
-        theirs = {os.path.abspath(entry) for entry in os.environ["PYTHONPATH"].split(os.pathsep)}
-        sys.path[1:] = sorted(sys.path[1:], key=lambda entry: os.path.abspath(entry) in theirs)
-
-
 def main() -> None:
     if sys.version_info < (3, 10):  # noqa: UP036
         refuse(sys.executable + " is Python " + sys.version.split()[0] + "; run this file with 3.10 or later")
     if sys.argv[1:2] == ["bench"]:
         refuse("bench is not in the zipapp; in a checkout of numalaunch, run: pip install '.[bench]'")
     release_sigterm()
-    demote_pythonpath()
 
     from numalaunch.__main__ import main as launch
 
-    launch()
+    sys.exit(launch())
 
 
 if __name__ == "__main__":
