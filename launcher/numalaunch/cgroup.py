@@ -41,7 +41,7 @@ class Cgroups:
     def cpuset(self, kind: str) -> tuple[CpuSet, str] | None:
         """The effective "cpus" or "mems", from the nearest cgroup that has the controller."""
         unified, folders = self.folders("cpuset")
-        # v1 keeps the configured list within its parent's; it is empty only in cpuset_v2_mode. noprefix drops "cpuset.".
+        # v1's own list is within its parent's, and empty only in cpuset_v2_mode. A noprefix mount drops "cpuset.".
         v1_names = (f"cpuset.{kind}", f"cpuset.effective_{kind}", kind)
         for folder in folders:
             for name in (f"cpuset.{kind}.effective",) if unified else v1_names:

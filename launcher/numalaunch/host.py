@@ -41,6 +41,7 @@ class Host:
     def __init__(self, target: Target, live: bool) -> None:
         self._target, self._live = target, live
         self._packages: dict[str, str] | None = None
+        self._script: list[str | None] = []
 
     def release(self, package: str) -> Release | None:
         """From the name of its dist-info folder, in the environment that the command will use."""
@@ -73,6 +74,7 @@ class Host:
         folder = os.path.dirname(os.path.realpath(program)) if program else None
         return [*_listing(folder), *_listing(f"{folder}/../lib")] if folder else []
 
+    @property
     def script(self) -> str | None:
         """The start of the script that the command runs: "" for a compiled program, None if it cannot be read."""
         target = self._target
@@ -80,8 +82,10 @@ class Host:
             return target.words[0]
         if target.kind == "module" or not target.words:
             return None
-        head = _head(self._which(target.words[0]) if target.kind == "program" else target.path(target.words[0]))
-        return "" if head and "\0" in head else head
+        if not self._script:
+            head = _head(self._which(target.words[0]) if target.kind == "program" else target.path(target.words[0]))
+            self._script.append("" if head and "\0" in head else head)
+        return self._script[0]
 
     def config(self, path: str, source: str) -> dict[Any, Any]:
         path = self._target.path(path)

@@ -139,6 +139,7 @@ def _rank_lines(plan: Plan) -> Iterator[str]:
 def _record(plan: Plan, resolution: Resolution) -> launch_record.LaunchRecord:
     options, workload, before = resolution.options, resolution.workload, resolution.before
     names = [name for name in options.given if name != "settings"]
+    inherited = [name for name in names if options.given[name].source == OPTIONS[name].variable]
     return launch_record.LaunchRecord(
         os.getpid(),
         plan.outline(),
@@ -147,7 +148,7 @@ def _record(plan: Plan, resolution: Resolution) -> launch_record.LaunchRecord:
         {name: text_of(options, name) for name in names},
         workload.reserve if options.reserve is None else options.reserve,
         options.span or workload.span,
-        flags=[name for name in names if name not in workload.implied or options.given[name] != workload.implied[name]],
+        flags=[name for name in names if name not in inherited and options.given[name] != workload.implied.get(name)],
         env_before={name: before.env.get(name) for name in plan.env},
         own_list=workload.own_list is not None and plan.placement.pinned,
     )

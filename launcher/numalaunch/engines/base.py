@@ -67,13 +67,14 @@ class Engine:
         return variable(self.env, name) is not None
 
     def script_starts_an_engine(self) -> bool:
-        script = self.host.script() or ""
+        """Also where a wrapper that is not known, such as numactl or a profiler, has one among its arguments."""
+        script = " ".join([self.host.script or "", *self.target.words])
         return any(phrase in script for phrase in _STARTS_AN_ENGINE)
 
     def is_shell_script(self) -> bool:
         if self.target.kind != "program":
             return self.target.kind in ("script", "text")
-        script = self.host.script()
+        script = self.host.script
         if script is None:
             return self.target.name.endswith(".sh")
         return bool(script) and "python" not in script.partition("\n")[0]
@@ -82,7 +83,7 @@ class Engine:
         """Whether the command is something other than the engine, which may start it with flags of its own."""
         if not self.target.words or recognise(self.target) or has_rank_flag:
             return False
-        return self.host.script() is None or self.is_shell_script() or self.script_starts_an_engine()
+        return self.host.script is None or self.is_shell_script() or self.script_starts_an_engine()
 
     def left_alone(self, why: str = "") -> Workload:
         """For a command whose workers cannot be counted: a wrong count would crash the server or slow it."""

@@ -40,7 +40,7 @@ class Generic(Engine):
             return self.left_alone(f"{self.target.name} starts processes of its own (wrap each with --replica auto)")
         if self.script_starts_an_engine():
             return self.left_alone()
-        if not self.target.words:
+        if not self.target.words or self.host.script == "":
             return workload
         what = quoted(self.target.name) if self.target.name else "the inline script"
         note = info("opaque-command", f"if {what} starts an engine, set --engine and --ranks")
