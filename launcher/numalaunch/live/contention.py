@@ -1,0 +1,226 @@
+"""Findings about CPU time: threads that wait, and cores that go unused. Pure functions of a sample."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..cpuset import CpuSet
+from ..errors import plural
+from ..machine import cpus_of
+from .findings import Finding
+from .observation import Server, Thread, union
+from .phrases import cpus_named
+
+# In CPUs: how much more than its CPUs a group must ask for, and how long it must wait in all.
+CROWDED_BY = 0.25
+IDLE_CPU = 0.7
+SATURATED = 0.8
+LARGE_CPUSET = 4
+# An API server and a scheduler, which share the reserve by design.
+HELPERS_PER_RANK = 2
+THROTTLED_PERIODS = 0.2
+THROTTLED_TIME = 0.1
+
+
+def threads_stacked(server: Server) -> Iterator[Finding]:
+    stacks = [*_stacked_by_masks(server)]
+    taken = {thread.tid for _, threads, _ in stacks for thread in threads}
+    stacks += _stacked_by_scheduler(server, [thread for thread in server.computing if thread.tid not in taken])
+    if stacks:
+        cpus, spare = union(stack[0] for stack in stacks), union(stack[2] for stack in stacks)
+        threads = [thread for stack in stacks for thread in stack[1]]
+        yield Finding(
+            "threads-stacked",
+            (server.pid,),
+            f"{len(threads)} busy threads share {cpus_named(cpus)} and wait {_mean_wait(threads)} of the time,"
+            f" while the server leaves {cpus_named(spare)} unused",
+            {"cpus": str(cpus), "unused_cpus": str(spare), **_waiting(threads)},
+            f"run `numalaunch repin {server.pid}`; to prevent it, start the server through numalaunch",
+        )
+
+
+def _stacked_by_masks(server: Server) -> Iterator[tuple[CpuSet, list[Thread], CpuSet]]:
+    pooled = {thread.tid for thread in server.pooled}
+    computing = {thread.tid for thread in server.computing}
+    unpooled = server.room - {thread.cpu for thread in server.pooled}
+    for cpus, threads in _confined_groups(server.busy):
+        own = [thread for thread in threads if thread.tid in pooled]
+        if crowded(own, len(cpus)):
+            # A pool on too few CPUs is wrong even while a neighbour happens to fill the others.
+            threads, spare = own, unpooled - cpus
+        elif any(thread.tid in computing for thread in threads):
+            spare = _idle_cores(server, server.room - server.with_siblings(cpus))
+        else:
+            continue
+        if spare and not (server.launch and cpus <= server.launch.reserved and threads is not own):
+            yield cpus, threads, spare
+
+
+def _confined_groups(threads: Sequence[Thread]) -> Iterator[tuple[CpuSet, list[Thread]]]:
+    """The smallest masks that hold more demand than CPUs, with the threads that cannot leave them."""
+    left = _by_mask(threads)
+    for cpus in sorted(left, key=len):
+        inner = [mask for mask in left if mask <= cpus]
+        members = [thread for mask in inner for thread in left[mask]]
+        if crowded(members, len(cpus)):
+            yield cpus, members
+            left = {mask: group for mask, group in left.items() if mask not in inner}
+
+
+def _stacked_by_scheduler(server: Server, threads: list[Thread]) -> Iterator[tuple[CpuSet, list[Thread], CpuSet]]:
+    """Free to move but never moved, as on isolated CPUs, where the kernel balances no load."""
+    if server.throttling and server.throttling.throttled:
+        return
+    idle = _idle_cpus(server)
+    by_cpu = defaultdict(list)
+    for thread in threads:
+        if not thread.moved and not idle.isdisjoint(thread.mask):
+            by_cpu[thread.cpu].append(thread)
+    for cpu, group in by_cpu.items():
+        if crowded(group, 1):
+            yield CpuSet([cpu]), group, idle & union(thread.mask for thread in group)
+
+
+def too_many_threads(server: Server) -> Iterator[Finding]:
+    quota = server.machine.quota
+    capacity = min(len(server.room), math.ceil(quota or len(server.room)))
+    titled = sum(process.titled_worker for process in server.processes)
+    ranks = max(1, titled, len(server.launch.ranks) if server.launch else 0)
+    threads = server.pooled
+    if not crowded(threads, capacity):
+        threads = server.busy
+        if not crowded(threads, capacity + HELPERS_PER_RANK * ranks):
+            return
+    limit = f"a quota of {quota:g} CPUs" if capacity < len(server.room) else plural(capacity, "CPU")
+    yield Finding(
+        "too-many-threads",
+        (server.pid,),
+        f"{len(threads)} busy threads compete for {limit} and wait {_mean_wait(threads)} of the time",
+        {"cpus": str(server.room), "quota": quota, "capacity": capacity, **_waiting(threads)},
+        f"restart with at most {plural(capacity, 'compute thread')}, or through numalaunch with no thread count"
+        " in the command; a running server's count cannot be changed",
+    )
+
+
+def idle_cores(server: Server) -> Iterator[Finding]:
+    if server.accelerated or server.pooled:
+        return
+    given = _given_cpus(server)
+    cores = len(server.cores_in(given))
+    usable = min(cores, int(server.machine.quota or cores))
+    if server.launch and server.launch.ranks:
+        usable = min(usable, sum(rank.threads for rank in server.launch.ranks))
+    idle = _idle_cores(server, given)
+    threads = server.computing
+    if (
+        usable >= LARGE_CPUSET * max(1, len(threads))
+        and any(thread.run >= SATURATED for thread in threads)
+        and 2 * len(server.cores_in(idle)) >= cores
+    ):
+        yield Finding(
+            "idle-cores",
+            (server.pid,),
+            f"the server computes with {plural(len(threads), 'thread')} while {len(server.cores_in(idle))} of its"
+            f" {cores} cores are idle",
+            {"cpus": str(given), "idle_cpus": str(idle), "cores": cores, **_waiting(threads)},
+            "if it is still loading, check again later; otherwise restart it through numalaunch with no thread count"
+            " or bind list of your own",
+        )
+
+
+def _given_cpus(server: Server) -> CpuSet:
+    """Without a plan or a cpuset of its own, a server has no claim on CPUs outside its masks."""
+    host = union(node.cpus for node in server.machine.nodes.values()) | CpuSet(server.idle)
+    if server.launch or server.room < host:
+        return server.room
+    return server.room & union(thread.mask for thread in server.threads)
+
+
+def throttled(server: Server) -> Iterator[Finding]:
+    seen = server.throttling
+    if (
+        seen
+        and not server.is_idle
+        and seen.throttled >= THROTTLED_PERIODS * seen.periods
+        and seen.stalled >= THROTTLED_TIME * max(1.0, server.used)
+    ):
+        yield Finding(
+            "throttled",
+            (server.pid,),
+            f"a CPU quota stopped the server in {seen.throttled} of {plural(seen.periods, 'period')},"
+            f" which cost it {seen.stalled:.2f} CPUs",
+            {
+                "quota": server.machine.quota,
+                "periods": seen.periods,
+                "throttled_periods": seen.throttled,
+                "stalled_cpus": round(seen.stalled, 3),
+                "source": seen.source,
+            },
+            "raise the CPU limit, or restart with fewer threads: numalaunch fits the count to the quota",
+        )
+
+
+def replicas_overlap(servers: Sequence[Server]) -> Iterator[Finding]:
+    owners = {thread.tid: server.pid for server in servers for thread in server.computing}
+    contested: dict[tuple[int, ...], list[Thread]] = defaultdict(list)
+    for cpus, threads in _connected_groups(thread for server in servers for thread in server.computing):
+        pids = tuple(sorted({owners[thread.tid] for thread in threads}))
+        if len(pids) > 1 and crowded(threads, len(cpus)):
+            contested[pids] += threads
+    for pids, threads in contested.items():
+        claims = (union(thread.mask for thread in threads if owners[thread.tid] == pid) for pid in pids)
+        shared = CpuSet(cpu for cpu, count in Counter(cpu for claim in claims for cpu in claim).items() if count > 1)
+        yield Finding(
+            "replicas-overlap",
+            pids,
+            f"servers {', '.join(map(str, pids))} compute on the same {cpus_named(shared)},"
+            f" where {len(threads)} busy threads wait {_mean_wait(threads)} of the time",
+            {"cpus": str(shared), **_waiting(threads)},
+            f"restart each through `numalaunch --replica I/{len(servers)}`, or give each a cpuset of its own",
+        )
+
+
+def _connected_groups(threads: Iterable[Thread]) -> list[tuple[CpuSet, list[Thread]]]:
+    """Threads whose masks overlap, directly or through others."""
+    groups: list[tuple[CpuSet, list[Thread]]] = []
+    for mask, members in _by_mask(threads).items():
+        joined = [(mask, members), *(group for group in groups if not mask.isdisjoint(group[0]))]
+        groups = [group for group in groups if mask.isdisjoint(group[0])]
+        groups.append((union(cpus for cpus, _ in joined), [thread for _, group in joined for thread in group]))
+    return groups
+
+
+def crowded(threads: Sequence[Thread], cpus: int) -> bool:
+    """They would wait for each other even with these CPUs to themselves, so no neighbour is to blame."""
+    demand, wait = sum(thread.demand for thread in threads), sum(thread.wait for thread in threads)
+    return demand >= cpus + CROWDED_BY and wait >= CROWDED_BY
+
+
+def _by_mask(threads: Iterable[Thread]) -> dict[CpuSet, list[Thread]]:
+    groups = defaultdict(list)
+    for thread in threads:
+        groups[thread.mask].append(thread)
+    return groups
+
+
+def _idle_cpus(server: Server) -> CpuSet:
+    return CpuSet(cpu for cpu, idle in server.idle.items() if idle >= IDLE_CPU)
+
+
+def _idle_cores(server: Server, cpus: CpuSet) -> CpuSet:
+    idle = _idle_cpus(server)
+    return cpus & cpus_of(core for core in server.cores_in(cpus) if idle.issuperset(core.cpus))
+
+
+def _mean_wait(threads: Sequence[Thread]) -> str:
+    return f"{sum(thread.wait for thread in threads) / len(threads):.0%}"
+
+
+def _waiting(threads: Sequence[Thread]) -> dict[str, object]:
+    return {
+        "tids": sorted(thread.tid for thread in threads),
+        "run": round(sum(thread.run for thread in threads), 3),
+        "wait": round(sum(thread.wait for thread in threads), 3),
+    }

@@ -1,0 +1,113 @@
+"""Findings about a server that is not where it was put, or not near its memory. Pure functions of a sample."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..cpuset import NO_CPUS, CpuSet
+from ..errors import plural
+from ..machine import nodes_of
+from .findings import Finding
+from .observation import Launch, Process, Server, Thread, union
+from .phrases import cpus_named, nodes_named, size
+
+REMOTE_SHARE = 0.25
+REMOTE_BYTES = 16 << 20
+
+
+def cpuset_changed(server: Server) -> Iterator[Finding]:
+    launch, now = server.launch, server.machine.cpuset
+    if not launch or now is None:
+        return
+    usable = CpuSet(node.id for node in server.machine.nodes.values() if node.usable)
+    if launch.pinned:
+        moved = now != launch.cpuset if launch.cpuset else not launch.affinity <= now
+    else:
+        # A shared pool is resized whenever a pod with exclusive CPUs comes or goes.
+        moved = now != launch.cpuset and len(now) < min(len(launch.affinity), sum(r.threads for r in launch.ranks))
+    lost = launch.memory.nodes - usable
+    if moved or lost:
+        before = launch.cpuset or launch.affinity
+        changes = [f"went from {cpus_named(before)} to {cpus_named(now)}"] if moved else []
+        changes += [f"no longer allows memory on {nodes_named(lost)}"] if lost else []
+        yield Finding(
+            "cpuset-changed",
+            (server.pid,),
+            f"since the plan was made, the cpuset {' and '.join(changes)}",
+            {"before": str(before), "now": str(now), "lost_nodes": str(lost)},
+            f"run `numalaunch repin {launch.pid}`, or restart the server, which also fits its thread count",
+        )
+
+
+def outside_plan(server: Server) -> Iterator[Finding]:
+    launch = server.launch
+    if not launch or not launch.pinned:
+        return
+    strays = {thread.tid: thread for thread in server.active if not thread.mask <= launch.affinity}
+    cpus = union(thread.mask for thread in strays.values()) - launch.affinity
+    for thread, extra in _outside_their_ranks(server, launch):
+        strays[thread.tid] = thread
+        cpus |= extra
+    if strays:
+        yield Finding(
+            "outside-plan",
+            (server.pid,),
+            f"{plural(len(strays), 'working thread')} may run on {cpus_named(cpus)}, which the plan did not give"
+            f" {'it' if len(strays) == 1 else 'them'}",
+            {"cpus": str(cpus), "affinity": str(launch.affinity), "tids": sorted(strays)},
+            f"run `numalaunch repin {launch.pid}`; if it comes back, look for what else sets the server's affinity",
+        )
+
+
+def _outside_their_ranks(server: Server, launch: Launch) -> Iterator[tuple[Thread, CpuSet]]:
+    """Where the engine pins its ranks, a worker's pool must keep to one rank's cores."""
+    if launch.enforced_by != "engine" or not launch.ranks:
+        return
+    areas = [server.with_siblings(rank.cpus | rank.store) for rank in launch.ranks]
+    if server.accelerated:
+        areas = [area | rank.reserved for area, rank in zip(areas, launch.ranks, strict=True)]
+    for worker in server.workers(len(areas)):
+        misfits = ([(t, t.mask - area) for t in worker.pool if not t.mask <= area] for area in areas)
+        yield from min(misfits, key=len)
+
+
+def remote_pages(server: Server) -> Iterator[Finding]:
+    for process in server.processes:
+        private = process.pages.private if process.pages else {}
+        home = home_nodes(server, process)
+        far = {node: count for node, count in private.items() if node not in home}
+        remote, total = sum(far.values()), sum(private.values())
+        if home and remote >= max(REMOTE_BYTES, REMOTE_SHARE * total):
+            yield Finding(
+                "remote-pages",
+                (server.pid,),
+                f"process {process.pid} ({process.name}) has {size(remote)} of its {size(total)} of private memory"
+                f" on {nodes_named(CpuSet(far))}, but runs nearest to {nodes_named(home)}",
+                {
+                    "pid": process.pid,
+                    "local_nodes": str(home),
+                    "remote_nodes": str(CpuSet(far)),
+                    "remote_bytes": remote,
+                    "private_bytes": total,
+                },
+                f"run `numalaunch repin {server.pid}`, or restart the server through numalaunch"
+                if any(server.machine.nodes[node].usable for node in home if node in server.machine.nodes)
+                else f"add {nodes_named(home)} to the container's cpuset.mems, or give it CPUs beside its memory",
+            )
+
+
+def home_nodes(server: Server, process: Process) -> CpuSet:
+    """Where a process's pages belong: nearest to wherever its threads may run, or where they were put on purpose."""
+    machine = server.machine
+    cores = server.cores_in(union(thread.mask for thread in process.active or process.threads))
+    with_memory = server.memory_nodes or CpuSet(machine.nodes)
+    near = union(machine.nearest(node, with_memory) for node in nodes_of(cores))
+    return near and near | chosen_nodes(server, process)
+
+
+def chosen_nodes(server: Server, process: Process) -> CpuSet:
+    """Nodes that the user named, and memory without CPUs (HBM, CXL) that a policy asks for."""
+    launch, nodes = server.launch, server.machine.nodes
+    asked = process.pages.policy_nodes if process.pages else NO_CPUS
+    chosen = CpuSet(node for node in asked if node in nodes and not nodes[node].cpus)
+    return chosen | launch.memory.nodes if launch and launch.nodes_named else chosen

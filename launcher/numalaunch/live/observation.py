@@ -1,0 +1,206 @@
+"""What one sample of a running server holds. CPU times are fractions of the sampling time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ..cpuset import NO_CPUS, CpuSet
+from ..machine import Core, Machine, cpus_of
+from ..plan import Memory, Rank
+
+ACTIVE_RUN = 0.1
+BUSY_DEMAND = 1 / 3
+# The scheduler treats hungry threads alike. One far behind the others only looks hungry because the CPU is crowded.
+PEER_SHARE = 0.25
+# Process titles as the kernel keeps them, cut at 15 bytes.
+_WORKER_TITLES = ("VLLM::Worker", "sglang::schedul")
+
+
+@dataclass(frozen=True)
+class Thread:
+    pid: int
+    tid: int
+    name: str
+    mask: CpuSet
+    cpu: int
+    run: float = 0.0
+    wait: float = 0.0
+    # Whether it was on another CPU when the sample began.
+    moved: bool = False
+    started: int = 0
+
+    @property
+    def demand(self) -> float:
+        return min(1.0, self.run + self.wait)
+
+
+@dataclass(frozen=True)
+class Pages:
+    """Resident bytes per node. Only `private` pages say anything about the process's placement."""
+
+    private: Mapping[int, int] = field(default_factory=dict)
+    interleaved: Mapping[int, int] = field(default_factory=dict)
+    shared: Mapping[int, int] = field(default_factory=dict)
+    # The nodes that a bind or preferred policy names.
+    policy_nodes: CpuSet = NO_CPUS
+
+    def by_kind(self) -> dict[str, Mapping[int, int]]:
+        return {"private": self.private, "interleaved": self.interleaved, "shared": self.shared}
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    name: str
+    threads: tuple[Thread, ...]
+    pages: Pages | None = None
+    resident: int = 0
+    accelerated: bool = False
+
+    @cached_property
+    def active(self) -> list[Thread]:
+        return [thread for thread in self.threads if thread.run >= ACTIVE_RUN or thread.demand >= BUSY_DEMAND]
+
+    @cached_property
+    def busy(self) -> list[Thread]:
+        return peers([thread for thread in self.active if thread.demand >= BUSY_DEMAND])
+
+    @property
+    def pool(self) -> list[Thread]:
+        """Its busy threads, if they work in parallel. An event loop or a polling scheduler is one thread."""
+        return self.busy if len(self.busy) > 1 else []
+
+    @property
+    def titled_worker(self) -> bool:
+        return self.name.startswith(_WORKER_TITLES)
+
+
+@dataclass(frozen=True)
+class Throttling:
+    """What a CPU quota did during the sample. `stalled` is in CPUs."""
+
+    periods: int
+    throttled: int
+    stalled: float
+    source: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The plan in force, from the record of the launch."""
+
+    pid: int
+    engine: str
+    pinned: bool
+    enforced_by: str
+    affinity: CpuSet
+    ranks: tuple[Rank, ...]
+    memory: Memory = field(default_factory=Memory)
+    cpuset: CpuSet | None = None
+    nodes_named: bool = False
+    replica: tuple[int, int] = (0, 1)
+
+    @property
+    def reserved(self) -> CpuSet:
+        return union(rank.reserved for rank in self.ranks)
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Something that the sample could not see."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Server:
+    """One process tree. `machine.allowed` is its present cpuset, whatever the masks of its threads."""
+
+    pid: int
+    processes: tuple[Process, ...]
+    machine: Machine
+    launch: Launch | None = None
+    throttling: Throttling | None = None
+    # The idle fraction of each CPU, counting every process on the host.
+    idle: Mapping[int, float] = field(default_factory=dict)
+    memory_nodes: CpuSet = NO_CPUS
+    gaps: tuple[Gap, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.processes[0].name
+
+    @cached_property
+    def threads(self) -> list[Thread]:
+        return [thread for process in self.processes for thread in process.threads]
+
+    @cached_property
+    def active(self) -> list[Thread]:
+        return [thread for process in self.processes for thread in process.active]
+
+    @cached_property
+    def busy(self) -> list[Thread]:
+        return peers([thread for process in self.processes for thread in process.busy])
+
+    @cached_property
+    def computing(self) -> list[Thread]:
+        """The busy threads, less those of the API server and the scheduler where the engine titles its workers."""
+        workers = {process.pid for process in self.processes if process.titled_worker}
+        return [thread for thread in self.busy if not workers or thread.pid in workers]
+
+    @cached_property
+    def pooled(self) -> list[Thread]:
+        pools = {process.pid for process in self.processes if process.pool}
+        return [thread for thread in self.computing if thread.pid in pools]
+
+    @cached_property
+    def used(self) -> float:
+        return sum(thread.run for thread in self.threads)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.active and self.used < ACTIVE_RUN
+
+    @property
+    def accelerated(self) -> bool:
+        planned = self.launch is not None and any(rank.device for rank in self.launch.ranks)
+        return planned or any(process.accelerated for process in self.processes)
+
+    @cached_property
+    def room(self) -> CpuSet:
+        """The CPUs that are this server's to use."""
+        allowed = self.machine.allowed
+        return (self.launch.affinity & allowed or allowed) if self.launch else allowed
+
+    @cached_property
+    def core_of(self) -> dict[int, Core]:
+        return {cpu: core for core in self.machine.cores for cpu in core.cpus}
+
+    def cores_in(self, cpus: CpuSet) -> list[Core]:
+        return [core for core in self.machine.cores if not cpus.isdisjoint(core.cpus)]
+
+    def with_siblings(self, cpus: CpuSet) -> CpuSet:
+        return cpus | cpus_of(self.cores_in(cpus))
+
+    def workers(self, count: int) -> list[Process]:
+        """The likeliest `count` rank processes: titled as such, or else at work and holding the weights."""
+        titled = [process for process in self.processes if process.titled_worker]
+        likeliest = sorted(titled or self.processes, key=lambda process: (not process.active, -process.resident))
+        return sorted(likeliest[:count], key=lambda process: process.pid)
+
+
+def peers(threads: list[Thread]) -> list[Thread]:
+    """Drop the threads that ran far less than the typical hungry thread under the same mask."""
+    # Weighted by CPU time, so that many light threads cannot pull the bar down.
+    sums: dict[CpuSet, tuple[float, float]] = {}
+    for thread in threads:
+        total, squares = sums.get(thread.mask, (0.0, 0.0))
+        sums[thread.mask] = total + thread.run, squares + thread.run**2
+    return [thread for thread in threads if thread.run * sums[thread.mask][0] >= PEER_SHARE * sums[thread.mask][1]]
+
+
+def union(sets: Iterable[CpuSet]) -> CpuSet:
+    return CpuSet(frozenset[int]().union(*set(sets)))

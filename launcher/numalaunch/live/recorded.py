@@ -1,0 +1,56 @@
+"""Between the stored record of a launch and the plan that check and repin work with."""
+
+from __future__ import annotations
+
+from ..cpuset import CpuSet
+from ..errors import LaunchError
+from ..launch_record import LaunchRecord
+from ..plan import Memory, Rank
+from .observation import Launch
+
+_LISTS = ("cpus", "reserved", "store", "nodes")
+
+
+def launch_of(record: LaunchRecord) -> Launch:
+    plan = record.plan
+    try:
+        ranks = tuple(
+            Rank(int(rank["threads"]), device=str(rank["device"])).replace(
+                **{name: CpuSet.parse(rank[name]) for name in _LISTS}
+            )
+            for rank in plan["ranks"]
+        )
+        return Launch(
+            record.pid,
+            str(plan["engine"]),
+            bool(plan["pinned"]),
+            str(plan["enforced_by"]),
+            record.affinity,
+            ranks,
+            Memory(str(plan["memory"]["policy"]), CpuSet.parse(plan["memory"]["nodes"])),
+            record.cpuset,
+            "mem-nodes" in record.options,
+            (int(plan["replica"]["index"]), int(plan["replica"]["count"])),
+        )
+    except (LookupError, ValueError, TypeError, AttributeError):
+        raise LaunchError(f"the launch record of process {record.pid} is damaged; restart the server") from None
+
+
+def outline_of(launch: Launch) -> dict[str, object]:
+    """The fields of `plan --json` that say where the server belongs."""
+    return {
+        "engine": launch.engine,
+        "pinned": launch.pinned,
+        "enforced_by": launch.enforced_by,
+        "replica": {"index": launch.replica[0], "count": launch.replica[1]},
+        "affinity": str(launch.affinity),
+        "ranks": [
+            {**{name: str(getattr(rank, name)) for name in _LISTS}, "threads": rank.threads, "device": rank.device}
+            for rank in launch.ranks
+        ],
+        "memory": {"policy": launch.memory.policy, "nodes": str(launch.memory.nodes)},
+    }
+
+
+def with_launch(record: LaunchRecord, launch: Launch) -> LaunchRecord:
+    return record.replace(plan={**record.plan, **outline_of(launch)}, cpuset=launch.cpuset)

@@ -1,0 +1,73 @@
+"""A report as the document that `check --json` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from .findings import Finding, Report
+from .observation import Pages, Process, Server, Thread
+from .recorded import outline_of
+
+SCHEMA = 1
+
+
+def as_document(report: Report) -> dict[str, object]:
+    return {
+        "schema": SCHEMA,
+        "status": report.status,
+        "interval": report.interval,
+        "findings": [_finding(finding) for finding in report.findings],
+        "notes": [{"code": gap.code, "level": "info", "message": gap.message, "pid": pid} for pid, gap in report.gaps],
+        "servers": [_server(server, report.status_of(server)) for server in report.servers],
+    }
+
+
+def _finding(finding: Finding) -> dict[str, object]:
+    return {
+        "code": finding.code,
+        "level": finding.level,
+        "message": finding.message,
+        "pids": list(finding.pids),
+        "evidence": dict(finding.evidence),
+        "remedy": finding.remedy,
+    }
+
+
+def _server(server: Server, status: str) -> dict[str, object]:
+    return {
+        "pid": server.pid,
+        "name": server.name,
+        "status": status,
+        "cpuset": str(server.machine.allowed),
+        "quota": server.machine.quota,
+        "plan": outline_of(server.launch) if server.launch else None,
+        "processes": [_process(server, process) for process in server.processes],
+    }
+
+
+def _process(server: Server, process: Process) -> dict[str, object]:
+    return {
+        "pid": process.pid,
+        "name": process.name,
+        "thread_count": len(process.threads),
+        "threads": [_thread(server, thread) for thread in process.active],
+        "pages": _pages(process.pages) if process.pages else None,
+    }
+
+
+def _thread(server: Server, thread: Thread) -> dict[str, object]:
+    core = server.core_of.get(thread.cpu)
+    return {
+        "tid": thread.tid,
+        "name": thread.name,
+        "cpu": thread.cpu,
+        "core": core.cpus[0] if core else None,
+        "node": core.node if core else None,
+        "mask": str(thread.mask),
+        "run": round(thread.run, 3),
+        "wait": round(thread.wait, 3),
+    }
+
+
+def _pages(pages: Pages) -> dict[str, Mapping[str, int]]:
+    return {kind: {str(node): counts[node] for node in sorted(counts)} for kind, counts in pages.by_kind().items()}

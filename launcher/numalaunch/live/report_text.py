@@ -1,0 +1,138 @@
+"""A report for people: each server's map, threads and pages, then the findings and the verdict."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ..cpumap import IDLE, Mark, render, styled
+from ..cpuset import NO_CPUS
+from ..errors import plural
+from ..machine import Core
+from .findings import Report
+from .observation import Pages, Process, Server, Thread, union
+from .phrases import cpus_named, grid, paragraph, size, table
+
+_MOST_ROWS = 16
+_MOST_IDLE_PROCESSES = 8
+_BUSY, _SHARED = Mark("#", "green"), Mark("+", "green")
+_STACKED, _RESERVED, _OTHERS = Mark("!", "red"), Mark("r", "yellow"), Mark("-", "dim")
+_LEGEND = (
+    (_BUSY, "one thread"),
+    (_SHARED, "several"),
+    (_STACKED, "several, waiting"),
+    (_RESERVED, "reserved"),
+    (IDLE, "unused"),
+    (_OTHERS, "not in the plan"),
+)
+_CONTENTION = ("threads-stacked", "too-many-threads", "replicas-overlap")
+_VERDICTS = {
+    "healthy": ("healthy: no finding under load", "green"),
+    "idle": ("idle: no thread was at work, so the placement is not proven; check again under load", "yellow"),
+}
+
+
+def as_text(report: Report, *, strict: bool = False, colour: bool = False) -> str:
+    sections = [section for server in report.servers for section in _server(report, server, colour)]
+    for finding in report.findings:
+        about = f"server {finding.pids[0]}: " if len(report.servers) > len(finding.pids) == 1 else ""
+        warning = paragraph(f"warning: {about}{finding.message} [{finding.code}]")
+        sections.append([styled(warning, "yellow", colour), paragraph(f"remedy: {finding.remedy}", "  ")])
+    sections.append([paragraph(f"note: server {pid}: {gap.message} [{gap.code}]") for pid, gap in report.gaps])
+    sections.append([styled(*_verdict(report, strict), colour)])
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _verdict(report: Report, strict: bool) -> tuple[str, str]:
+    if report.findings:
+        return f"warning: {plural(len(report.findings), 'finding')}", "yellow"
+    if strict and report.status == "healthy" and not report.proven:
+        return "not proven: no finding, but a server was idle or only partly seen", "yellow"
+    return _VERDICTS[report.status]
+
+
+def _server(report: Report, server: Server, colour: bool) -> Iterator[list[str]]:
+    title = f"server {server.pid} ({server.name}): {report.status_of(server)}"
+    yield [styled(title, "bold", colour), paragraph(_summary(server, report.interval)), paragraph(_plan(server))]
+    yield _map(report, server, colour)
+    resting = sorted((process for process in server.processes if not process.active), key=lambda p: -p.resident)
+    unlisted = {process.pid for process in resting[_MOST_IDLE_PROCESSES:]}
+    lines = [
+        line
+        for process in server.processes
+        if process.pid not in unlisted
+        for line in _process(server, process, colour)
+    ]
+    yield lines + [f"and {len(unlisted)} more with no thread at work"] * bool(unlisted)
+
+
+def _summary(server: Server, interval: float) -> str:
+    quota = f", with a quota of {server.machine.quota:g}" if server.machine.quota else ""
+    return f"used {server.used:.2f} CPUs over {interval:g} s; may use {cpus_named(server.machine.allowed)}{quota}"
+
+
+def _plan(server: Server) -> str:
+    launch = server.launch
+    if not launch:
+        return "plan: none recorded"
+    if not launch.pinned:
+        return f"plan: {launch.engine}, not pinned"
+    computing = cpus_named(union(rank.cpus for rank in launch.ranks))
+    parts = [launch.engine, f"{plural(len(launch.ranks), 'rank')} on {computing}"]
+    parts += [f"reserved {launch.reserved.brief()}"] * bool(launch.reserved)
+    parts += [f"memory {launch.memory}"] * (launch.memory.policy != "none")
+    return f"plan: {', '.join(parts)}"
+
+
+def _map(report: Report, server: Server, colour: bool) -> list[str]:
+    working = Counter(thread.cpu for thread in server.active)
+    waiting = set[int]()
+    for finding in report.findings:
+        if finding.code in _CONTENTION and isinstance(tids := finding.evidence["tids"], list):
+            waiting.update(tids)
+    contested = {thread.cpu for thread in server.active if thread.tid in waiting}
+    reserved = server.launch.reserved if server.launch else NO_CPUS
+
+    def mark(core: Core) -> Mark:
+        if not contested.isdisjoint(core.cpus):
+            return _STACKED
+        if count := sum(working[cpu] for cpu in core.cpus):
+            return _BUSY if count == 1 else _SHARED
+        if server.room.isdisjoint(core.cpus):
+            return _OTHERS
+        return IDLE if reserved.isdisjoint(core.cpus) else _RESERVED
+
+    return render(server.machine.nodes, server.machine.cores, mark, _LEGEND, colour=colour)
+
+
+def _process(server: Server, process: Process, colour: bool) -> Iterator[str]:
+    working = f"{len(process.active)} of {plural(len(process.threads), 'thread')} at work"
+    yield f"process {process.pid} ({process.name}): {working}"
+    threads = sorted(process.active, key=lambda thread: (thread.cpu, thread.tid))
+    if len(threads) > _MOST_ROWS:
+        yield styled("  thread@CPU", "dim", colour)
+        yield from grid([f"{thread.tid}@{thread.cpu}" for thread in threads])
+        threads = sorted(threads, key=lambda thread: -thread.wait)[: _MOST_ROWS // 4]
+        yield styled("  the longest waits:", "dim", colour)
+    if threads:
+        header = ("thread", "name", "CPU", "core", "node", "ran", "waited", "mask")
+        yield from table(header, [_row(server, thread) for thread in threads], colour)
+    if process.pages:
+        yield from _pages(process.pages)
+
+
+def _row(server: Server, thread: Thread) -> tuple[str, ...]:
+    core = server.core_of.get(thread.cpu)
+    place = (str(core.cpus[0]), str(core.node)) if core else ("?", "?")
+    times = f"{thread.run:.0%}", f"{thread.wait:.0%}"
+    return str(thread.tid), thread.name, str(thread.cpu), *place, *times, thread.mask.brief()
+
+
+def _pages(pages: Pages) -> Iterator[str]:
+    kinds = (
+        f"{kind} {', '.join(f'{size(counts[node])} on node {node}' for node in sorted(counts))}"
+        for kind, counts in pages.by_kind().items()
+        if counts
+    )
+    if text := "; ".join(kinds):
+        yield paragraph(f"pages: {text}", "  ")
