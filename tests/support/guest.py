@@ -4,6 +4,7 @@ A second pytest runs them in the guest and writes each report to a shared folder
 so selection, failures and durations look like those of any other test.
 """
 
+import compileall
 import json
 import os
 import platform
@@ -63,6 +64,8 @@ class Host:
     def _boot(self, session):
         config, style = session.config, session.config.option.tbstyle
         tests = [item.nodeid for item in session.items if item.get_closest_marker("kernel")]
+        for package in ("launcher", "native"):  # the guest cannot save bytecode, and would compile at every launch
+            compileall.compile_dir(ROOT / package, quiet=2)
         with tempfile.TemporaryDirectory() as share:
             path = Path(share, "reports")
             path.touch()

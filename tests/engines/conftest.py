@@ -1,0 +1,20 @@
+import functools
+
+import pytest
+
+from support.machines import TWO_SOCKETS_SMT
+
+
+@pytest.fixture(scope="session")
+def pod(tmp_path_factory):
+    """pod(cpuset) -> a `--machine` folder for that cpuset on a host with two sockets of 60 cores and SMT."""
+    host = TWO_SOCKETS_SMT.write(tmp_path_factory.mktemp("host"))
+
+    @functools.cache
+    def make(cpuset):
+        folder = tmp_path_factory.mktemp("pod")
+        TWO_SOCKETS_SMT.but(cpuset=cpuset).with_files({"/sys/devices": None}).write(folder)
+        (folder / "sys/devices").symlink_to(host / "sys/devices")
+        return folder
+
+    return make
