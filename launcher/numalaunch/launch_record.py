@@ -37,7 +37,7 @@ class LaunchRecord(Value):
     options: Mapping[str, str]
     reserve: int
     span: str
-    # The options that an inner launcher cannot find in its environment, and the earlier values of the variables in the plan.
+    # The options that an inner launcher cannot find in its environment, and what the plan's variables were before.
     flags: Sequence[str] = ()
     env_before: Mapping[str, str | None] = {}
     own_list: bool = False

@@ -46,6 +46,8 @@ class Workload(Value):
     implied: Mapping[str, Given] = {}
     own_list: OwnList | None = None
     preset_threads: int | None = None
+    # When pinned, the engine starts one thread for each CPU of its list, whatever the preset.
+    counts_from_list: bool = False
     only_nodes: CpuSet | None = None
     accelerated: bool = False
     # One rank drives every visible device.

@@ -162,7 +162,7 @@ class _Planner:
         store_from = reserved_from - (reserved_from // 2 if wanted == "half" else fixed_store)
         cpus = CpuSet(cpu for core in share[:store_from] for cpu in core.cpus[: width or self._width(core)])
         return Rank(
-            self._threads(len(cpus)),
+            len(cpus) if self.workload.counts_from_list else self._threads(len(cpus)),
             cpus,
             reserved=cpus_of([*share[reserved_from:], *slow]),
             store=cpus_of(share[store_from:reserved_from]),
@@ -172,7 +172,6 @@ class _Planner:
         return self.options.threads_per_core or (4 if len(core.cpus) >= 4 else 1)
 
     def _threads(self, fitting: int) -> int:
-        """A pinning engine starts one thread for each CPU of its list, and so has no preset."""
         return min(fitting, self.workload.preset_threads or fitting)
 
     def _warn_idle(self, idle: int, computing: Sequence[Core]) -> None:
@@ -192,7 +191,7 @@ class _Planner:
             reserved = rank.reserved | (self._with_siblings(rank.reserved) & free)
             store = rank.store | (self._with_siblings(rank.store) & free)
             free -= reserved | store
-            ranks.append(rank.replace(threads=len(rank.cpus), reserved=reserved, store=store))
+            ranks.append(rank.replace(reserved=reserved, store=store))
         homes = nodes_of(_within(self.cores, listed))
         on_homes = cpus_of(core for core in self.cores if core.node in homes)
         affinity = self._with_siblings(listed) if self.replicas > 1 else on_homes

@@ -2,6 +2,25 @@
 
 import os
 import sys
+import zipimport
+
+
+class CompileOnce(zipimport.zipimporter):
+    """zipimport compiles each module twice, the first time only to learn whether its name ends in .py or .pyc."""
+
+    def get_filename(self, fullname: str) -> str:
+        stem = os.path.join(self.archive, self.prefix + fullname.rpartition(".")[2])
+        return stem + ("/__init__.py" if self.is_package(fullname) else ".py")
+
+
+def import_with_one_compile(archive: str) -> None:
+    def hook(path: str) -> CompileOnce:
+        if not (path + "/").startswith(archive + "/"):
+            raise ImportError
+        return CompileOnce(path)
+
+    sys.path_hooks.insert(0, hook)
+    sys.path_importer_cache.pop(archive, None)
 
 
 def refuse(message: str) -> None:
@@ -26,6 +45,7 @@ def main() -> None:
     if sys.argv[1:2] == ["bench"]:
         refuse("bench is not in the zipapp; in a checkout of numalaunch, run: pip install '.[bench]'")
     release_sigterm()
+    import_with_one_compile(os.path.dirname(__file__))
 
     from numalaunch.__main__ import main as launch
 

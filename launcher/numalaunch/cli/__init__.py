@@ -51,7 +51,9 @@ def group() -> None:
 
 
 def main(argv: Sequence[str]) -> int:
-    if not argv and "_NUMALAUNCH_COMPLETE" not in os.environ:
+    if "_NUMALAUNCH_COMPLETE" in os.environ:
+        _complete_as_run()
+    elif not argv:
         raise LaunchError("no command to run; write numalaunch -- vllm serve MODEL, or see numalaunch --help")
     if argv and argv[0].startswith("-") and argv[0] not in ("-h", "--help"):
         argv = ["--version"] if "--version" in argv else ["run", "--help"]
@@ -66,3 +68,12 @@ def main(argv: Sequence[str]) -> int:
     except click.Abort:
         return 130
     return status if isinstance(status, int) else 0
+
+
+def _complete_as_run() -> None:
+    """click finds the launch options only behind the word `run`, which people leave out."""
+    words = os.environ.get("COMP_WORDS", "").split(None, 1)
+    if len(words) == 2 and words[1].startswith("-"):
+        os.environ["COMP_WORDS"] = f"{words[0]} run {words[1]}"
+        if not os.environ["_NUMALAUNCH_COMPLETE"].startswith("fish"):  # fish passes the word itself, not its index
+            os.environ["COMP_CWORD"] = str(int(os.environ.get("COMP_CWORD", "1")) + 1)

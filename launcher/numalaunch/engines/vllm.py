@@ -80,6 +80,8 @@ class Vllm(BindingEngine):
         return common.replace(
             implied={**self.implied_pin(), **self._implied_reserve()},
             own_list=self.own_list(self._positions()),
+            preset_threads=self.preset("OMP_NUM_THREADS"),
+            counts_from_list=True,
             only_nodes=self._own_nodes(),
             lockstep=not bypass,
             must_pin="vLLM 0.20 crashes with nobind, so it is pinned to CPUs that others may use; upgrade to 0.21"
@@ -122,10 +124,9 @@ class Vllm(BindingEngine):
     def _unpinned(self, placement: Placement) -> Translation:
         ranks = placement.ranks
         length = len(ranks) * self.layout.hosts
-        threads = min(ranks[0].threads, self.preset("OMP_NUM_THREADS") or ranks[0].threads)
         env = {
             self.bind_variable: "nobind" if self.version >= (0, 11, 1) else "|".join(["all"] * length),
-            **self.counts(["OMP_NUM_THREADS", *filter(self.is_set, _COUNTS)], threads),
+            **self.counts(["OMP_NUM_THREADS", *filter(self.is_set, _COUNTS)], ranks[0].threads),
             # Whoever writes nobind may mean to bind through OpenMP's own variables.
             **({} if self.implied_pin() else self.removed(OPENMP_BINDING)),
             **self.removed([_RESERVED, "VLLM_CPU_SIM_MULTI_NUMA"]),

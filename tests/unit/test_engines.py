@@ -1,0 +1,119 @@
+"""What SGLang, Spyre, llama.cpp, OpenMP programs and other commands are given."""
+
+import pytest
+
+from support.machines import GPU_HOST, LAPTOP, SMT_VM, SUB_NUMA, TWO_NODES, Shape
+from support.planning import installed, plan
+
+SGLANG, SGLANG_BIND = "sglang serve --model-path m --device cpu", "SGLANG_CPU_OMP_THREADS_BIND"
+
+
+@pytest.mark.parametrize(
+    ("flags", "version", "bind"),
+    [
+        ("--tp 2", "1.0.1", "0-14|16-30"),
+        ("--tensor-parallel-size 2 --dp 2", "1.0.1", "0-6|8-14|16-22|24-30"),
+        ("--tp-size 2 --attn-dp-size 2", "1.0.1", "0-14|16-30"),
+        ("--tp 2 --dp-size 2 --enable-dp-attention", "0.5.9", "0-14|16-30"),
+        ("--tp 2 --pp-size 2 --nnodes 2", "1.0.1", "0-14|16-30"),
+        ("--tp 4 --nnodes 2 --node-rank 1", "0.5.9", "0-14|16-30|0-14|16-30"),
+        ("--tp 2 --dp 2", "0.5.9", "0-14|16-30"),
+        ("--base-gpu-id 1", "1.0.1", "0-14|0-14"),
+    ],
+)
+def test_sglang_groups(tmp_path, flags, version, bind):
+    reader, env = installed(SUB_NUMA, tmp_path, f"sglang-{version}")
+    assert plan(None, f"{SGLANG} {flags}", env, reader)["env"] == {SGLANG_BIND: bind}
+
+
+@pytest.mark.parametrize("own", ["", "auto", "nobind", "all"])
+def test_sglang_always_gets_a_list(own):
+    got = plan(LAPTOP.but(quota=4), SGLANG, {SGLANG_BIND: own})
+    assert (got["env"][SGLANG_BIND], got["pinned"], got.warnings) == ("0-2", True, ["cannot-unpin"])
+
+
+def test_sglang_warns_of_a_foreign_node_in_its_memory_range():
+    shape = SUB_NUMA.but(sockets=((0, 2), (1, 3)))
+    assert "should not use 1" in plan(shape, f"{SGLANG} --tp 2").note("remote-memory")
+
+
+def test_sglang_on_gpus_loses_its_own_affinity_and_gets_no_list():
+    got = plan(GPU_HOST, "sglang serve --model-path m --base-gpu-id 2", {"SGLANG_SET_CPU_AFFINITY": "1"})
+    assert (got["env"], got["affinity"]) == ({"SGLANG_SET_CPU_AFFINITY": "0"}, "16-31")
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "env", "count"),
+    [
+        (SMT_VM, "-tp 2", {}, "8"),
+        (SMT_VM, "-tp 3", {}, "6"),
+        (SMT_VM, "-tp 2 -dp 2", {}, "4"),
+        (SMT_VM.but(quota=4), "-tp 2", {}, "4"),
+        (SMT_VM, "-tp 2", {"SENDNN_INFERENCE_NUM_CPUS": "20"}, "20"),
+        (SMT_VM, "", {"VLLM_SPYRE_NUM_CPUS": "0"}, "8"),
+    ],
+)
+@pytest.mark.parametrize("plugin", ["vllm_spyre-1.10.0", "sendnn_inference-2.6.3"])
+def test_spyre_is_recognised_and_given_a_count(tmp_path, plugin, shape, flags, env, count):
+    reader, path = installed(shape, tmp_path, "vllm-0.30.0", plugin)
+    got = plan(None, f"vllm serve m {flags}", env | path, reader)
+    assert got["env"] == {"SENDNN_INFERENCE_NUM_CPUS": count, "VLLM_SPYRE_NUM_CPUS": count}
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "threads", "warnings"),
+    [
+        ("", {}, "8", []),
+        ("-tb 3", {"LLAMA_ARG_THREADS": "64"}, "8", []),
+        ("", {"LLAMA_ARG_THREADS": "2"}, "2", []),
+        ("-t 4", {}, "4", []),
+        ("--threads 32", {}, "8", ["too-many-threads"]),
+    ],
+)
+def test_llama_threads(flags, env, threads, warnings):
+    got = plan(SMT_VM, f"/app/llama-server -m m.gguf {flags}", env)
+    assert (got["env"], got.warnings) == ({"LLAMA_ARG_THREADS": threads}, warnings)
+
+
+@pytest.mark.parametrize(("flags", "affinity"), [("", "0-31"), ("-ngl 0", "0-15")])
+def test_llama_covers_all_its_gpus(flags, affinity):
+    assert plan(GPU_HOST, f"llama-server {flags}")["affinity"] == affinity
+
+
+@pytest.mark.parametrize(
+    ("shape", "places"),
+    [
+        (SMT_VM, "{0}:8:2"),
+        (LAPTOP.but(cpuset="0-2,5"), "{0}:3:1,{5}"),
+        (Shape({0: "0-4095"}, smt=2), "{0}:2048:2"),
+    ],
+)
+def test_openmp_places_are_intervals(shape, places):
+    env = plan(shape, "--engine openmp ./solver", {"KMP_AFFINITY": "compact", "OMP_PLACES": "sockets"})["env"]
+    assert (env["OMP_PLACES"], env["OMP_PROC_BIND"], env["KMP_AFFINITY"]) == (places, "close", None)
+
+
+def test_openmp_under_a_quota_binds_no_thread():
+    env = plan(LAPTOP.but(quota=2), "--engine openmp ./solver")["env"]
+    assert (env["OMP_NUM_THREADS"], "OMP_PLACES" in env) == ("2", False)
+
+
+@pytest.mark.parametrize(
+    ("env", "omp", "mkl"),
+    [
+        ({}, "8", "8"),
+        ({"OMP_NUM_THREADS": "64", "MKL_NUM_THREADS": "3"}, "8", "3"),
+        ({"OMP_NUM_THREADS": "2"}, "2", "2"),
+        ({"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "6"}, "1", "6"),
+        ({"OMP_NUM_THREADS": "4,2"}, "4,2", "4"),
+        ({"OMP_NUM_THREADS": "many"}, "8", "8"),
+    ],
+)
+def test_a_preset_count_is_kept_if_it_fits(env, omp, mkl):
+    got = plan(LAPTOP, "./app", env)["env"]
+    assert (got["OMP_NUM_THREADS"], got["MKL_NUM_THREADS"]) == (omp, mkl)
+
+
+def test_a_plain_program_keeps_first_touch_over_all_nodes():
+    got = plan(TWO_NODES, "./app")
+    assert (got["affinity"], got.memory, got["enforced_by"]) == ("0-31", "bind:0-1", "mask")

@@ -1,0 +1,127 @@
+"""vLLM's flag grammar, and what each release is given."""
+
+import pytest
+
+from support.machines import GPU_HOST, LAPTOP, TWO_NODES
+from support.planning import installed, plan, refusal
+
+BIND, NODES = "VLLM_CPU_OMP_THREADS_BIND", "CPU_VISIBLE_MEMORY_NODES"
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks"),
+    [
+        ("-tp 2", 2),
+        ("-tp=2", 2),
+        ("--tensor_parallel_size=2", 2),
+        ("--tensor 2", 2),
+        ("--tp 2", 1),
+        ("-tp2", 1),
+        ("-tp 4 --tensor-parallel-size 2", 2),
+        ("-tp 2 -pp 2 -pcp 2 -dcp 2", 8),
+        ("-dp 2 -tp 2", 4),
+        ("-dp 8 -dpl 2 -dpr 2", 2),
+        ("-dp 8 --data-parallel-rank 3 -tp 2", 2),
+        ("-dp 8 -dpe", 1),
+        ("-tp 4 --nnodes 2", 2),
+        ("-tp 4 -n2 -r1", 2),
+        ("-dp 4 -tp 2 --nnodes 2", 4),
+        ("-dp 2 -tp 4 --nnodes 4", 2),
+        ("-dp 4 -dpl 0", 0),
+        ("--future-flag 7 --tensor-foo 3 --tokenizer t", 1),
+        ("--config=absent.yaml", 1),
+    ],
+)
+def test_rank_count(flags, ranks):
+    got = plan(TWO_NODES, f"vllm serve m {flags}")
+    assert len(got["ranks"]) == ranks
+    assert got["command"] == ["vllm", "serve", "m", *flags.split()]
+
+
+@pytest.mark.parametrize(("flags", "ranks"), [("", 6), ("-tp 1", 3)])
+def test_flags_beat_the_config_file(tmp_path, flags, ranks):
+    config = tmp_path / "serve.yaml"
+    config.write_bytes(b"\xef\xbb\xbftensor_parallel_size: '2'\r\ndata-parallel-size: 3\r\nlora-modules: [a, b]\r\n")
+    assert len(plan(TWO_NODES, f"vllm serve m {flags} --config {config}")["ranks"]) == ranks
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"), [("-tp two", "'two' from -tp"), ("-tp 0", "'0' from -tp"), ("--config no.yaml", "no.yaml")]
+)
+def test_flags_that_vllm_would_reject(flags, words):
+    assert words in refusal(LAPTOP, f"vllm serve m {flags}")
+
+
+def test_inherited_openmp_settings_are_removed():
+    env = {"OMP_PROC_BIND": "true", "OMP_NUM_THREADS": "64", "LD_PRELOAD": "libiomp5.so", "HF_TOKEN": "x"}
+    assert plan(LAPTOP, env=env)["env"] == {BIND: "0-6", NODES: "0", "OMP_PROC_BIND": None, "OMP_NUM_THREADS": None}
+
+
+def test_nobind_keeps_the_users_own_openmp_binding():
+    got = plan(LAPTOP, env={BIND: "NoBind", "OMP_PLACES": "cores", "OMP_NUM_THREADS": "3"})
+    assert (got["env"], got.each("threads")) == ({BIND: "nobind", "OMP_NUM_THREADS": "3"}, "3")
+
+
+def test_groups_repeat_for_each_host():
+    env = plan(TWO_NODES, "vllm serve m -tp 4 --nnodes 2 --node-rank 1")["env"]
+    assert (env[BIND], env[NODES]) == ("0-14|16-30|0-14|16-30", "0,1,0,1")
+
+
+def test_the_users_memory_nodes_choose_the_cpus():
+    assert plan(TWO_NODES, env={NODES: "1"})["env"] == {BIND: "16-30", NODES: "1"}
+
+
+def test_a_connector_reserves_a_second_core():
+    assert plan(LAPTOP, "vllm serve m --kv-transfer-config.kv_connector Nixl").each("reserved") == "6-7"
+
+
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [
+        ("--distributed-executor-backend ray", {}),
+        ("--distributed_executor_backend=external_launcher", {}),
+        ("-dpm", {}),
+        ("", {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}),
+    ],
+)
+def test_no_binding_is_claimed_where_vllm_bypasses_it(flags, env):
+    got = plan(LAPTOP, f"vllm serve m {flags}", env)
+    assert (got.warnings, got["enforced_by"]) == (["binding-bypassed"], "mask")
+
+
+@pytest.mark.parametrize(
+    ("version", "bind", "pinned"),
+    [
+        ("0.10.2+cpu", "all|all", False),
+        ("0.11.0+cpu", "all|all", False),
+        ("0.11.2+cpu", "nobind", False),
+        ("0.20.1rc1.dev5+gabc.cpu", "0-2|4-6", True),
+        ("0.21.0+cpu", "nobind", False),
+        ("0.1.dev1+gabc.cpu", "nobind", False),
+    ],
+)
+def test_not_pinning_suits_the_release(tmp_path, version, bind, pinned):
+    reader, env = installed(TWO_NODES.but(cpuset="0-15", quota=8), tmp_path, f"vllm-{version}")
+    got = plan(None, "vllm serve m -tp 2", env, reader)
+    assert (got["env"][BIND], got["pinned"], "cannot-unpin" in got.warnings) == (bind, pinned, pinned)
+
+
+@pytest.mark.parametrize(("version", "reserved"), [("0.19.1", "13-15|29-31"), ("0.20.0", "14-15|30-31")])
+def test_the_reserve_variable_is_a_total_from_0_20(tmp_path, version, reserved):
+    reader, env = installed(TWO_NODES, tmp_path, f"vllm-{version}+cpu")
+    got = plan(None, "vllm serve m -tp 2", env | {"VLLM_CPU_NUM_OF_RESERVED_CPU": "3"}, reader)
+    assert got.each("reserved") == reserved
+
+
+@pytest.mark.parametrize(
+    "command", ["vllm serve m", "python3 -m vllm.entrypoints.openai.api_server", "env vllm serve m"]
+)
+def test_a_cpu_build_on_a_gpu_host_is_planned_as_cpu(tmp_path, command):
+    reader, env = installed(GPU_HOST, tmp_path, "vllm-0.30.0+cpu")
+    assert plan(None, command, env, reader)["env"][BIND] == "0-14"
+
+
+def test_a_build_for_an_unknown_accelerator_is_left_alone(tmp_path):
+    reader, env = installed(TWO_NODES, tmp_path, "vllm-0.30.0+xpu")
+    got = plan(None, "vllm serve m", env, reader)
+    assert (got["env"], got["affinity"], got.memory, got.warnings) == ({}, "0-31", "none", ["device-node-unknown"])
