@@ -31,6 +31,15 @@ def pytest_itemcollected(item):
         item.add_marker("engine")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Report skips by folder, so that the summary has one line for each remedy."""
+    report = yield
+    if report.skipped and isinstance(report.longrepr, tuple):
+        report.longrepr = (str(item.path.parent), None, report.longrepr[2])
+    return report
+
+
 class SkipsFail:
     """A test that never runs protects nothing."""
 

@@ -3,6 +3,7 @@ import functools
 import pytest
 
 from support.machines import TWO_SOCKETS_SMT
+from support.vllm_oracle import vllm_version  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -10,8 +10,13 @@ from support.foreign import ForeignProcess, source_of
 from support.lab import need_cpus
 from support.launcher import cpu_ids, install_stand_in, plan, planned_env
 
-VERSIONS = ["0.5.9", "1.0.1"]
 SERVE = ["sglang", "serve", "--model-path", "model", "--device", "cpu"]
+
+
+@pytest.fixture(params=["0.5.9", "1.0.1"])
+def version(request):
+    source_of("sglang", request.param)
+    return request.param
 
 
 def list_of_rank(version, env, *, tp, tp_rank, ranks=None, device_id=None):
@@ -31,7 +36,6 @@ def planned_lists(planned):
     return [rank["cpus"] for rank in planned["ranks"]]
 
 
-@pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("tp", [1, 2, 3, 6])
 @pytest.mark.parametrize("cpus", ["0-239", "60,100-119,181-191"])
 def test_each_rank_gets_its_planned_cpus(pod, version, tp, cpus):
@@ -48,7 +52,6 @@ def test_data_parallel_workers_get_lists_of_their_own(pod):
     assert lists == planned_lists(planned)
 
 
-@pytest.mark.parametrize("version", VERSIONS)
 def test_the_list_suits_the_installed_release_on_a_second_host(tmp_path, version):
     need_cpus(1)
     env = install_stand_in(tmp_path, "sglang", ("sglang", version))
@@ -56,7 +59,6 @@ def test_the_list_suits_the_installed_release_on_a_second_host(tmp_path, version
     assert [list_of_rank(version, planned_env(planned), tp=2, tp_rank=1, device_id=0)] == planned_lists(planned)
 
 
-@pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("options", [[], ["--pin", "never"], ["--num-cpus", "1"]], ids=["pinned", "never", "budget"])
 def test_libnuma_parses_the_list_even_when_asked_not_to_pin(version, options):
     """SGLang dereferences the result unchecked, so a word or a CPU outside the mask would crash it."""

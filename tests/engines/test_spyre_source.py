@@ -14,6 +14,7 @@ OVERRIDES = ["VLLM_SPYRE_NUM_CPUS", "SENDNN_INFERENCE_NUM_CPUS"]
 
 @pytest.fixture(params=RELEASES)
 def plugin(request):
+    source_of(request.param, RELEASES[request.param])
     return request.param
 
 

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from support.launcher import cpu_ids, plan, planned_env
-from support.vllm_oracle import VERSIONS, Host, Parallel, planned_workers, start_vllm
+from support.vllm_oracle import Host, Parallel, planned_workers, start_vllm
 
 PODS = {
     "whole-host": "0-239",
@@ -28,24 +28,19 @@ plan_once = functools.cache(plan)
 read_host_once = functools.cache(Host.read)
 
 
-@pytest.fixture(params=VERSIONS)
-def version(request):
-    return request.param
-
-
 @pytest.mark.parametrize("parallel", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize("cpus", PODS.values(), ids=PODS)
-def test_each_worker_binds_to_its_planned_cpus_and_node(pod, version, cpus, parallel):
+def test_each_worker_binds_to_its_planned_cpus_and_node(pod, vllm_version, cpus, parallel):
     planned = plan_once("--machine", pod(cpus), "--", *parallel.command)
     workers = start_vllm(
-        version, read_host_once(pod(cpus)), cpu_ids(planned["affinity"]), planned_env(planned), parallel
+        vllm_version, read_host_once(pod(cpus)), cpu_ids(planned["affinity"]), planned_env(planned), parallel
     )
     assert workers == planned_workers(planned)
 
 
-def test_the_users_own_list_keeps_its_cpus_and_gains_its_nodes(pod, version):
+def test_the_users_own_list_keeps_its_cpus_and_gains_its_nodes(pod, vllm_version):
     env, parallel = {"VLLM_CPU_OMP_THREADS_BIND": "70-73|10-13"}, Parallel(dp=2)
     planned = plan("--machine", pod("0-239"), "--", *parallel.command, env=env)
     host, affinity = read_host_once(pod("0-239")), cpu_ids(planned["affinity"])
-    workers = start_vllm(version, host, affinity, planned_env(planned, env), parallel)
+    workers = start_vllm(vllm_version, host, affinity, planned_env(planned, env), parallel)
     assert [(worker.cpus, worker.nodes) for worker in workers] == [([70, 71, 72, 73], [1]), ([10, 11, 12, 13], [0])]

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from support.cgroups import Cgroup
+from support.vllm_oracle import vllm_version  # noqa: F401
 
 
 @pytest.fixture

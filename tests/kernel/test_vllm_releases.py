@@ -2,27 +2,18 @@
 
 from pathlib import Path
 
-import pytest
-
-from support.foreign import source_of
 from support.launcher import cpu_ids, install_stand_in, observe
-from support.vllm_oracle import VERSIONS, Host, Parallel, start_vllm
+from support.vllm_oracle import Host, Parallel, start_vllm
 
 
-@pytest.fixture(params=VERSIONS)
-def version(request):
-    source_of("vllm", request.param)
-    return request.param
-
-
-def test_data_parallel_workers_under_a_quota_start_with_local_memory(cgroup, tmp_path, version):
+def test_data_parallel_workers_under_a_quota_start_with_local_memory(cgroup, tmp_path, vllm_version):
     """A pod on the second node is the hard case: left alone, worker i looks for memory on node i."""
-    env, parallel = install_stand_in(tmp_path, "vllm", ("vllm", f"{version}+cpu")), Parallel(dp=2)
+    env, parallel = install_stand_in(tmp_path, "vllm", ("vllm", f"{vllm_version}+cpu")), Parallel(dp=2)
     seen = observe(command=parallel.command, env=env, prefix=cgroup(cpus="8-15", quota=4).wrap([]))
-    workers = start_vllm(version, Host.read(Path("/")), cpu_ids(seen.cpus), seen.env, parallel)
+    workers = start_vllm(vllm_version, Host.read(Path("/")), cpu_ids(seen.cpus), seen.env, parallel)
 
     assert all(worker.nodes in (None, [1]) for worker in workers)
-    if version == "0.20.0":  # it crashes on nobind, so it has to be pinned
+    if vllm_version == "0.20.0":  # it crashes on nobind, so it has to be pinned
         assert [worker.cpus for worker in workers] == [[8], [12]]
     else:
         assert [worker.cpus for worker in workers] == [None, None]

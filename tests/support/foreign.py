@@ -19,7 +19,8 @@ from support.lab import LAB, need_path
 
 
 def source_of(name, version):
-    return need_path(LAB / "sources" / f"{name}-{version}", "run scripts/fetch-sources")
+    remedy = "run scripts/fetch-sources"
+    return need_path(need_path(LAB / "sources", remedy) / f"{name}-{version}", remedy)
 
 
 class ForeignProcess:

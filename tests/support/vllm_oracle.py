@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import pytest
+
 from support.foreign import ForeignProcess, source_of
 from support.launcher import cpu_ids
 
@@ -22,6 +24,12 @@ _WORKER = "vllm.v1.worker.cpu_worker"
 _REAL = ("vllm.envs", "vllm.platforms.cpu", "vllm.utils.cpu_resource_utils", _MANAGER, _WORKER)
 _IMAGE_ENV = {"LD_PRELOAD": "libtcmalloc_minimal.so.4:libiomp5.so"}
 _Arch = enum.Enum("CpuArchEnum", "X86 ARM POWERPC S390X RISCV OTHER UNKNOWN")
+
+
+@pytest.fixture(params=VERSIONS)
+def vllm_version(request):
+    source_of("vllm", request.param)
+    return request.param
 
 
 @dataclass(frozen=True)
