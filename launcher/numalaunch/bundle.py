@@ -21,7 +21,10 @@ _HERE = Path(__file__).parent
 
 
 def build_zipapp() -> bytes:
-    """The zipapp of the packages that this Python imports. Paths, times and modes on disk do not show in it."""
+    """The zipapp of the packages that this Python imports. Paths, times and modes on disk do not show in it.
+
+    It holds no bytecode, which would serve one Python version only and make the bytes depend on the builder's.
+    """
     if __spec__ and isinstance(__spec__.loader, zipimport.zipimporter):
         return Path(__spec__.loader.archive).read_bytes()
     members = {name: data for package in (*OWN_PACKAGES, *LIBRARIES) for name, data in _package_files(package)}

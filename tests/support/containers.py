@@ -4,16 +4,19 @@ Under scripts/with-docker the base is imported from a bootstrapped tar file. Any
 public image on the user's own engine, or the test is skipped with the reason.
 """
 
+import json
 import os
 import tempfile
+import time
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import docker
 import pytest
 from docker.errors import BuildError, DockerException
 from requests import RequestException
+from testcontainers.core.container import DockerContainer
 
 PUBLIC_BASE = "debian:bookworm-slim"
 PACKAGES = Path(__file__).with_name("base-packages.txt").read_text().split()
@@ -63,6 +66,57 @@ def build_image(docker_engine, base_image):
     yield build
     for tag in reversed(tags):
         _remove(docker_engine, tag)
+
+
+@pytest.fixture
+def run_container(docker_engine):
+    """run_container(image, *arguments, **options of DockerContainer) -> Container, removed after the test."""
+    with ExitStack() as stack:
+
+        def run(image, *arguments, **options):
+            return Container(stack.enter_context(DockerContainer(image, command=list(arguments), **options)))
+
+        yield run
+
+
+class Container:
+    def __init__(self, started):
+        self.testcontainer = started
+        self.raw = started.get_wrapped_container()
+
+    def stdout(self):
+        return self.raw.logs(stderr=False).decode(errors="replace")
+
+    def stderr(self):
+        return self.raw.logs(stdout=False).decode(errors="replace")
+
+    def wait_until(self, condition, seconds=PATIENCE):
+        """Return the condition's first true value. Fail at once if the container exits without one."""
+        deadline = time.monotonic() + seconds
+        while True:
+            self.raw.reload()
+            if value := condition():
+                return value
+            if self.raw.status != "running" or time.monotonic() > deadline:
+                pytest.fail(f"the container is {self.raw.status}:\n{self.stdout()[-4000:]}\n{self.stderr()[-4000:]}")
+            time.sleep(0.1)
+
+    def report(self):
+        """The first JSON object that the container prints on a line of its own."""
+        lines = self.wait_until(lambda: [line for line in self.stdout().splitlines(True) if line.endswith("}\n")])
+        return json.loads(lines[0])
+
+    def exec(self, *command):
+        status, output = self.testcontainer.exec(list(command))
+        return status, output.decode(errors="replace")
+
+    def exit_code(self):
+        return self.raw.wait(timeout=PATIENCE)["StatusCode"]
+
+    def stop(self, seconds=60):
+        """`docker stop`. Return the exit code, which is 137 if the SIGTERM went unheard."""
+        self.raw.stop(timeout=seconds)
+        return self.exit_code()
 
 
 def _build(client, tag, dockerfile, files, build_args):
