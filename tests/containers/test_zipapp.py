@@ -125,6 +125,12 @@ def test_help_needs_no_optional_library(zipapp):
     assert "snapshot" in output(sys.executable, "-I", "-S", zipapp, "--help")
 
 
+def test_compose_needs_only_the_standard_library_and_copies_the_zipapp(zipapp, tmp_path):
+    compose = ["compose", "--replicas=1", "--image=engine", f"--out={tmp_path}/out", "--", "llama-server", "-m", "m"]
+    output(sys.executable, "-I", "-S", zipapp, *compose)
+    assert [path.read_bytes() for path in tmp_path.rglob("*.pyz")] == [zipapp.read_bytes()]
+
+
 def test_bench_says_how_to_get_it(zipapp):
     result = run(sys.executable, "-I", zipapp, "bench", "--replicas=2", "--", "true")
     assert (result.returncode, "pip install" in result.stderr) == (125, True)
@@ -134,12 +140,6 @@ def test_an_old_python_is_told_so(zipapp):
     code = f"import runpy, sys; sys.version_info = (3, 9); runpy.run_path({str(zipapp)!r}, run_name='__main__')"
     result = run(sys.executable, "-I", "-c", code, "true")
     assert (result.returncode, "3.10 or later" in result.stderr) == (125, True)
-
-
-def test_the_zipapp_bundles_itself(zipapp):
-    code = "import sys; sys.path.insert(0, sys.argv[1]); from numalaunch.bundle import build_zipapp as build; "
-    code += "sys.exit(build() != open(sys.argv[1], 'rb').read())"
-    assert run(sys.executable, "-I", "-S", "-c", code, zipapp).returncode == 0
 
 
 def build(*command, **options):

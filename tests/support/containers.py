@@ -48,7 +48,7 @@ def base_image(docker_engine):
             try:
                 _build(docker_engine, tag, f"FROM {PUBLIC_BASE}\nRUN {install}\n", {}, {})
             except DockerException as error:
-                pytest.skip(f"cannot make a base image from {PUBLIC_BASE}: {error}")
+                pytest.skip(f"cannot make a base image from {PUBLIC_BASE}: {str(error).splitlines()[-1]}")
         yield tag
 
 
