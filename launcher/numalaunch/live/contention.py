@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from ..cpuset import CpuSet
 from ..errors import plural
@@ -24,13 +25,16 @@ THROTTLED_PERIODS = 0.2
 THROTTLED_TIME = 0.1
 
 
+class _Stack(NamedTuple):
+    cpus: CpuSet
+    threads: list[Thread]
+    spare: CpuSet
+
+
 def threads_stacked(server: Server) -> Iterator[Finding]:
-    stacks = [*_stacked_by_masks(server)]
-    taken = {thread.tid for _, threads, _ in stacks for thread in threads}
-    stacks += _stacked_by_scheduler(server, [thread for thread in server.computing if thread.tid not in taken])
-    if stacks:
-        cpus, spare = union(stack[0] for stack in stacks), union(stack[2] for stack in stacks)
-        threads = [thread for stack in stacks for thread in stack[1]]
+    if stacks := _stacks(server):
+        cpus, spare = union(stack.cpus for stack in stacks), union(stack.spare for stack in stacks)
+        threads = [thread for stack in stacks for thread in stack.threads]
         yield Finding(
             "threads-stacked",
             (server.pid,),
@@ -41,21 +45,31 @@ def threads_stacked(server: Server) -> Iterator[Finding]:
         )
 
 
-def _stacked_by_masks(server: Server) -> Iterator[tuple[CpuSet, list[Thread], CpuSet]]:
+def stacked_threads(server: Server) -> list[Thread]:
+    return [thread for stack in _stacks(server) for thread in stack.threads]
+
+
+def _stacks(server: Server) -> list[_Stack]:
+    stacks = list(_stacked_by_masks(server))
+    taken = {thread.tid for stack in stacks for thread in stack.threads}
+    return [*stacks, *_stacked_by_scheduler(server, [thread for thread in server.computing if thread.tid not in taken])]
+
+
+def _stacked_by_masks(server: Server) -> Iterator[_Stack]:
     pooled = {thread.tid for thread in server.pooled}
     computing = {thread.tid for thread in server.computing}
     unpooled = server.room - {thread.cpu for thread in server.pooled}
     for cpus, threads in _confined_groups(server.busy):
         own = [thread for thread in threads if thread.tid in pooled]
+        on_reserve = server.launch is not None and cpus <= server.launch.reserved
         if crowded(own, len(cpus)):
             # A pool on too few CPUs is wrong even while a neighbour happens to fill the others.
-            threads, spare = own, unpooled - cpus
-        elif any(thread.tid in computing for thread in threads):
-            spare = _idle_cores(server, server.room - server.with_siblings(cpus))
-        else:
+            if spare := unpooled - cpus:
+                yield _Stack(cpus, threads, spare)
             continue
-        if spare and not (server.launch and cpus <= server.launch.reserved and threads is not own):
-            yield cpus, threads, spare
+        spare = _idle_cores(server, server.room - server.with_siblings(cpus))
+        if spare and not on_reserve and any(thread.tid in computing for thread in threads):
+            yield _Stack(cpus, threads, spare)
 
 
 def _confined_groups(threads: Sequence[Thread]) -> Iterator[tuple[CpuSet, list[Thread]]]:
@@ -69,7 +83,7 @@ def _confined_groups(threads: Sequence[Thread]) -> Iterator[tuple[CpuSet, list[T
             left = {mask: group for mask, group in left.items() if mask not in inner}
 
 
-def _stacked_by_scheduler(server: Server, threads: list[Thread]) -> Iterator[tuple[CpuSet, list[Thread], CpuSet]]:
+def _stacked_by_scheduler(server: Server, threads: list[Thread]) -> Iterator[_Stack]:
     """Free to move but never moved, as on isolated CPUs, where the kernel balances no load."""
     if server.throttling and server.throttling.throttled:
         return
@@ -80,7 +94,7 @@ def _stacked_by_scheduler(server: Server, threads: list[Thread]) -> Iterator[tup
             by_cpu[thread.cpu].append(thread)
     for cpu, group in by_cpu.items():
         if crowded(group, 1):
-            yield CpuSet([cpu]), group, idle & union(thread.mask for thread in group)
+            yield _Stack(CpuSet([cpu]), group, idle & union(thread.mask for thread in group))
 
 
 def too_many_threads(server: Server) -> Iterator[Finding]:

@@ -14,6 +14,8 @@ ACTIVE_RUN = 0.1
 BUSY_DEMAND = 1 / 3
 # The scheduler treats hungry threads alike. One far behind the others only looks hungry because the CPU is crowded.
 PEER_SHARE = 0.25
+# Behind a greedy neighbour, threads that only wake to poll wait a lot too. They hardly run, alone or together.
+LEAST_RUN, LEAST_TEAM_RUN = 0.02, 0.25
 # Process titles as the kernel keeps them, cut at 15 bytes.
 _WORKER_TITLES = ("VLLM::Worker", "sglang::schedul")
 
@@ -61,11 +63,15 @@ class Process:
 
     @cached_property
     def active(self) -> list[Thread]:
-        return [thread for thread in self.threads if thread.run >= ACTIVE_RUN or thread.demand >= BUSY_DEMAND]
+        busy = {thread.tid for thread in self.busy}
+        return [thread for thread in self.threads if thread.run >= ACTIVE_RUN or thread.tid in busy]
 
     @cached_property
     def busy(self) -> list[Thread]:
-        return peers([thread for thread in self.active if thread.demand >= BUSY_DEMAND])
+        hungry = peers([thread for thread in self.threads if thread.demand >= BUSY_DEMAND])
+        if sum(thread.run for thread in hungry) >= LEAST_TEAM_RUN:
+            return hungry
+        return [thread for thread in hungry if thread.run >= LEAST_RUN]
 
     @property
     def pool(self) -> list[Thread]:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from ..cpumap import styled
 from ..cpuset import CpuSet
-from ..errors import GIB, gibibytes
+from ..errors import GIB, gibibytes, plural
+from .observation import Launch, union
 
 _WIDTH = 100
 
@@ -24,6 +25,20 @@ def size(count: int) -> str:
     if count >= GIB:
         return gibibytes(count)
     return f"{count >> 20} MiB" if count >> 20 else f"{count >> 10} KiB"
+
+
+def plan_line(launch: Launch | None) -> str:
+    if not launch:
+        return "plan: none recorded"
+    if not launch.ranks:
+        return f"plan: {launch.engine}, left as it is"
+    if not launch.pinned:
+        return f"plan: {launch.engine}, not pinned"
+    computing = cpus_named(union(rank.cpus for rank in launch.ranks))
+    parts = [launch.engine, f"{plural(len(launch.ranks), 'rank')} on {computing}"]
+    parts += [f"reserved {launch.reserved.brief()}"] * bool(launch.reserved)
+    parts += [f"memory {launch.memory}"] * (launch.memory.policy != "none")
+    return f"plan: {', '.join(parts)}"
 
 
 def paragraph(text: str, indent: str = "") -> str:

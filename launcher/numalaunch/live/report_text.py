@@ -10,8 +10,8 @@ from ..cpuset import NO_CPUS
 from ..errors import plural
 from ..machine import Core
 from .findings import Report
-from .observation import Pages, Process, Server, Thread, union
-from .phrases import cpus_named, grid, paragraph, size, table
+from .observation import Pages, Process, Server, Thread
+from .phrases import cpus_named, grid, paragraph, plan_line, size, table
 
 _MOST_ROWS = 16
 _MOST_IDLE_PROCESSES = 8
@@ -53,7 +53,11 @@ def _verdict(report: Report, strict: bool) -> tuple[str, str]:
 
 def _server(report: Report, server: Server, colour: bool) -> Iterator[list[str]]:
     title = f"server {server.pid} ({server.name}): {report.status_of(server)}"
-    yield [styled(title, "bold", colour), paragraph(_summary(server, report.interval)), paragraph(_plan(server))]
+    yield [
+        styled(title, "bold", colour),
+        paragraph(_summary(server, report.interval)),
+        paragraph(plan_line(server.launch)),
+    ]
     yield _map(report, server, colour)
     resting = sorted((process for process in server.processes if not process.active), key=lambda p: -p.resident)
     unlisted = {process.pid for process in resting[_MOST_IDLE_PROCESSES:]}
@@ -69,19 +73,6 @@ def _server(report: Report, server: Server, colour: bool) -> Iterator[list[str]]
 def _summary(server: Server, interval: float) -> str:
     quota = f", with a quota of {server.machine.quota:g}" if server.machine.quota else ""
     return f"used {server.used:.2f} CPUs over {interval:g} s; may use {cpus_named(server.machine.allowed)}{quota}"
-
-
-def _plan(server: Server) -> str:
-    launch = server.launch
-    if not launch:
-        return "plan: none recorded"
-    if not launch.pinned:
-        return f"plan: {launch.engine}, not pinned"
-    computing = cpus_named(union(rank.cpus for rank in launch.ranks))
-    parts = [launch.engine, f"{plural(len(launch.ranks), 'rank')} on {computing}"]
-    parts += [f"reserved {launch.reserved.brief()}"] * bool(launch.reserved)
-    parts += [f"memory {launch.memory}"] * (launch.memory.policy != "none")
-    return f"plan: {', '.join(parts)}"
 
 
 def _map(report: Report, server: Server, colour: bool) -> list[str]:

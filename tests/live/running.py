@@ -1,0 +1,76 @@
+"""Start real processes to look at, and look at them through the command."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from support.lab import NUMALAUNCH, clean_env
+from support.launcher import run
+
+
+def stand_in(*args):
+    return [sys.executable, "-IS", Path(__file__).with_name("stand_in.py"), *args]
+
+
+def launched(options, command):
+    return [*NUMALAUNCH, *options.split(), "--quiet", "--", *command]
+
+
+@contextlib.contextmanager
+def running(command, **env):
+    """The PID of a command that has printed its first line. Its whole process group ends with the block."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(list(map(str, command)), env=clean_env(**env), start_new_session=True, **pipes) as process:
+        try:
+            assert process.stdout.readline() == b"ready\n"
+            yield process.pid
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+class Checked(dict):
+    exit = None
+
+    @property
+    def codes(self):
+        return [finding["code"] for finding in self["findings"]]
+
+    def evidence(self, code):
+        return next(finding["evidence"] for finding in self["findings"] if finding["code"] == code)
+
+    @property
+    def threads(self):
+        return [t for server in self["servers"] for process in server["processes"] for t in process["threads"]]
+
+
+def check(*args, **how):
+    done = run("check", "--json", *args, check=False, **how)
+    assert done.returncode in (0, 1) and not done.stderr, done.stderr
+    report = Checked(json.loads(done.stdout))
+    report.exit = done.returncode
+    return report
+
+
+def repin(*args, **how):
+    return " ".join(run("repin", *args, **how).stdout.split())
+
+
+def refusal(*args, **how):
+    done = run(*args, check=False, **how)
+    assert (done.returncode, done.stdout) == (125, "")
+    assert done.stderr.count("\n") == 1, done.stderr
+    return done.stderr
+
+
+def masks(pid):
+    """Each thread's CPUs in a process tree, from the kernel."""
+    root = psutil.Process(pid)
+    tree = [root, *root.children(recursive=True)]
+    return {thread.id: sorted(os.sched_getaffinity(thread.id)) for process in tree for thread in process.threads()}
