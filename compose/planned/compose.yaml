@@ -1,0 +1,113 @@
+# Written by `numalaunch compose`. Start it with `docker compose up`.
+x-numalaunch:
+  schema: 1
+  placement: "planned"
+  health-path: "/health"
+services:
+  replica-0:
+    x-numalaunch:
+      role: "replica"
+    image: "vllm/vllm-openai-cpu:latest"
+    cpuset: "0"
+    entrypoint: ["env", "--block-signal=TERM", "python3", "-I", "/opt/numalaunch/numalaunch.pyz", "--"]
+    command:
+      - "vllm"
+      - "serve"
+      - "HuggingFaceTB/SmolLM2-135M-Instruct"
+      - "--dtype"
+      - "float32"
+      - "--max-model-len"
+      - "256"
+      - "--enforce-eager"
+    environment:
+      HF_TOKEN: null
+      VLLM_CPU_KVCACHE_SPACE: "1"
+    volumes:
+      - type: "bind"
+        source: "./numalaunch.pyz"
+        target: "/opt/numalaunch/numalaunch.pyz"
+        read_only: true
+      - "models:/root/.cache/huggingface"
+    shm_size: "4g"
+    cap_add: ["SYS_NICE"]
+    healthcheck:
+      test:
+        - "CMD"
+        - "python3"
+        - "-I"
+        - "-S"
+        - "-c"
+        - "import http.client, sys; c = http.client.HTTPConnection('127.0.0.1', int(sys.argv[1])); c.request('GET', sys.argv[2]); sys.exit(c.getresponse().status != 200)"
+        - "8000"
+        - "/health"
+      interval: "5s"
+      timeout: "30s"
+      retries: 6
+      start_period: "1h"
+    restart: "unless-stopped"
+    stop_grace_period: "30s"
+  replica-1:
+    x-numalaunch:
+      role: "replica"
+    image: "vllm/vllm-openai-cpu:latest"
+    cpuset: "1"
+    entrypoint: ["env", "--block-signal=TERM", "python3", "-I", "/opt/numalaunch/numalaunch.pyz", "--"]
+    command:
+      - "vllm"
+      - "serve"
+      - "HuggingFaceTB/SmolLM2-135M-Instruct"
+      - "--dtype"
+      - "float32"
+      - "--max-model-len"
+      - "256"
+      - "--enforce-eager"
+    environment:
+      HF_TOKEN: null
+      VLLM_CPU_KVCACHE_SPACE: "1"
+    volumes:
+      - type: "bind"
+        source: "./numalaunch.pyz"
+        target: "/opt/numalaunch/numalaunch.pyz"
+        read_only: true
+      - "models:/root/.cache/huggingface"
+    shm_size: "4g"
+    cap_add: ["SYS_NICE"]
+    healthcheck:
+      test:
+        - "CMD"
+        - "python3"
+        - "-I"
+        - "-S"
+        - "-c"
+        - "import http.client, sys; c = http.client.HTTPConnection('127.0.0.1', int(sys.argv[1])); c.request('GET', sys.argv[2]); sys.exit(c.getresponse().status != 200)"
+        - "8000"
+        - "/health"
+      interval: "5s"
+      timeout: "30s"
+      retries: 6
+      start_period: "1h"
+    restart: "unless-stopped"
+    stop_grace_period: "30s"
+  nginx:
+    image: "nginx:stable"
+    entrypoint: ["sh", "/etc/numalaunch/start-nginx.sh"]
+    command: ["replica-0:8000", "replica-1:8000"]
+    volumes:
+      - type: "bind"
+        source: "./nginx.conf"
+        target: "/etc/numalaunch/nginx.conf"
+        read_only: true
+      - type: "bind"
+        source: "./start-nginx.sh"
+        target: "/etc/numalaunch/start-nginx.sh"
+        read_only: true
+    ports: ["127.0.0.1:8000:8080"]
+    depends_on:
+      replica-0:
+        condition: "service_healthy"
+      replica-1:
+        condition: "service_healthy"
+    restart: "unless-stopped"
+volumes:
+  models:
+    name: "numalaunch-models"

@@ -1,0 +1,1 @@
+"""Several replicas behind nginx: `compose` writes them down, and `bench` measures them."""

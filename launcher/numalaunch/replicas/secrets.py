@@ -1,0 +1,44 @@
+"""Keep the secrets of a command or an environment out of logs and results, also where a server repeats them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from ..redact import HIDDEN, redact_command, redact_text
+
+_SHORTEST = 4
+_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY")
+
+
+def secrets_in(commands: Sequence[Sequence[str]], env: Mapping[str, str]) -> list[str]:
+    """The values that redaction would hide."""
+    found: set[str] = set()
+    for group in (*commands, *([f"{name}={value}"] for name, value in env.items())):
+        for word, shown in zip(group, redact_command(group), strict=False):
+            pattern = "(.*?)".join(map(re.escape, shown.split(HIDDEN)))
+            if word != shown and (match := re.fullmatch(pattern, word, re.DOTALL)):
+                found.update(secret.strip("\"'") for secret in match.groups())
+    return sorted((secret for secret in found if len(secret) >= _SHORTEST), key=len, reverse=True)
+
+
+def scrub(text: str, secrets: Sequence[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
+    return redact_text(text)
+
+
+def server_key(words: Sequence[str], env: Mapping[str, str]) -> str | None:
+    """The API key that a server started like this will ask for."""
+    keys = (flag_value(words, "--api-key"), *(env.get(name) for name in _KEY_VARIABLES))
+    return next((key for key in keys if key), None)
+
+
+def flag_value(words: Sequence[str], flag: str) -> str | None:
+    """The last value of a flag, in any of the spellings that the engines take."""
+    found = None
+    for word, following in zip(words, [*words[1:], None], strict=False):
+        name, equals, value = word.partition("=")
+        if name.replace("_", "-") == flag:
+            found = value if equals else following
+    return found

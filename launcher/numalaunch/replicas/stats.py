@@ -1,0 +1,120 @@
+"""Turn timed requests into rates, percentiles and comparisons."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from .result import Comparison, Figures, Percentiles, ReplicaFigures, RoundFigures
+from .samples import Round, Sample
+
+SLOW_BELOW = 0.85
+_MOST_ERRORS = 10
+# Student's t for a two-sided 95% interval, by degrees of freedom.
+_T95 = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 8: 2.306, 9: 2.262, 10: 2.228}
+_T95 |= {12: 2.179, 15: 2.131, 20: 2.086, 30: 2.042, 60: 2.0}
+
+
+def summarize(rounds: Sequence[Round], expected: Sequence[str] = ()) -> Figures:
+    """`expected` names the replicas that should have served, so that one which served nothing still shows."""
+    samples = [sample for samples in rounds for sample in samples]
+    served = {sample.replica for sample in samples if sample.replica and not sample.error}
+    names = [*expected, *sorted(served - set(expected), key=lambda name: (len(name), name))]
+    replicas = _replicas({name: [sample for sample in samples if sample.replica == name] for name in names})
+    rates = [replica["tokens_per_second"] for replica in replicas]
+    per_round = [_round(samples) for samples in rounds]
+    errors = Counter(sample.error for sample in samples if sample.error)
+    return {
+        "tokens_per_second": statistics.fmean(each["tokens_per_second"] for each in per_round),
+        "tokens": sum(sample.tokens for sample in samples),
+        "prompt_tokens": sum(sample.prompt_tokens for sample in samples),
+        "requests": len(samples),
+        "failures": errors.total(),
+        "errors": dict(errors.most_common(_MOST_ERRORS)),
+        "spread": 1 - min(rates) / max(rates) if len(rates) > 1 and max(rates) else None,
+        "time_to_first_token": _first_token(samples),
+        "time_between_tokens": _between_tokens(samples),
+        "replicas": replicas,
+        "rounds": per_round,
+    }
+
+
+def _round(samples: Round) -> RoundFigures:
+    seconds = max(sample.ended for sample in samples) - min(sample.started for sample in samples)
+    tokens = sum(sample.tokens for sample in samples)
+    failures = sum(bool(sample.error) for sample in samples)
+    return {"tokens_per_second": _per(tokens, seconds), "tokens": tokens, "seconds": seconds, "failures": failures}
+
+
+def _replicas(served: dict[str, list[Sample]]) -> list[ReplicaFigures]:
+    """Each rate is over the time that the replica had work, so a quick one is not charged for its waiting."""
+    tokens = {name: sum(sample.tokens for sample in samples) for name, samples in served.items()}
+    rates = {name: _per(tokens[name], busy_seconds(samples)) for name, samples in served.items()}
+    per_stream = {name: _per(tokens[name], sum(s.ended - s.started for s in served[name])) for name in served}
+    return [
+        {
+            "name": name,
+            "tokens_per_second": rates[name],
+            "tokens": tokens[name],
+            "requests": len(samples),
+            "failures": sum(bool(sample.error) for sample in samples),
+            # A replica that merely got smaller batches has a lower rate too, but its streams are no slower.
+            "slow": bool(samples) and all(by[name] < SLOW_BELOW * max(by.values()) for by in (rates, per_stream)),
+            "time_to_first_token": _first_token(samples),
+            "time_between_tokens": _between_tokens(samples),
+        }
+        for name, samples in served.items()
+    ]
+
+
+def busy_seconds(samples: Iterable[Sample]) -> float:
+    """The time with at least one of these requests open."""
+    total, covered = 0.0, -math.inf
+    for sample in sorted(samples, key=lambda sample: sample.started):
+        total += max(0, sample.ended - max(sample.started, covered))
+        covered = max(covered, sample.ended)
+    return total
+
+
+def _first_token(samples: Iterable[Sample]) -> Percentiles | None:
+    return percentiles([s.chunk_times[0] - s.started for s in samples if s.tokens and s.chunk_times])
+
+
+def _between_tokens(samples: Iterable[Sample]) -> Percentiles | None:
+    """A server that sends several tokens a chunk has its gaps divided among them."""
+    return percentiles(
+        [
+            (later - earlier) * min(1, len(sample.chunk_times) / sample.tokens)
+            for sample in samples
+            if sample.tokens
+            for earlier, later in pairwise(sample.chunk_times)
+        ]
+    )
+
+
+def percentiles(values: Sequence[float]) -> Percentiles | None:
+    if len(values) < 2:
+        return {"p50": values[0], "p99": values[0]} if values else None
+    cuts = statistics.quantiles(values, n=100, method="inclusive")
+    return {"p50": cuts[49], "p99": cuts[98]}
+
+
+def compare(arm: str, rates: Sequence[float], baseline: str, baseline_rates: Sequence[float]) -> Comparison:
+    """The ratio of the mean rates, with Welch's 95% interval on its logarithm. One round gives no interval."""
+    groups = (rates, baseline_rates)
+    ratio = statistics.fmean(rates) / statistics.fmean(baseline_rates)
+    if min(map(len, groups)) < 2:
+        return {"arm": arm, "baseline": baseline, "ratio": ratio, "interval": None, "within_noise": None}
+    parts = [statistics.variance(group) / statistics.fmean(group) ** 2 / len(group) for group in groups]
+    freedom = _per(sum(parts) ** 2, sum(part**2 / (len(group) - 1) for part, group in zip(parts, groups, strict=True)))
+    t = _T95[max(known for known in _T95 if known <= max(1, freedom + 1e-9))]
+    margin = math.exp(t * math.sqrt(sum(parts)))
+    low, high = ratio / margin, ratio * margin
+    return {"arm": arm, "baseline": baseline, "ratio": ratio, "interval": [low, high], "within_noise": low <= 1 <= high}
+
+
+def _per(amount: float, divisor: float) -> float:
+    return amount / divisor if divisor > 0 else 0.0

@@ -1,0 +1,102 @@
+"""Parsers for the options of `compose` and `bench`. Each raises a ValueError that says what to write instead."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from ..options import Given
+from ..parsers import natural
+
+MOST_REPLICAS = 1024
+_LONGEST_WAIT = 7 * 24 * 3600
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def option(
+    name: str, metavar: str, parser: Callable[[str], object], help: str, default: object = None, **more: Any
+) -> Callable[[F], F]:
+    """A click option whose errors read like those of the launch options."""
+
+    def parse(_context: click.Context, _parameter: click.Parameter, text: str | tuple[str, ...] | None) -> object:
+        if isinstance(text, tuple):
+            return [Given(each, name).parse(parser) for each in text]
+        return default if text is None else Given(text, name).parse(parser)
+
+    suffix = "" if default is None else f" Default: {default}."
+    return click.option(name, metavar=metavar, help=help + suffix, callback=parse, **more)
+
+
+def replica_count(text: str) -> int:
+    return _between(text, 1, MOST_REPLICAS)
+
+
+def port(text: str) -> int:
+    return _between(text, 1, 65535)
+
+
+def seed(text: str) -> int:
+    return _between(text, 0, 2**53)
+
+
+def _between(text: str, least: int, most: int) -> int:
+    number = natural(text)
+    if number is None or not least <= number <= most:
+        raise ValueError(f"write a whole number from {least} to {most}")
+    return number
+
+
+def seconds(text: str) -> float:
+    number = text.removesuffix("s")
+    if natural(number.replace(".", "", 1)) is None or not 0 < float(number) <= _LONGEST_WAIT:
+        raise ValueError(f"write seconds above 0 and up to {_LONGEST_WAIT}, such as 90 or 0.5")
+    return float(number)
+
+
+def url_path(text: str) -> str:
+    if not re.fullmatch(r"/[!-~]*", text):
+        raise ValueError("write a path without spaces, such as /health")
+    return text
+
+
+def image(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9\[][\w.:/@\[\]-]*", text, re.ASCII):
+        raise ValueError("write an image name such as vllm/vllm-openai-cpu:latest")
+    return text
+
+
+def size(text: str) -> str:
+    if not (match := re.fullmatch(r"([1-9][0-9]{0,11}) ?([kmg])(?:i?b?)", text.lower())):
+        raise ValueError("write a size such as 512m or 4g")
+    return match[1] + match[2]
+
+
+def published(text: str) -> str:
+    """ADDRESS:PORT, on loopback unless an address is given."""
+    host, _, number = text.rpartition(":")
+    try:
+        address = ipaddress.ip_address("127.0.0.1" if host in ("", "localhost") else host.strip("[]"))
+        return f"{f'[{address}]' if address.version == 6 else address}:{port(number)}"
+    except ValueError:
+        raise ValueError("write PORT, or ADDRESS:PORT such as 0.0.0.0:8000 to serve other hosts") from None
+
+
+def host_folder(text: str) -> str:
+    """Absolute, since Compose would look for it beside its own file."""
+    if not text or ":" in text:
+        raise ValueError("write a folder of the host, without a colon")
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def volume(text: str) -> str:
+    if not (match := re.fullmatch(r"([^:]+)(:/[^:]*(?::[A-Za-z,]+)?)", text)):
+        raise ValueError("write SOURCE:TARGET or SOURCE:TARGET:ro, such as ./models:/models:ro")
+    source, rest = match.groups()
+    is_name = re.fullmatch(r"[A-Za-z0-9][\w.-]+", source, re.ASCII)
+    return (source if is_name else host_folder(source)) + rest

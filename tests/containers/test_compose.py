@@ -1,0 +1,177 @@
+"""`docker compose up` on generated files, with real nginx and the test server."""
+
+import json
+import os
+import subprocess
+import uuid
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from support import completions_server
+from support.lab import need_program
+from support.launcher import cpu_ids, run
+from support.replicas import AWKWARD_WORDS, fetch, request, wait_for
+from support.servers import free_port
+
+SERVER = ["python3", "/server.py", "--host", "0.0.0.0", "--port", "{port}", "--name", "{replica}"]
+BOTH = {"replica-0", "replica-1"}
+
+
+@pytest.fixture(scope="module")
+def compose_program(docker_engine):
+    if subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0:
+        return ["docker", "compose"]
+    return [str(need_program("docker-compose", "install Docker Compose"))]
+
+
+@pytest.fixture(scope="module")
+def image(build_image):
+    """It has an entrypoint and a command of its own, as the engines' images do."""
+    dockerfile = 'ARG BASE_IMAGE\nFROM $BASE_IMAGE\nCOPY server.py /\nENTRYPOINT ["false"]\nCMD ["--unused"]\n'
+    return build_image(dockerfile, {"server.py": Path(completions_server.__file__).read_bytes()})
+
+
+@pytest.fixture(scope="module")
+def generate(image, tmp_path_factory):
+    def generate(*options, command=SERVER):
+        folder, port = tmp_path_factory.mktemp("stack"), free_port()
+        images = ["--image", image, "--nginx-image", image]
+        places = ["--out", folder, "--publish", port, "--cache", tmp_path_factory.mktemp("cache")]
+        run("compose", "--replicas", 2, *images, *places, *options, "--", *command)
+        return folder, port
+
+    return generate
+
+
+@dataclass(frozen=True)
+class Stack:
+    program: list
+    port: int
+
+    def compose(self, *args):
+        done = subprocess.run([*self.program, *args], capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def replicas(self):
+        """What each replica that answers says of itself, by the name that nginx gives it."""
+        answers = (fetch(self.port, "/self") for _ in range(8))
+        return {name: json.loads(body) for status, name, body in answers if status == 200}
+
+    def serves(self):
+        try:
+            return set(self.replicas()) == BOTH
+        except OSError:
+            return False
+
+
+@pytest.fixture(scope="module")
+def up(compose_program):
+    @contextmanager
+    def up(folder, port):
+        project = ["-p", f"numalaunch-test-{uuid.uuid4().hex[:8]}", "-f", str(folder / "compose.yaml")]
+        stack = Stack([*compose_program, *project], port)
+        try:
+            stack.compose("up", "--detach")
+            wait_for(stack.serves, "both replicas to answer through nginx")
+            yield stack
+        finally:
+            stack.compose("down", "--timeout", "5")
+
+    return up
+
+
+@pytest.fixture(scope="module")
+def stack(generate, up):
+    with up(*generate("--env", "ODD=$HOME 'a' \"b\"\nc", command=[*SERVER, *AWKWARD_WORDS])) as stack:
+        yield stack
+
+
+def test_both_replicas_stream_and_the_first_chunk_arrives_before_the_last_is_sent(docker_engine, stack):
+    with ExitStack() as streams:
+        held = [streams.enter_context(request(stack.port, hold="go", max_tokens=3)) for _ in BOTH]
+        first_chunks = {each.getheader("X-Replica"): each.readline() for each in held}
+        texts = {name: json.loads(line[5:])["choices"][0]["text"] for name, line in first_chunks.items()}
+        assert texts == {"replica-0": " 0", "replica-1": " 1"}
+        for name in BOTH:
+            release = "import urllib.request as u; u.build_opener(u.ProxyHandler({})).open('http://127.0.0.1:8000/release/go')"
+            stack.compose("exec", "-T", name, "python3", "-c", release)
+        assert all(each.read().endswith(b"data: [DONE]\n\n") for each in held)
+
+
+def test_each_replica_is_launched_as_pid_1_on_cpus_of_its_own(docker_engine, stack):
+    first, second = stack.replicas().values()
+    assert set(first["cpus"]).isdisjoint(second["cpus"])
+    for name, replica in stack.replicas().items():
+        container = docker_engine.containers.get(stack.compose("ps", "--quiet", name))
+        assert replica["cpus"] == cpu_ids(container.attrs["HostConfig"]["CpusetCpus"])
+        assert (replica["pid"], "OMP_NUM_THREADS" in replica["env"]) == (1, True)
+
+
+def test_arguments_and_variables_reach_the_server_unchanged(docker_engine, stack):
+    for replica in stack.replicas().values():
+        assert replica["argv"][6:] == AWKWARD_WORDS
+        assert replica["env"]["ODD"] == "$HOME 'a' \"b\"\nc"
+
+
+def test_killing_one_replica_leaves_the_other_serving_and_it_rejoins(docker_engine, stack):
+    stack.compose("kill", "replica-0")
+    for _ in range(6):
+        status, name, body = fetch(stack.port, max_tokens=3)
+        assert (status, name, body.endswith("data: [DONE]\n\n")) == (200, "replica-1", True)
+    stack.compose("start", "replica-0")
+    wait_for(stack.serves, "replica-0 to rejoin")
+
+
+def test_replicas_that_come_back_at_other_addresses_are_found_and_named(docker_engine, stack, image):
+    stack.compose("kill", *BOTH)
+    proxy = docker_engine.containers.get(stack.compose("ps", "--quiet", "nginx"))
+    (network,) = proxy.attrs["NetworkSettings"]["Networks"]
+    squatter = docker_engine.containers.run(image, entrypoint=["sleep", "600"], network=network, detach=True)
+    try:
+        stack.compose("start", *BOTH)
+        right = {"replica-0": "0", "replica-1": "1"}
+        wait_for(lambda: {name: each["name"] for name, each in stack.replicas().items()} == right, "a reload")
+    finally:
+        squatter.remove(force=True)
+
+
+@pytest.mark.parametrize("placement", ["static", "default"])
+def test_the_placements_without_the_launcher_run_too(docker_engine, generate, up, placement):
+    with up(*generate("--placement", placement)) as stack:
+        first, second = stack.replicas().values()
+    planned = placement == "static"
+    assert (set(first["cpus"]).isdisjoint(second["cpus"]), "OMP_NUM_THREADS" in first["env"]) == (planned, planned)
+
+
+def bench(compose_program, folder, *options):
+    load = ["--requests", 8, "--concurrency", 4, "--rounds", 1]
+    env = {"PATH": f"{os.environ['PATH']}:{Path(compose_program[0]).parent}"}
+    return run("bench", "--compose", folder, "--out", folder / "out", "--json", *load, *options, env=env, check=False)
+
+
+def left_by_bench(docker_engine):
+    named = {"name": "numalaunch-bench-"}
+    return docker_engine.containers.list(all=True, filters=named) + docker_engine.networks.list(filters=named)
+
+
+def test_bench_runs_a_folder_with_and_without_its_placement(docker_engine, compose_program, generate):
+    done = bench(compose_program, generate(command=[*SERVER, "--spin", "--api-key", "a-$ecret"])[0])
+    assert done.returncode == 0, done.stderr
+    default, planned = json.loads(done.stdout)["arms"]
+    for arm in (default, planned):
+        assert (arm["tokens"], {each["name"] for each in arm["replicas"] if each["tokens"]}) == (8 * 64, BOTH)
+        assert arm["findings"] is not None, arm["not_checked"]
+    assert (default["plans"], set(planned["plans"])) == ({}, BOTH)
+    assert "ecret" not in done.stdout + done.stderr
+    assert left_by_bench(docker_engine) == []
+
+
+def test_bench_shows_the_log_of_a_container_that_dies(docker_engine, compose_program, generate):
+    done = bench(compose_program, generate(command=[*SERVER, "--only", "1", "--fault", "die"])[0])
+    assert done.returncode == 125
+    assert "replica-1 of the default arm exited with status 3" in done.stderr and "has the fault die" in done.stderr
+    assert left_by_bench(docker_engine) == []
