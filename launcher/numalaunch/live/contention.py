@@ -58,17 +58,20 @@ def _stacks(server: Server) -> list[_Stack]:
 def _stacked_by_masks(server: Server) -> Iterator[_Stack]:
     pooled = {thread.tid for thread in server.pooled}
     computing = {thread.tid for thread in server.computing}
-    unpooled = server.room - {thread.cpu for thread in server.pooled}
+    taken = CpuSet(thread.cpu for thread in server.pooled)
+    free_cores, free_cpus = server.compute_room - server.with_siblings(taken), server.compute_room - taken
     for cpus, threads in _confined_groups(server.busy):
         own = [thread for thread in threads if thread.tid in pooled]
         on_reserve = server.launch is not None and cpus <= server.launch.reserved
         if crowded(own, len(cpus)):
             # A pool on too few CPUs is wrong even while a neighbour happens to fill the others.
-            if spare := unpooled - cpus:
+            if spare := free_cores - cpus or free_cpus - cpus:
                 yield _Stack(cpus, threads, spare)
             continue
-        spare = _idle_cores(server, server.room - server.with_siblings(cpus))
-        if spare and not on_reserve and any(thread.tid in computing for thread in threads):
+        # On one core the helpers starve the worker. On several they are only sharing what was left for them.
+        workers = [thread for thread in threads if thread.tid in computing]
+        too_tight = workers if len(server.cores_in(cpus)) == 1 else crowded(workers, len(cpus) + HELPERS_PER_RANK)
+        if too_tight and not on_reserve and (spare := _idle_cores(server, server.room - server.with_siblings(cpus))):
             yield _Stack(cpus, threads, spare)
 
 
@@ -98,21 +101,20 @@ def _stacked_by_scheduler(server: Server, threads: list[Thread]) -> Iterator[_St
 
 
 def too_many_threads(server: Server) -> Iterator[Finding]:
-    quota = server.machine.quota
-    capacity = min(len(server.room), math.ceil(quota or len(server.room)))
-    titled = sum(process.titled_worker for process in server.processes)
-    ranks = max(1, titled, len(server.launch.ranks) if server.launch else 0)
+    quota, cpus = server.machine.quota, server.compute_room
+    capacity = min(len(cpus), math.ceil(quota or len(cpus)))
+    ranks = max(1, len(server.launch.ranks) if server.launch else 0)
     threads = server.pooled
     if not crowded(threads, capacity):
-        threads = server.busy
+        threads = server.computing
         if not crowded(threads, capacity + HELPERS_PER_RANK * ranks):
             return
-    limit = f"a quota of {quota:g} CPUs" if capacity < len(server.room) else plural(capacity, "CPU")
+    limit = f"a quota of {quota:g} CPUs" if capacity < len(cpus) else plural(capacity, "CPU")
     yield Finding(
         "too-many-threads",
         (server.pid,),
         f"{len(threads)} busy threads compete for {limit} and wait {_mean_wait(threads)} of the time",
-        {"cpus": str(server.room), "quota": quota, "capacity": capacity, **_waiting(threads)},
+        {"cpus": str(cpus), "quota": quota, "capacity": capacity, **_waiting(threads)},
         f"restart with at most {plural(capacity, 'compute thread')}, or through numalaunch with no thread count"
         " in the command; a running server's count cannot be changed",
     )

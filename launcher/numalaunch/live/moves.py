@@ -9,7 +9,7 @@ from ..cpuset import CpuSet
 from ..errors import plural
 from ..machine import nodes_of
 from ..plan import Rank
-from .contention import IDLE_CPU, stacked_threads
+from .contention import IDLE_CPU, stacked_threads, too_many_threads
 from .drift import home_nodes
 from .observation import Launch, Process, Server, Thread, union
 from .phrases import cpus_named, nodes_named
@@ -43,6 +43,7 @@ def plan_moves(server: Server, plan: Launch) -> Moves:
     if plan.pinned and not server.accelerated:
         masks = _masks_by_rank(server, plan, stacked, limits)
     else:
+        limits += [f"cannot change a thread count: {finding.message}" for finding in too_many_threads(server)]
         loosened = stacked - _settled_workers(server)
         masks = {t.tid: plan.affinity for t in server.threads if t.tid in loosened or not t.mask <= plan.affinity}
     changed = {t.tid: masks[t.tid] for t in server.threads if masks.get(t.tid, t.mask) != t.mask}

@@ -182,6 +182,13 @@ class Server:
         return (self.launch.affinity & allowed or allowed) if self.launch else allowed
 
     @cached_property
+    def compute_room(self) -> CpuSet:
+        """The part of its room that is meant for computing: not the reserve, nor the store's cores."""
+        if not self.launch or self.accelerated or self.launch.cpuset != self.machine.cpuset:
+            return self.room
+        return self.room & self.with_siblings(union(rank.cpus for rank in self.launch.ranks)) or self.room
+
+    @cached_property
     def core_of(self) -> dict[int, Core]:
         return {cpu: core for core in self.machine.cores for cpu in core.cpus}
 

@@ -82,16 +82,20 @@ def _first_plan(server: Server) -> Launch:
     engine = next(titles, "generic")
     ranks = max(1, sum(process.titled_worker for process in server.processes))
     threads = [thread for group in rank_processes(server, engine, ranks) for thread in compute_threads(group)]
-    cpus = server.machine.allowed
-    if not stacked_threads(server):
+    cpus, stacked = server.machine.allowed, stacked_threads(server)
+    if not stacked:
         cpus = cpus & union(thread.mask for thread in server.threads) or cpus
+    as_it_is = Launch(server.pid, engine, False, "none", cpus, ())
     # Nothing says which device an accelerated server is meant to be near.
     if server.accelerated or not threads or have_own_cores(server, threads):
-        return Launch(server.pid, engine, False, "none", cpus, ())
+        return as_it_is
     options = Options(ranks=ranks, cpus=cpus)
     nothing = Target((), {})
     workload = engine_for(nothing, Host(nothing, live=False), engine).workload(options, accelerated=False)
-    placement = _roomy_placement(server, workload, options, (), _most_threads(server, engine, ranks))
+    most = _most_threads(server, engine, ranks)
+    placement = _roomy_placement(server, workload, options, (), most)
+    if placement.pinned and not stacked and not _fits(placement, most):
+        return as_it_is
     enforced_by = "mask" if placement.pinned else "none"
     return Launch(server.pid, engine, placement.pinned, enforced_by, placement.affinity, placement.ranks)
 
@@ -116,7 +120,11 @@ def _roomy_placement(
     ]
     if devices or not candidates[0].pinned:
         return candidates[0]
-    return next((each for each in candidates if all(len(rank.cpus) >= threads for rank in each.ranks)), candidates[1])
+    return next((each for each in candidates if _fits(each, threads)), candidates[1])
+
+
+def _fits(placement: Placement, threads: int) -> bool:
+    return all(len(rank.cpus) >= threads for rank in placement.ranks)
 
 
 def _share_of_cpuset(server: Server, record: LaunchRecord, options: Options) -> CpuSet:

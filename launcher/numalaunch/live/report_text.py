@@ -14,6 +14,7 @@ from .observation import Pages, Process, Server, Thread
 from .phrases import cpus_named, grid, paragraph, plan_line, size, table
 
 _MOST_ROWS = 16
+_NOTABLE_WAIT = 0.05
 _MOST_IDLE_PROCESSES = 8
 _BUSY, _SHARED = Mark("#", "green"), Mark("+", "green")
 _STACKED, _RESERVED, _OTHERS = Mark("!", "red"), Mark("r", "yellow"), Mark("-", "dim")
@@ -103,8 +104,9 @@ def _process(server: Server, process: Process, colour: bool) -> Iterator[str]:
     if len(threads) > _MOST_ROWS:
         yield styled("  thread@CPU", "dim", colour)
         yield from grid([f"{thread.tid}@{thread.cpu}" for thread in threads])
-        threads = sorted(threads, key=lambda thread: -thread.wait)[: _MOST_ROWS // 4]
-        yield styled("  the longest waits:", "dim", colour)
+        waiting = [thread for thread in threads if thread.wait >= _NOTABLE_WAIT]
+        threads = sorted(waiting, key=lambda thread: -thread.wait)[: _MOST_ROWS // 4]
+        yield from [styled("  the longest waits:", "dim", colour)] * bool(threads)
     if threads:
         header = ("thread", "name", "CPU", "core", "node", "ran", "waited", "mask")
         yield from table(header, [_row(server, thread) for thread in threads], colour)

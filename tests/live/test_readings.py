@@ -1,0 +1,72 @@
+"""The /proc files of kernels other than this one, and the rates that two readings give."""
+
+import pytest
+
+from numalaunch.live import procfs
+from numalaunch.live.counters import Reading, Task, idle_between, rates, throttling_between
+from numalaunch.live.procfs import Schedule, Stat
+
+KIB = 1 << 10
+
+
+@pytest.mark.parametrize(("name", "shown"), [(b"a) S 1 (b", "a) S 1 (b"), (b"", ""), (b"x\n\x1b\xff", "x??\ufffd")])
+def test_a_name_cannot_shift_the_fields_after_it(name, shown):
+    line = b"7 (" + name + b") R " + b" ".join(b"%d" % field for field in range(4, 53))
+    assert procfs.parse_stat(line) == Stat(shown, "R", kernel=False, ticks=14 + 15, started=22, cpu=39)
+
+
+def test_empty_and_zeroed_files_mean_unknown():
+    assert [procfs.parse_stat(b""), procfs.parse_schedstat(b""), procfs.parse_schedstat(b"0 0 0\n")] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("line", "kind", "kib", "policy_nodes"),
+    [
+        ("default heap anon=3 dirty=3 N0=1 N65=2 kernelpagesize_kB=4", "private", {0: 4, 65: 8}, ""),
+        ("bind=static:1 anon=2 N1=2 kernelpagesize_kB=64", "private", {1: 128}, "1"),
+        ("prefer (many):2-3 anon=1 N2=1 kernelpagesize_kB=4", "private", {2: 4}, "2-3"),
+        ("default file=/anon_hugepage\\040(deleted) huge anon=1 N1=1 kernelpagesize_kB=2048", "private", {1: 2048}, ""),
+        ("interleave:0-1 anon=2 N0=1 N1=1 kernelpagesize_kB=4", "interleaved", {0: 4, 1: 4}, ""),
+        ("weighted interleave:0,2 anon=1 N2=1 kernelpagesize_kB=4", "interleaved", {2: 4}, ""),
+        ("default file=/m\\040N7\\0759.gguf mapped=5 N1=5 kernelpagesize_kB=4", "shared", {1: 20}, ""),
+        ("default anon=4 dirty=4 mapmax=2 N0=4 kernelpagesize_kB=4", "shared", {0: 16}, ""),
+    ],
+)
+def test_pages(line, kind, kib, policy_nodes):
+    pages = procfs.parse_numa_maps(f"7f00 {line}\n7f10 local\n".encode())
+    assert {name: counts for name, counts in pages.by_kind().items() if counts} == {
+        kind: {node: size * KIB for node, size in kib.items()}
+    }
+    assert str(pages.policy_nodes) == policy_nodes
+
+
+def test_cpu_ids_survive_an_offline_cpu():
+    first = procfs.parse_cpu_times(b"cpu 9 9 9 9\ncpu0 0 0 0 0 0 0 0 0 0 0\ncpu2 0 0 0 0 0 0 0 0 0 0\nintr 5")
+    last = procfs.parse_cpu_times(b"cpu0 80 0 20 0 0 0 0 0 80 0\ncpu2 25 0 0 70 5 0 0 0 0 0\ncpu3 1 1 1 1")
+    assert idle_between(first, last) == {0: 0.0, 2: 0.75}
+
+
+def task(at, state, ticks=0, schedule=None):
+    return Task(1, 1, at, Stat("", state, False, ticks, 0, 0), schedule and Schedule(*schedule))
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "throttled", "expected"),
+    [
+        (task(0, "R", 0, (1, 1)), task(2, "R", 0, (2, 1.5)), False, (0.5, 0.25)),
+        (task(0, "R", 0, (1, 1)), task(2, "R", 0, (1, 1)), False, (0, 1)),  # starved throughout
+        (task(0, "R", 0, (1, 1)), task(2, "R", 0, (1.5, 1)), True, (0.25, 0.75)),
+        (task(0, "S", 0, (1, 1)), task(2, "R", 0, (2, 9)), False, (0.5, 0.5)),  # an old delay, booked late
+        (task(0, "R", 0), task(2, "R", 100), False, (0.5, 0.5)),  # no schedstat
+        (task(0, "S", 0), task(2, "R", 100), False, (0.5, 0)),
+    ],
+)
+def test_rates(first, last, throttled, expected):
+    assert rates(first, last, throttled) == expected
+
+
+def test_the_worst_throttled_ancestor_counts():
+    first = Reading(0, {}, {"own": (0, 0, 0), "parent": (5, 5, 1), "root": (0, 0, 0)})
+    last = Reading(2, {}, {"own": (20, 1, 0.1), "parent": (25, 15, 4), "root": (0, 0, 0)})
+    found = throttling_between(first, last)
+    assert (found.source, found.periods, found.throttled, found.stalled) == ("parent", 20, 10, 1.5)

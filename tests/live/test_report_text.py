@@ -1,0 +1,33 @@
+"""The text stays readable from 2 CPUs to 512."""
+
+from live.samples import asleep, pinned, process, record, server, stack, threads, worker
+from numalaunch.live.findings import Report
+from numalaunch.live.judge import judge
+from numalaunch.live.report_text import as_text
+from support.machines import LAPTOP, Shape
+
+HUGE = Shape({0: "0-127,256-383", 1: "128-255,384-511"}, smt_offset=256)
+
+
+def text_of(*servers):
+    return as_text(Report(servers, judge(servers), 1.0))
+
+
+def huge_server():
+    first = worker(stack("0", 2), pinned("2-126"), asleep("0", 45), mib={0: 40_000})
+    second = worker(pinned("128-254"), mib={0: 30_000, 1: 10_000})
+    tree = process(threads("0-511", run=0.3, on=127)), first, second, *(process(asleep("0")) for _ in range(40))
+    return server(HUGE, *tree, launch=record(HUGE, "vllm serve m -tp 2"))
+
+
+def test_the_map_marks_each_core():
+    sample = server(LAPTOP, worker(stack("1", 2), pinned("2-3")), launch=record(LAPTOP, "--cpus 1-6 vllm serve m"))
+    assert "node 0  -!##..r-  CPUs 0-7" in text_of(sample).splitlines()
+
+
+def test_512_cpus_fit_two_screens_and_every_busy_thread_is_placed():
+    sample = huge_server()
+    text = text_of(sample)
+    assert len(text.splitlines()) < 100 and max(map(len, text.splitlines())) <= 102
+    assert all(f"{thread.tid}@{thread.cpu}" in text.split() for thread in sample.pooled)
+    assert "and 32 more with no thread at work" in text
