@@ -19,7 +19,11 @@ class LaunchError(Exception):
 
 
 def quoted(text: str) -> str:
-    """Users' text inside a message: on one line, and short."""
+    """Users' text inside a message: on one line, short, and without a secret if it is a whole command."""
+    if " " in text or "=" in text:
+        from .redact import redact_text
+
+        text = redact_text(text[:1000])
     return repr(text if len(text) <= 80 else text[:77] + "...")
 
 

@@ -54,7 +54,8 @@ def _apply_affinity(plan: Plan) -> Plan:
     if not hasattr(os, "sched_setaffinity"):
         if not plan.placement.pinned and len(wanted) == os.cpu_count():
             return plan
-        return _noted(plan, warning("affinity-refused", "this system cannot hold a process to CPUs; use --num-cpus"))
+        note = warning("affinity-refused", "this system cannot hold a process to CPUs; use --num-cpus")
+        return _noted(plan.replace(enforced_by="none"), note)
     try:
         if CpuSet(os.sched_getaffinity(0)) != wanted:
             os.sched_setaffinity(0, wanted)

@@ -68,6 +68,9 @@ class Workload(Value):
     node_fraction: float = 0.0
     notes: tuple[Note, ...] = ()
 
+    def threads_within(self, fitting: int) -> int:
+        return min(fitting, self.preset_threads or fitting)
+
 
 class Rank(Value):
     threads: int

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from .cpuset import NO_CPUS, CpuSet
+from .cpuset import MAX_ID, CpuSet
 from .errors import LaunchError, plural
 from .machine import UNKNOWN_NODE, Core, cpus_of, nodes_of
 from .memory import place_memory
 from .plan import Note, Placement, Rank, info, warning
-from .shares import in_order, share_near, share_out, split_by_speed
+from .shares import carve, cores_within, share_near, share_out, split_by_speed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from .machine import Device, Machine
     from .options import Options
-    from .plan import OwnList, Workload
+    from .plan import Workload
 
 
 def place(machine: Machine, workload: Workload, options: Options, devices: Sequence[Device] = ()) -> Placement:
@@ -33,16 +33,20 @@ class _Planner:
                 f"{options.given['cpus']} has none of the allowed CPUs, {machine.allowed.brief()}; "
                 "name some of those, or leave it out"
             )
-        self.cores = _within(machine.cores, self.allowed)
+        self.cores = cores_within(machine.cores, self.allowed)
         self.replica, self.replicas = options.replica
         self.count = self.replicas * workload.ranks
+        if self.count > MAX_ID:
+            raise LaunchError(f"{options.given['replica']} makes over {MAX_ID} ranks in all; lower it")
         self.reserve = workload.reserve if options.reserve is None else options.reserve
 
     def place(self) -> Placement:
         if not self.workload.ranks:
             return self._placement(False, self.allowed, [])
         if self.workload.own_list and self.options.pin != "never":
-            return self._keep(self.workload.own_list)
+            from .own_list import keep
+
+            return keep(self.workload.own_list, self.cores, self.workload, self.options)
         reason = self._why_shared()
         pin = self.options.pin == "always" or (self.options.pin == "auto" and not reason)
         computing, spare = split_by_speed(self._wanted_cores(), self.options.core_type, self.count)
@@ -56,8 +60,7 @@ class _Planner:
             outcome = "only that many cores are pinned" if pin else "nothing is pinned; --pin always overrides this"
             self.notes.append(info("shared-cpus", f"{reason}, so {outcome}"))
         if not pin:
-            threads = self._threads(max(1, self._budget() // self.count - self.reserve))
-            return self._placement(False, self.allowed, [Rank(threads)] * self.count)
+            return self._unpinned()
         return self._pin(computing, spare, max(1, self._budget() // self.count) if reason else len(computing))
 
     def _why_shared(self) -> str:
@@ -97,7 +100,13 @@ class _Planner:
         from_slow = min(self.reserve, len(spare) // self.count)
         slow = spare[len(spare) - from_slow * self.count :]
         ranks = [
-            self._carve(share, self.reserve - from_slow, slow[index * from_slow : (index + 1) * from_slow])
+            carve(
+                share,
+                self.workload,
+                self.options,
+                self.reserve - from_slow,
+                slow[index * from_slow : (index + 1) * from_slow],
+            )
             for index, share in enumerate(shares)
         ]
         if self.devices:
@@ -106,10 +115,22 @@ class _Planner:
         homes = nodes_of(mine)
         affinity = cpus_of(mine if self.replicas > 1 else (core for core in self.cores if core.node in homes))
         affinity |= CpuSet(cpu for rank in ranks[self._mine()] for cpu in rank.reserved)
+        if self.devices and self.replicas == 1 and len(affinity) < min(self.count + 2, len(self.allowed) / 4):
+            return self._too_cramped(affinity)
         idle = len(computing) - sum(map(len, shares))
         if 4 * idle > len(computing) and not self.devices and len(shares[0]) < most:
             self._warn_idle(idle, computing)
         return self._placement(True, affinity, ranks)
+
+    def _too_cramped(self, near: CpuSet) -> Placement:
+        """A server needs a CPU for each worker, its scheduler and its API; far CPUs are better than none."""
+        message = f"only CPUs {near} are near the device, too few for a server, so nothing is pinned; allow more there"
+        self.notes.append(warning("device-not-local", message))
+        return self._unpinned()
+
+    def _unpinned(self) -> Placement:
+        threads = self.workload.threads_within(max(1, self._budget() // self.count - self.reserve))
+        return self._placement(False, self.allowed, [Rank(threads)] * self.count)
 
     def _shares(self, computing: Sequence[Core], most: int) -> list[Sequence[Core]]:
         if not self.devices:
@@ -146,34 +167,6 @@ class _Planner:
         )
         self.notes += [warning("device-not-local", message) for message in dict.fromkeys(far)]
 
-    def _carve(self, share: Sequence[Core], reserve: int, slow: Sequence[Core] = (), width: int = 0) -> Rank:
-        """Cut a share into compute cores, then store cores, then reserved cores."""
-        wanted = self.options.store_cores
-        fixed_store = wanted if isinstance(wanted, int) else 0
-        if self.options.reserve is None:
-            reserve = max(0, min(reserve, len(share) - fixed_store - 1))
-        if reserve + fixed_store >= len(share):
-            name, other = ("reserve", fixed_store) if reserve else ("store-cores", 0)
-            raise LaunchError(
-                f"{self.options.given[name]} leaves no core to compute: a rank has {plural(len(share), 'core')}"
-                f"{f', {other} of them for the store' if other else ''}; lower it, or allow more CPUs"
-            )
-        reserved_from = len(share) - reserve
-        store_from = reserved_from - (reserved_from // 2 if wanted == "half" else fixed_store)
-        cpus = CpuSet(cpu for core in share[:store_from] for cpu in core.cpus[: width or self._width(core)])
-        return Rank(
-            len(cpus) if self.workload.counts_from_list else self._threads(len(cpus)),
-            cpus,
-            reserved=cpus_of([*share[reserved_from:], *slow]),
-            store=cpus_of(share[store_from:reserved_from]),
-        )
-
-    def _width(self, core: Core) -> int:
-        return self.options.threads_per_core or (4 if len(core.cpus) >= 4 else 1)
-
-    def _threads(self, fitting: int) -> int:
-        return min(fitting, self.workload.preset_threads or fitting)
-
     def _warn_idle(self, idle: int, computing: Sequence[Core]) -> None:
         nodes = len(nodes_of(computing))
         remedy = f"run a multiple of {nodes} ranks or replicas to fill the {nodes} nodes, or pass --span all"
@@ -181,58 +174,9 @@ class _Planner:
             remedy = f"choose a number of ranks or replicas that divides {len(computing)}"
         self.notes.append(warning("idle-cores", f"{idle} of {len(computing)} cores are in no rank's share; {remedy}"))
 
-    def _keep(self, own: OwnList) -> Placement:
-        listed = _check_own_list(own, self.workload.ranks, self.allowed)
-        ranks = []
-        free = self.allowed - listed
-        for group in own.groups:
-            share = sorted(_within(self.cores, group), key=lambda core: core.cpus[0])
-            rank = self._carve(share, self.options.reserve or 0, width=len(group))
-            reserved = rank.reserved | (self._with_siblings(rank.reserved) & free)
-            store = rank.store | (self._with_siblings(rank.store) & free)
-            free -= reserved | store
-            ranks.append(rank.replace(reserved=reserved, store=store))
-        homes = nodes_of(_within(self.cores, listed))
-        on_homes = cpus_of(core for core in self.cores if core.node in homes)
-        affinity = self._with_siblings(listed) if self.replicas > 1 else on_homes
-        self.notes.append(info("own-list", f"the bind list in {own.given.source} is kept"))
-        return Placement(True, self.cores, self.allowed, affinity, (*ranks,), (*ranks,), notes=(*self.notes,))
-
-    def _with_siblings(self, cpus: CpuSet) -> CpuSet:
-        return cpus_of(core for core in self.cores if not cpus.isdisjoint(core.cpus)) if cpus else NO_CPUS
-
     def _mine(self) -> slice:
         return slice(self.replica * self.workload.ranks, (self.replica + 1) * self.workload.ranks)
 
     def _placement(self, pinned: bool, affinity: CpuSet, shares: Sequence[Rank]) -> Placement:
         ranks = tuple(shares[self._mine()])
         return Placement(pinned, self.cores, self.allowed, affinity, ranks, tuple(shares), notes=tuple(self.notes))
-
-
-def _within(cores: Sequence[Core], cpus: CpuSet) -> tuple[Core, ...]:
-    return tuple(
-        in_order(
-            core if cpus.issuperset(core.cpus) else core.replace(cpus=tuple(cpu for cpu in core.cpus if cpu in cpus))
-            for core in cores
-            if not cpus.isdisjoint(core.cpus)
-        )
-    )
-
-
-def _check_own_list(own: OwnList, ranks: int, allowed: CpuSet) -> CpuSet:
-    remedy = "or unset it to have one planned"
-    if len(own.groups) < ranks:
-        raise LaunchError(
-            f"{own.given} has {plural(len(own.groups), 'group')} for {ranks} ranks; "
-            f"write one for each rank, joined by |, {remedy}"
-        )
-    listed = NO_CPUS
-    for group in own.groups:
-        if outside := group - allowed:
-            raise LaunchError(
-                f"{own.given} names CPUs {outside.brief()} outside the allowed {allowed.brief()}; use those, {remedy}"
-            )
-        if shared := group & listed:
-            raise LaunchError(f"{own.given} gives CPUs {shared.brief()} to two ranks; list each CPU once, {remedy}")
-        listed |= group
-    return listed

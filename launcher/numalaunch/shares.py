@@ -1,28 +1,39 @@
-"""Divide cores into equal shares, one for each rank of each replica."""
+"""Divide cores into equal shares, one for each rank of each replica, and a share into its parts."""
 
 from __future__ import annotations
 
-from .machine import UNKNOWN_NODE
+from .cpuset import CpuSet
+from .errors import LaunchError, plural
+from .machine import UNKNOWN_NODE, cpus_of
 from .options import SPANS
+from .plan import Rank
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
 
     from .machine import Core, Machine
+    from .options import Options
+    from .plan import Workload
 
     Cores = Sequence[Core]
 
 _GOOD_ENOUGH = 0.8
 
 
-def in_order(cores: Iterable[Core]) -> list[Core]:
-    """By node, then L3 group, then id, so that consecutive cores are close to each other."""
-    by_id = sorted(cores, key=lambda core: core.cpus[0])
+def cores_within(cores: Iterable[Core], cpus: CpuSet) -> tuple[Core, ...]:
+    """The cores cut down to some CPUs, ordered by node, then L3 group, then id, so that neighbours are close."""
+    kept = (
+        core if cpus.issuperset(core.cpus) else core.replace(cpus=tuple(cpu for cpu in core.cpus if cpu in cpus))
+        for core in cores
+        if not cpus.isdisjoint(core.cpus)
+    )
+    by_id = sorted(kept, key=lambda core: core.cpus[0])
     lowest: dict[int | None, int] = {}
     for core in by_id:
         lowest.setdefault(core.cache, core.cpus[0])
-    return sorted(by_id, key=lambda core: (core.node, core.cpus[0] if core.cache is None else lowest[core.cache]))
+    by_id.sort(key=lambda core: (core.node, core.cpus[0] if core.cache is None else lowest[core.cache]))
+    return tuple(by_id)
 
 
 def split_by_speed(cores: Cores, core_type: str, count: int) -> tuple[Cores, Cores]:
@@ -61,6 +72,30 @@ def share_near(machine: Machine, cores: Cores, homes: Sequence[int], most: int) 
         taken[index] += 1
     size = _size(domains, taken, most)
     return [domains[index][slot * size : (slot + 1) * size] for _, (index, slot) in sorted(slots.items())]
+
+
+def carve(share: Cores, workload: Workload, options: Options, reserve: int, slow: Cores = (), width: int = 0) -> Rank:
+    """Cut a share into compute cores, then store cores, then reserved cores."""
+    wanted = options.store_cores
+    fixed_store = wanted if isinstance(wanted, int) else 0
+    if options.reserve is None:
+        reserve = max(0, min(reserve, len(share) - fixed_store - 1))
+    if reserve + fixed_store >= len(share):
+        name, other = ("reserve", fixed_store) if reserve else ("store-cores", 0)
+        raise LaunchError(
+            f"{options.given[name]} leaves no core to compute: a rank has {plural(len(share), 'core')}"
+            f"{f', {other} of them for the store' if other else ''}; lower it, or allow more CPUs"
+        )
+    reserved_from = len(share) - reserve
+    store_from = reserved_from - (reserved_from // 2 if wanted == "half" else fixed_store)
+    width = width or options.threads_per_core or 0
+    cpus = CpuSet(cpu for core in share[:store_from] for cpu in core.cpus[: width or (4 if len(core.cpus) >= 4 else 1)])
+    return Rank(
+        len(cpus) if workload.counts_from_list else workload.threads_within(len(cpus)),
+        cpus,
+        reserved=cpus_of([*share[reserved_from:], *slow]),
+        store=cpus_of(share[store_from:reserved_from]),
+    )
 
 
 def _urgency(domains: Sequence[Cores], home: int) -> int:

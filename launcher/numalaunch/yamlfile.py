@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import unicodedata
 from typing import Any
 
 import yaml
@@ -35,7 +36,7 @@ def load_text_pairs(path: str, source: str) -> list[tuple[str, str | None, int]]
 
     Values stay text because YAML's own types misread them: `no` as false, `010` as 8 and `1:30` as 90.
     """
-    text = _read(path, source).replace("\t", " ").replace("\u00a0", " ")
+    text = unicodedata.normalize("NFKC", _read(path, source)).replace("\t", " ")
     try:
         _check_size(text, path)
         documents = [node for node in yaml.compose_all(text, _LOADER) if node.tag != _NULL]

@@ -70,6 +70,11 @@ def test_no_output_shows_a_secret(tmp_path):
     assert [("--api-key" in text, "hunter2" in text) for text in shown] == [(True, False)] * 3
 
 
+def test_a_command_given_as_one_word_shows_no_secret():
+    done = run("vllm serve m --api-key hunter2", check=False)
+    assert (done.returncode, "hunter2" in done.stderr) == (127, False)
+
+
 def test_a_folder_and_its_snapshot_give_the_same_plan(tmp_path):
     folder = TWO_NODES.but(cpuset="20-27").write(tmp_path / "host")
     (tmp_path / "host.json").write_text(run("snapshot", "--machine", folder).stdout)

@@ -58,6 +58,11 @@ def test_an_empty_device_list_hides_the_gpus():
     assert "VLLM_CPU_OMP_THREADS_BIND" in plan(GPU_HOST, env={"CUDA_VISIBLE_DEVICES": ""})["env"]
 
 
+def test_a_server_is_not_squeezed_onto_the_two_cpus_near_its_gpu():
+    got = plan(GPU_HOST.but(cpuset="14-31"))
+    assert (got["affinity"], got.memory, got.warnings) == ("14-31", "none", ["device-not-local"])
+
+
 def test_more_gpus_than_cores_start_unpinned():
     got = plan(GPU_HOST.but(cpuset="0-1"), "vllm serve m -tp 4")
     assert (got["pinned"], got.warnings) == (False, ["too-few-cores"])

@@ -115,6 +115,7 @@ def test_a_misspelt_variable_warns_but_a_services_variable_does_not():
     [
         "\ufeff---\r\nCPUS: '16-22:2'\r\nMem_Policy: None\r\nreserve: \"2\" # two\r\n\r\n",
         "cpus: [16, 18, 20, 22]\nmem policy: off\nreserve:\t02\nspan:\nranks: null\n",
+        "\uff43pus:\u00a016-22:2\nmem-policy: none\nreserve: \uff12\n",
         '{"cpus": "16,18,20,22", "mem-policy": "none", "reserve": 2}',
         "--cpus: 16-22:2\nNUMALAUNCH_MEM_POLICY: none\nreserve: 2\n---\n",
         "cpus: 16-22:2\nmem-policy: none\nreserve: 2\n".encode("utf-16"),

@@ -114,6 +114,7 @@ def test_own_list_is_kept_even_under_a_quota(own, options, cpus, reserved, memor
         (f"{VLLM} -tp 2", {BIND: "8-11||12-15"}, [BIND, "at least one id"]),
         (f"{VLLM} -tp 9", {}, ["9 ranks", "8 computing cores"]),
         (f"--replica 0/9 {VLLM}", {}, ["9 replicas", "8 computing cores"]),
+        (f"--replica 0/60000 --pin never {VLLM} -tp 2", {}, ["'0/60000' from --replica"]),
         (f"--reserve 8 {VLLM}", {}, ["'8' from --reserve", "8 cores"]),
         (f"--store-cores 8 {VLLM}", {}, ["'8' from --store-cores"]),
         (f"--cpus 0-3 {VLLM}", {}, ["'0-3' from --cpus", "8-15"]),

@@ -46,7 +46,13 @@ def test_flags_beat_the_config_file(tmp_path, flags, ranks):
 
 
 @pytest.mark.parametrize(
-    ("flags", "words"), [("-tp two", "'two' from -tp"), ("-tp 0", "'0' from -tp"), ("--config no.yaml", "no.yaml")]
+    ("flags", "words"),
+    [
+        ("-tp two", "'two' from -tp"),
+        ("-tp 0", "'0' from -tp"),
+        ("--config no.yaml", "no.yaml"),
+        ("-tp 999 -dp 999", "'999' from -dp"),
+    ],
 )
 def test_flags_that_vllm_would_reject(flags, words):
     assert words in refusal(LAPTOP, f"vllm serve m {flags}")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from .. import parsers
+from ..cpuset import MAX_ID
+from ..errors import LaunchError
 from ..options import Given
 
 TYPE_CHECKING = False
@@ -49,6 +51,15 @@ class Flags:
     def count(self, name: str, default: int = 1, least: int = 1) -> int:
         return self._values[name].parse(parsers.whole(least)) if name in self._values else default
 
+    def product(self, *names: str) -> int:
+        """The number of workers that several sizes make together."""
+        workers = 1
+        for name in names:
+            workers *= self.count(name)
+            if workers > MAX_ID:
+                raise LaunchError(f"{self._values[name]} makes over {MAX_ID} workers; lower it")
+        return workers
+
     def is_on(self, name: str) -> bool:
         return name in self._values and self._values[name].text != _SWITCHED_OFF
 
@@ -66,7 +77,7 @@ class Flags:
         flag, equals, text = word.partition("=")
         flag, dot, _ = flag.partition(".")
         name = self._name(flag)
-        if name is None and flag.startswith("--no") and (name := self._name("--" + flag[5:])):
+        if name is None and flag.startswith(("--no-", "--no_")) and (name := self._name("--" + flag[5:])):
             equals, text = "=", _SWITCHED_OFF
         if name is None and word[:2] in self._names and word[2:].isdigit():
             name, equals, text = self._names[word[:2]], "=", word[2:]

@@ -39,7 +39,7 @@ class Sglang(BindingEngine):
         except Unreadable as path:
             self.unreadable = f"{path} cannot be read yet"
         self.tp, self.pp, self.hosts = map(self.flags.count, ("tp-size", "pp-size", "nnodes"))
-        self.dp = 1 if self.flags.is_on("enable-dp-attention") else self.flags.count("dp-size")
+        self.dp = 1 if self.flags.is_on("enable-dp-attention") else self.flags.product(*_SIZES) // (self.tp * self.pp)
         self.ranks = self.dp * max(1, self.tp * self.pp // self.hosts)
         release = host.release("sglang")
         # Until 0.5.19 the list has exactly one group for each tensor-parallel rank, on all hosts together.

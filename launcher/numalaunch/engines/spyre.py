@@ -26,20 +26,19 @@ class Spyre(Engine):
         return True  # a GPU beside the Spyre cards is not this server's
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
-        ranks = options.ranks
-        if not ranks:
-            try:
-                flags = read_flags(self.target, self.host)
-            except Unreadable as path:
-                return self.left_alone(f"{path} cannot be read yet")
-            if self.hides_ranks(has_rank_flag(flags)):
-                return self.left_alone()
-            ranks = layout_of(flags).ranks
+        try:
+            flags = read_flags(self.target, self.host)
+            hidden = self.hides_ranks(has_rank_flag(flags))
+        except Unreadable:
+            flags, hidden = read_flags(self.target, self.host, config=False), True
+        if hidden and not options.ranks:
+            return self.left_alone()
+        self.layout = layout_of(flags, options.ranks)
         own = (given for name in _COUNTS if (given := variable(self.env, name)) and clean(given.text) != "0")
-        return Workload(ranks, implied={"num-cpus": given} if (given := next(own, None)) else {}, interleaves=True)
+        implied = {"num-cpus": given} if (given := next(own, None)) else {}
+        return Workload(self.layout.ranks, implied=implied, interleaves=True)
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload) -> Translation:
         # The plugin divides by the workers of one engine, and every data-parallel engine reads the same count.
-        layout = layout_of(read_flags(self.target, self.host, config=False))
-        workers = layout.world if layout.ranks == workload.ranks else workload.ranks
-        return Translation(dict.fromkeys(_COUNTS, str(min(rank.threads for rank in placement.ranks) * workers)))
+        count = min(rank.threads for rank in placement.ranks) * self.layout.world
+        return Translation(dict.fromkeys(_COUNTS, str(count)))

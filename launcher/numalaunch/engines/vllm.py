@@ -43,7 +43,6 @@ class Vllm(BindingEngine):
             self.flags = read_flags(target, host)
         except Unreadable as path:
             self.flags, self.unreadable = read_flags(target, host, config=False), f"{path} cannot be read yet"
-        self.layout = layout_of(self.flags)
         release = host.release("vllm")
         self.build = release.build if release else ""
         # A build from a shallow clone calls itself 0.1.dev.
@@ -58,9 +57,8 @@ class Vllm(BindingEngine):
         return None if None in indices else [index or 0 for index in indices]
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
-        if options.ranks and options.ranks != self.layout.ranks:
-            self.layout = Layout(1, options.ranks)
-        elif not options.ranks and (self.unreadable or self.hides_ranks(has_rank_flag(self.flags))):
+        self.layout = layout_of(self.flags, options.ranks)
+        if not options.ranks and (self.unreadable or self.hides_ranks(has_rank_flag(self.flags))):
             if accelerated or not self.own_groups():
                 return self.left_alone(self.unreadable)
             self.layout = Layout(1, len(self.own_groups()))

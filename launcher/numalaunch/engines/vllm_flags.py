@@ -60,17 +60,18 @@ def has_rank_flag(flags: Flags) -> bool:
     return any(map(flags.get, _SIZES))
 
 
-def layout_of(flags: Flags) -> Layout:
-    world = 1
-    for kind in ("tensor", "pipeline", "prefill-context"):
-        world *= flags.count(f"{kind}-parallel-size")
-    replicas, nnodes = flags.count("data-parallel-size"), flags.count("nnodes")
+def layout_of(flags: Flags, ranks: int | None = None) -> Layout:
+    """`ranks` is the user's own count, which beats the flags."""
+    within_engine = [f"{kind}-parallel-size" for kind in ("tensor", "pipeline", "prefill-context")]
+    world = flags.product(*within_engine)
+    replicas, nnodes = flags.product(*within_engine, "data-parallel-size") // world, flags.count("nnodes")
     if flags.is_on("data-parallel-external-lb") or flags.get("data-parallel-rank"):
         engines = 1
     else:
-        engines = flags.count("data-parallel-size-local", max(1, replicas // nnodes), least=0)
+        engines = min(replicas, flags.count("data-parallel-size-local", max(1, replicas // nnodes), least=0))
     hosts = max(1, nnodes // max(1, replicas // max(1, engines)))
-    return Layout(engines, world, hosts, flags.count("node-rank", 0, least=0) % hosts)
+    layout = Layout(engines, world, hosts, flags.count("node-rank", 0, least=0) % hosts)
+    return Layout(1, ranks) if ranks and ranks != layout.ranks else layout
 
 
 def model_of(flags: Flags) -> str:
