@@ -32,6 +32,7 @@ services:
       timeout: "30s"
       retries: 6
       start_period: "1h"
+    init: true
     restart: "unless-stopped"
     stop_grace_period: "30s"
   replica-1:
@@ -62,6 +63,7 @@ services:
       timeout: "30s"
       retries: 6
       start_period: "1h"
+    init: true
     restart: "unless-stopped"
     stop_grace_period: "30s"
   nginx:

@@ -9,7 +9,7 @@ services:
       role: "replica"
     image: "vllm/vllm-openai-cpu:latest"
     cpuset: "0"
-    entrypoint: ["env", "--block-signal=TERM", "python3", "-I", "/opt/numalaunch/numalaunch.pyz", "--"]
+    entrypoint: ["python3", "-I", "/opt/numalaunch/numalaunch.pyz", "--"]
     command:
       - "vllm"
       - "serve"
@@ -44,6 +44,7 @@ services:
       timeout: "30s"
       retries: 6
       start_period: "1h"
+    init: true
     restart: "unless-stopped"
     stop_grace_period: "30s"
   replica-1:
@@ -51,7 +52,7 @@ services:
       role: "replica"
     image: "vllm/vllm-openai-cpu:latest"
     cpuset: "1"
-    entrypoint: ["env", "--block-signal=TERM", "python3", "-I", "/opt/numalaunch/numalaunch.pyz", "--"]
+    entrypoint: ["python3", "-I", "/opt/numalaunch/numalaunch.pyz", "--"]
     command:
       - "vllm"
       - "serve"
@@ -86,6 +87,7 @@ services:
       timeout: "30s"
       retries: 6
       start_period: "1h"
+    init: true
     restart: "unless-stopped"
     stop_grace_period: "30s"
   nginx:

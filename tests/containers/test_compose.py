@@ -102,13 +102,13 @@ def test_both_replicas_stream_and_the_first_chunk_arrives_before_the_last_is_sen
         assert all(each.read().endswith(b"data: [DONE]\n\n") for each in held)
 
 
-def test_each_replica_is_launched_as_pid_1_on_cpus_of_its_own(docker_engine, stack):
+def test_each_replica_is_launched_on_cpus_of_its_own(docker_engine, stack):
     first, second = stack.replicas().values()
     assert set(first["cpus"]).isdisjoint(second["cpus"])
     for name, replica in stack.replicas().items():
         container = docker_engine.containers.get(stack.compose("ps", "--quiet", name))
         assert replica["cpus"] == cpu_ids(container.attrs["HostConfig"]["CpusetCpus"])
-        assert (replica["pid"], "OMP_NUM_THREADS" in replica["env"]) == (1, True)
+        assert "OMP_NUM_THREADS" in replica["env"]
 
 
 def test_arguments_and_variables_reach_the_server_unchanged(docker_engine, stack):

@@ -53,7 +53,8 @@ def test_each_replica_has_its_node_and_nginx_waits_for_them(generate, services):
 
 
 def ranks_of(plan):
-    return [(rank.cpus, rank.reserved, rank.store, rank.nodes, rank.threads) for rank in plan.placement.ranks]
+    """Where a cpuset cuts an L3 group, another of a rank's cores may be its reserve."""
+    return [(rank.cpus | rank.reserved, len(rank.reserved), rank.nodes, rank.threads) for rank in plan.placement.ranks]
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -87,7 +88,7 @@ def test_the_launcher_in_a_cpuset_plans_that_replicas_share_of_the_host(name, co
             assert set(cpu_ids(first["cpuset"])).isdisjoint(cpu_ids(second["cpuset"]))
         for replica, share in zip(replicas, shares, strict=True):
             container = shape.but(cpuset=replica["cpuset"], gpus=())
-            inner_flags, words = parse_run([*replica["entrypoint"][5:], *replica["command"]])
+            inner_flags, words = parse_run([*replica["entrypoint"][3:], *replica["command"]])
             inner = resolve(inner_flags, words, {}, container.reader()).plan
             assert (ranks_of(inner), inner.placement.memory) == (ranks_of(share), share.placement.memory)
 
@@ -97,7 +98,7 @@ def test_options_from_every_source_are_passed_on_but_those_that_the_cpuset_stand
     env = {"NUMALAUNCH_RESERVE": "2", "NUMALAUNCH_REPLICA": "3/4", "VLLM_CPU_OMP_THREADS_BIND": "0"}
     generate("--settings", tmp_path / "settings.yaml", "--cpus", "0-7,16-23", env=env)
     replica = services()["replica-1"]
-    assert replica["entrypoint"][5:] == ["--reserve=2", "--mem-policy=preferred", "--"]
+    assert replica["entrypoint"][3:] == ["--reserve=2", "--mem-policy=preferred", "--"]
     assert (replica["cpuset"], "VLLM_CPU_OMP_THREADS_BIND" in replica["environment"]) == ("16-23", False)
 
 

@@ -62,7 +62,6 @@ class Handler(BaseHTTPRequestHandler):
                 "name": ARGS.name,
                 "argv": sys.argv[1:],
                 "env": dict(os.environ),
-                "pid": os.getpid(),
                 "cpus": sorted(os.sched_getaffinity(0)),
                 "client_port": self.client_address[1],
             },

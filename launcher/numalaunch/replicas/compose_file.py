@@ -18,8 +18,7 @@ MARK = "x-numalaunch"
 COMPOSE, NGINX_CONFIG, NGINX_SCRIPT, ZIPAPP = "compose.yaml", "nginx.conf", "start-nginx.sh", "numalaunch.pyz"
 CACHE_PATH = "/root/.cache/huggingface"
 _ZIPAPP_PATH = f"/opt/numalaunch/{ZIPAPP}"
-# PID 1 loses a SIGTERM that it has no handler for, so env holds the signal until the launcher has one.
-_LAUNCHER = ("env", "--block-signal=TERM", "python3", "-I", _ZIPAPP_PATH)
+_LAUNCHER = ("python3", "-I", _ZIPAPP_PATH)
 _ASK_HEALTH = (
     "import http.client, sys; c = http.client.HTTPConnection('127.0.0.1', int(sys.argv[1])); "
     "c.request('GET', sys.argv[2]); sys.exit(c.getresponse().status != 200)"
@@ -98,6 +97,8 @@ def _replica(stack: Stack, replica: Replica) -> Document:
             "retries": 6,
             "start_period": "1h",
         },
+        # PID 1 loses a SIGTERM that it has no handler for. Not every image's env can hold one back.
+        "init": True,
         "restart": "unless-stopped",
         "stop_grace_period": "30s",
     }

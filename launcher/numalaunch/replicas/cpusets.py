@@ -163,8 +163,9 @@ def _cpuset(plan: Plan, limited: bool) -> CpuSet:
     return CpuSet(cpu for core in placement.cores if used.intersection(core.cpus) for cpu in core.cpus)
 
 
-def _layout(plan: Plan) -> list[tuple[CpuSet, ...]]:
-    return [(rank.cpus, rank.reserved, rank.store, rank.nodes) for rank in plan.placement.ranks]
+def _layout(plan: Plan) -> list[tuple[CpuSet, int, CpuSet]]:
+    """Which of a rank's cores is the reserve may differ, where a cpuset cuts an L3 group."""
+    return [(rank.cpus | rank.reserved | rank.store, len(rank.cpus), rank.nodes) for rank in plan.placement.ranks]
 
 
 def _require_disjoint(shares: Sequence[Share]) -> None:

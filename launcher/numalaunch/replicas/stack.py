@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import psutil
 import yaml
 
 from ..errors import LaunchError, quoted
@@ -101,7 +102,7 @@ class ComposeArm(Arm):
         for name, pid in found.items():
             if self.containers[name] not in (LiveReader().text(f"/proc/{pid}/cgroup") or ""):
                 return "the containers' processes are not visible from here; run numalaunch check in each"
-        return found
+        return {name: _under_init(pid) for name, pid in found.items()}
 
     async def _create(self) -> None:
         """The project has a name of its own, so a stack that runs from the same folder is left alone."""
@@ -138,6 +139,15 @@ def commands_of(document: Document) -> dict[str, list[str]]:
         for name, service in document["services"].items()
         if MARK in service
     }
+
+
+def _under_init(pid: int) -> int:
+    """The server, where a container's first process is Docker's or Podman's init."""
+    try:
+        first = psutil.Process(pid)
+        return min(first.children(), key=psutil.Process.create_time).pid if first.name().endswith("init") else pid
+    except (psutil.Error, ValueError):
+        return pid
 
 
 def _unescaped(value: Any) -> str:
