@@ -223,6 +223,21 @@ def test_the_plan_is_found_from_outside_the_container(cpus):
         assert check(pid).codes == ["outside-plan"]
 
 
+@as_root
+def test_a_stack_is_found_where_no_cgroup_is_mounted(cpus):
+    bare = ["unshare", "--mount", "sh", "-c", 'umount --recursive /sys/fs/cgroup && exec "$@"', "sh"]
+    with running(stand_in("--mask", cpus[0], "--spin", "any", "any")) as pid:
+        report = check(pid, prefix=bare)
+    assert (report.codes, [note["code"] for note in report["notes"]]) == (["threads-stacked"], ["cgroup-unseen"])
+
+
+def test_a_launched_child_that_has_exited_does_not_stand_for_its_parent(cpus):
+    with running(["sh", "-c", '"$@" & echo ready; exec sleep 600', "sh", *launched("", ["true"])]) as pid:
+        while psutil.Process(pid).children()[0].status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.02)
+        assert check("--interval", "0.1", pid)["servers"][0]["pid"] == pid
+
+
 @both_commands
 def test_without_psutil(command, tmp_path):
     (tmp_path / "psutil.py").write_text("raise ModuleNotFoundError(\"No module named 'psutil'\")")

@@ -55,6 +55,10 @@ def read_stat(pid: int, tid: int) -> Stat | None:
     return parse_stat(read_optional(f"/proc/{pid}/task/{tid}/stat"))
 
 
+def read_cgroups(pid: int) -> bytes:
+    return read_optional(f"/proc/{pid}/cgroup")
+
+
 def thread_ids(pid: int) -> list[int]:
     try:
         return sorted(map(int, os.listdir(f"/proc/{pid}/task")))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -86,14 +87,15 @@ def _process(pid: int, threads: list[Thread], with_pages: bool) -> Process:
 
 
 def _machine(pid: int, masks: CpuSet) -> Machine:
-    """Where its cpuset cannot be seen, only the server's own masks are known to be allowed."""
+    """Where its cpuset cannot be seen, only the masks of those who share its cgroups are known to be allowed."""
+    if procfs.read_cgroups(pid) == procfs.read_cgroups(os.getpid()):
+        masks |= os.sched_getaffinity(0)
     online = None if _cgroup_unseen(pid) else _READER.ids(f"{CPU_DIR}/online")
     return probe(_READER, process=str(pid), affinity=online or masks, sizes=False)
 
 
 def _cgroup_unseen(pid: int) -> bool:
-    has_cpusets = _READER.exists(f"/proc/{pid}/cpuset")
-    return has_cpusets and not Cgroups(_READER, str(pid)).folders("cpuset")[1]
+    return bool(procfs.read_cgroups(pid)) and not Cgroups(_READER, str(pid)).folders("cpuset")[1]
 
 
 def _gaps(server: Server, last: Reading, strays: list[int], codes: set[str]) -> Iterator[Gap]:

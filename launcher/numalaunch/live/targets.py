@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import psutil
 
 from .. import launch_record
+from ..cgroup import Cgroups
+from ..cpuset import CpuSet
 from ..errors import LaunchError
 from ..launch_record import LaunchRecord
 from ..reader import LiveReader
@@ -31,10 +33,10 @@ class Target:
             raise LaunchError(f"process {self.pid} exited {when}; see the server's log for the reason")
 
     def tree(self) -> tuple[list[int], list[int]]:
-        """Its PID and its descendants' in the same cpuset cgroup, and those in other ones. Never the caller's own."""
-        home = _cpuset_group(self.pid)
-        groups = {pid: _cpuset_group(pid) for pid in _descendants(self.pid)}
-        strays = [pid for pid, group in groups.items() if group and group != home]
+        """Its PID and its descendants' with the same cpuset, and those with another. Never the caller's own."""
+        home = procfs.read_cgroups(self.pid)
+        groups = {pid: procfs.read_cgroups(pid) for pid in _descendants(self.pid)}
+        strays = [pid for pid, own in groups.items() if own not in (b"", home) and _cpuset(pid) != _cpuset(self.pid)]
         return [self.pid, *sorted(groups.keys() - strays)], sorted(strays)
 
 
@@ -58,7 +60,7 @@ def in_container() -> bool:
 
 
 def _default_pids() -> list[int]:
-    if launched := launch_record.launched_pids():
+    if launched := list(filter(_is_running, launch_record.launched_pids())):
         return sorted(launched)
     first = procfs.read_stat(1, 1)
     # In a pod that shares its PID namespace, PID 1 is the sandbox's placeholder.
@@ -69,7 +71,11 @@ def _default_pids() -> list[int]:
 
 def _servers_behind(pid: int) -> list[int]:
     """A wrapper such as tini or a supervisor stands for the servers that were launched under it."""
-    launched = [child for child in _descendants(pid) if (record := launch_record.find(child)) and record.pid == child]
+    launched = [
+        child
+        for child in filter(_is_running, _descendants(pid))
+        if (record := launch_record.find(child)) and record.pid == child
+    ]
     return sorted(child for child in launched if set(launched).isdisjoint(_descendants(child))) or [pid]
 
 
@@ -125,5 +131,11 @@ def _may_inspect(pid: int) -> bool:
     return True
 
 
-def _cpuset_group(pid: int) -> bytes:
-    return procfs.read_optional(f"/proc/{pid}/cpuset")
+def _cpuset(pid: int) -> CpuSet | None:
+    found = Cgroups(LiveReader(), str(pid)).cpuset("cpus")
+    return found[0] if found else None
+
+
+def _is_running(pid: int) -> bool:
+    stat = procfs.read_stat(pid, pid)
+    return stat is not None and pid != os.getpid() and not _is_zombie(pid, stat)

@@ -1,0 +1,131 @@
+"""check and repin on a kernel with several nodes and real cgroups."""
+
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from live.running import check, launched, masks, refusal, repin, running, stand_in
+from support.lab import need_program
+from support.launcher import run
+
+# Docker's default profile, for the one call: x86-64's migrate_pages gives EPERM.
+WITHOUT_MIGRATE_PAGES = """
+import ctypes, os, struct, sys
+steps = [(0x20, 0, 0, 0), (0x15, 0, 1, 256), (0x06, 0, 0, 0x50001), (0x06, 0, 0, 0x7FFF0000)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+assert not ctypes.CDLL(None).prctl(22, ctypes.c_ulong(2), struct.pack("HP", len(steps), ctypes.addressof(code)))
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+def numactl(options, command):
+    return [need_program("numactl", "apt-get install numactl"), *options.split(), *command]
+
+
+def mib_by_node(pid, containing=" anon="):
+    pages = Counter()
+    for line in Path(f"/proc/{pid}/numa_maps").read_text().splitlines():
+        if containing in line:
+            pages.update({int(node): int(count) for node, count in re.findall(r" N(\d+)=(\d+)", line)})
+    return {node: count >> 8 for node, count in pages.items() if count >> 8 > 2}
+
+
+def pinned_cores(pid):
+    return sorted(mask[0] // 2 for mask in masks(pid).values() if len(mask) == 1)
+
+
+def test_a_cpuset_moved_to_another_node_is_found_and_mended(cgroup):
+    group = cgroup(cpus="0-7", mems="0-1")
+    with running(group.wrap(launched("--engine openmp --reserve 1", stand_in("--spin", 0, 2, "--mib", 64)))) as pid:
+        assert check(pid).codes == []
+        group.set(cpus="8-15")
+        moved = check(pid)
+        assert (moved.exit, moved.codes) == (1, ["cpuset-changed", "outside-plan", "remote-pages"])
+        assert moved.evidence("cpuset-changed") == {"before": "0-7", "now": "8-15", "lost_nodes": ""}
+
+        repin("--dry-run", pid)
+        assert check(pid).codes == moved.codes
+
+        assert "cannot change the memory policy" in repin(pid)
+        first, second = pinned_cores(pid)
+        assert 4 <= first < second < 7
+        assert list(mib_by_node(pid)) == [1]
+        mended = check("--strict", pid)
+        assert (mended.exit, mended.codes) == (0, [])
+        assert mended["servers"][0]["plan"]["ranks"][0]["reserved"] == "14-15"
+        assert repin(pid).endswith("nothing to change")
+
+
+def test_an_idle_replica_follows_its_cpus_and_memory_to_its_own_share(cgroup):
+    group = cgroup(cpus="0-7", mems="0")
+    with running(group.wrap(launched("--replica 1/2", stand_in()))) as pid:
+        group.set(cpus="8-15", mems="1")
+        assert (
+            check("--only", "cpuset-changed", "--interval", "0.1", pid).evidence("cpuset-changed")["lost_nodes"] == "0"
+        )
+        repin(pid)
+        assert masks(pid) == {pid: [12, 13, 14, 15]}
+        assert check(pid).codes == []
+
+
+def test_pages_on_the_wrong_node_are_moved_but_not_those_that_others_map(tmp_path):
+    weights = tmp_path / "weights"
+    with running(numactl("-m 0", ["sh", "-c", f"head -c 32M /dev/zero >{weights}; echo ready"])):
+        pass
+    with (
+        running(numactl("-N 0 -m 0", stand_in("--map", weights))) as neighbour,
+        running(numactl("-N 1 -m 0", stand_in("--spin", 8, 10, "--mib", 64, "--map", weights))) as pid,
+    ):
+        report = check(pid)
+        assert report.codes == ["remote-pages"]
+        assert report.evidence("remote-pages")["remote_nodes"] == "0"
+
+        refused = run("repin", pid, prefix=[sys.executable, "-c", WITHOUT_MIGRATE_PAGES], check=False)
+        assert refused.returncode == 1
+        assert "Docker's default seccomp profile" in " ".join(refused.stdout.split())
+
+        repin(pid)
+        assert list(mib_by_node(pid)) == [1]
+        assert mib_by_node(neighbour, str(weights)) == {0: 32}
+        assert check(pid).exit == 0
+
+
+def test_interleaved_and_named_memory_is_not_remote():
+    with (
+        running(numactl("-N 1 -i all", stand_in("--mib", 96))) as interleaved,
+        running(launched("--cpus 0-7 --mem-nodes 2", stand_in("--mib", 64))) as named,
+    ):
+        assert check(interleaved, named).codes == []
+        assert repin(named).endswith("nothing to change")
+        assert list(mib_by_node(named)) == [2]
+
+
+def test_a_quota_that_is_too_small(cgroup):
+    with running(cgroup(quota=0.5).child().wrap(stand_in("--spin", "any", "any"))) as pid:
+        report = check("--interval", 2, pid)
+    assert report.codes == ["too-many-threads", "throttled"]
+    assert report.evidence("throttled")["quota"] == 0.5
+
+
+def test_one_thread_in_a_large_cpuset(cgroup):
+    with running(cgroup(cpus="8-15").wrap(stand_in("--spin", "any"))) as pid:
+        report = check(pid)
+    assert report.codes == ["idle-cores"]
+    assert report.evidence("idle-cores")["cores"] == 4
+
+
+def test_a_child_in_another_cpuset_is_left_alone(cgroup):
+    with running(stand_in("--child", "--spin 8 8")) as pid:
+        child = psutil.Process(pid).children()[0].pid
+        (cgroup(cpus="8").path / "cgroup.procs").write_text(str(child))
+        report = check(pid)
+    assert (report.codes, [note["code"] for note in report["notes"]]) == ([], ["other-cpuset"])
+
+
+def test_the_hosts_own_processes_are_refused():
+    assert "init" in refusal("repin", 1)
+    assert "kernel thread" in refusal("repin", 2)
+    assert "name a PID" in refusal("check")
