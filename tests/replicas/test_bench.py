@@ -2,15 +2,19 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
+import subprocess
+import sys
 import xml.etree.ElementTree as ElementTree
 
 import psutil
 import pytest
 
 from numalaunch.replicas.prompts import make_prompts
-from support.lab import need_cpus
+from numalaunch.replicas.samples import Load
+from support.lab import ROOT, clean_env, need_cpus
 from support.launcher import cpu_ids, run
 from support.replicas import AWKWARD_WORDS, SERVER, wait_for
 from support.servers import free_port, serve
@@ -69,7 +73,7 @@ def test_only_the_planned_arm_is_launched_and_its_replicas_share_no_cpu(finished
 def test_every_arm_gets_the_same_measured_prompts(finished):
     bodies = [json.loads(line) for line in (finished[0].folder / "requests").read_text().splitlines()]
     prompts = [body.pop("prompt") for body in bodies]
-    assert {prompts.count(prompt) for number in (1, 2) for prompt in make_prompts(0, f"round {number}", 8, 32)} == {3}
+    assert {prompts.count(each.text) for number in (1, 2) for each in make_prompts(Load(), f"round {number}", 8)} == {3}
     assert bodies[0] == {
         "model": "test-model",
         "max_tokens": 6,
@@ -268,6 +272,7 @@ def test_an_endpoint_that_is_down_is_named(bench):
         (["--replicas", 2, "--port", 65535, "--", *SERVER], "leaves no room"),
         (["--replicas", 1000, "--engine", "vllm", "--device", "cpu", "--ranks", 64, "--", *SERVER], "a core each"),
         (["--replicas", 2, "--stall-timeout", "nan", "--", *SERVER], "'nan' from --stall-timeout"),
+        (["--replicas", 2, "--output-tokens", "9-3", "--", *SERVER], "'9-3' from --output-tokens"),
         (["--replicas", 2, "--extra-body", "[]", "--", *SERVER], "not a JSON object"),
         (["--replicas", 2, "--arm", "taskset", "--", *SERVER], "NAME=PREFIX"),
         (["--replicas", 2, "--arm", "Planned=env", "--", *SERVER], "is taken"),
@@ -282,6 +287,20 @@ def test_an_endpoint_that_is_down_is_named(bench):
 def test_bad_input_is_refused_before_anything_is_written(bench, args, words):
     assert words in bench.run(*args, status=125).stderr
     assert not bench.out.exists()
+
+
+def test_bench_runs_from_a_private_installation_beside_modules_that_shadow_its_own(tmp_path):
+    shutil.copytree(ROOT / "launcher", tmp_path / "site")
+    main = (
+        f"import sys; sys.path.insert(0, {str(tmp_path / 'site')!r}); import numalaunch.__main__ as m; exit(m.main())"
+    )
+    (tmp_path / "psutil.py").write_text("raise SystemExit('shadowed')")
+    command = [sys.executable, "-I", "-c", main, "bench", "--replicas=1", "--rounds=1", "--json", "--", *SERVER]
+    done = subprocess.run(command, cwd=tmp_path, env=clean_env(PYTHONPATH="."), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    planned = arms_of(json.loads(done.stdout))["planned"]
+    assert (planned["requests"], planned["tokens"], list(planned["plans"])) == (48, 48 * 64, ["replica-0"])
+    assert len(list(tmp_path.glob("numalaunch-bench-*/report.html"))) == 1
 
 
 def test_a_missing_server_exits_127(bench):

@@ -1,7 +1,7 @@
 import pytest
 
 from numalaunch.replicas.prompts import make_prompts
-from numalaunch.replicas.samples import Sample
+from numalaunch.replicas.samples import Load, Sample
 from numalaunch.replicas.stats import busy_seconds, compare, percentiles, summarize
 
 
@@ -81,7 +81,14 @@ def test_the_interval_is_students():
 
 
 def test_prompts_follow_the_seed_and_differ_between_rounds():
-    prompts = make_prompts(0, "round 1", 48, 32)
-    assert prompts == make_prompts(0, "round 1", 48, 32)
-    assert {len(prompt.split()) for prompt in prompts} == {32}
-    assert len({*prompts, *make_prompts(0, "round 2", 48, 32), *make_prompts(1, "round 1", 48, 32)}) == 144
+    prompts = make_prompts(Load(), "round 1", 48)
+    assert prompts == make_prompts(Load(), "round 1", 48)
+    assert {len(prompt.text.split()) for prompt in prompts} == {32}
+    others = make_prompts(Load(), "round 2", 48) + make_prompts(Load(seed=1), "round 1", 48)
+    assert len({prompt.text for prompt in prompts + others}) == 144
+
+
+def test_every_round_asks_for_the_same_lengths_and_no_two_streams_end_together():
+    first, second = ([prompt.output_tokens for prompt in make_prompts(Load(), batch, 48)] for batch in "ab")
+    assert first == second
+    assert (len(set(first)), min(first), max(first), sum(first)) == (48, 33, 95, 48 * 64)

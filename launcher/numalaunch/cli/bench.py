@@ -15,6 +15,7 @@ from ..replicas.values import option
 from .common import TAKES_COMMAND, launch_options
 
 _EXTRA = ("aiohttp", "jinja2", "rich")
+_OUTPUT_TOKENS = "-".join(map(str, Load.output_tokens))
 _EPILOG = """\b
 Examples:
   numalaunch bench --replicas 2 -- vllm serve MODEL --port {port}
@@ -40,7 +41,7 @@ It exits 0 when every request was served, 1 when some failed, and 125 when it co
 @option("--requests", "N", whole(1), "Requests in each round.", Load.requests)
 @option("--concurrency", "N", whole(1), "Requests in flight.", Load.concurrency)
 @option("--prompt-words", "N", whole(1), "Words in each prompt, about a token each.", Load.prompt_words)
-@option("--output-tokens", "N", whole(1), "Tokens that each request asks for.", Load.output_tokens)
+@option("--output-tokens", "N[-M]", values.token_range, "Tokens that each request asks for.", _OUTPUT_TOKENS)
 @option("--rounds", "N", whole(1), "Measured rounds of each arm, after the warm-up.", Load.rounds)
 @option("--seed", "N", values.seed, "The seed of the prompts.", Load.seed)
 @click.option("--model", metavar="NAME", help="The model to ask for. Default: the first in /v1/models.")

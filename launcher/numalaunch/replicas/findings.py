@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-import sys
 from collections.abc import Mapping
 
 from .. import launch_record
+from .interpreter import module_command
 from .result import Finding, Inspection
 from .tasks import run_program
 
@@ -19,7 +19,7 @@ def not_inspected(reason: str) -> Inspection:
 
 
 async def inspect(pids: Mapping[str, int]) -> Inspection:
-    command = [sys.executable, "-m", "numalaunch", "check", "--json", "--interval", _SAMPLE_SECONDS]
+    command = [*module_command("numalaunch"), "check", "--json", "--interval", _SAMPLE_SECONDS]
     _, output, errors = await run_program([*command, *map(str, pids.values())], _PATIENCE)
     records = {name: (pid, launch_record.find(pid)) for name, pid in pids.items()}
     # A record of an ancestor would be that of the bench itself.

@@ -12,6 +12,7 @@ from typing import Any
 import aiohttp
 
 from .nginx import REPLICA_HEADER
+from .prompts import Prompt
 from .samples import UNNAMED_REPLICA, Load, Round, Sample
 from .tasks import run_all, run_beside
 
@@ -64,13 +65,13 @@ class Client:
     load: Load
     model: str | None
 
-    async def send_round(self, prompts: Sequence[str], samples: Round, on_done: Callable[[], None]) -> None:
+    async def send_round(self, prompts: Sequence[Prompt], samples: Round, on_done: Callable[[], None]) -> None:
         """Fills `samples` as it goes, so that others can watch."""
         queue = iter(prompts)
         users = [self._user(queue, samples, on_done) for _ in range(min(self.load.concurrency, len(prompts)))]
         await run_beside(run_all(users), _watch_for_stalls(samples, self.load.stall_timeout))
 
-    async def _user(self, queue: Iterator[str], samples: Round, on_done: Callable[[], None]) -> None:
+    async def _user(self, queue: Iterator[Prompt], samples: Round, on_done: Callable[[], None]) -> None:
         for prompt in queue:
             sample = Sample(time.monotonic())
             samples.append(sample)
@@ -85,7 +86,7 @@ class Client:
             sample.ended = time.monotonic()
             on_done()
 
-    async def _complete(self, prompt: str, sample: Sample) -> None:
+    async def _complete(self, prompt: Prompt, sample: Sample) -> None:
         url = f"{self.url}/v1/completions"
         async with self.session.post(url, json=self._body(prompt), allow_redirects=False) as response:
             sample.replica = response.headers.get(REPLICA_HEADER, UNNAMED_REPLICA)
@@ -94,11 +95,11 @@ class Client:
                 raise _BadAnswer(f"HTTP {response.status}: {body}")
             await _read_stream(response.content, sample)
 
-    def _body(self, prompt: str) -> dict[str, object]:
+    def _body(self, prompt: Prompt) -> dict[str, object]:
         body = {
             "model": self.model,
-            "prompt": prompt,
-            "max_tokens": self.load.output_tokens,
+            "prompt": prompt.text,
+            "max_tokens": prompt.output_tokens,
             "ignore_eos": True,
             "temperature": 0,
             "stream": True,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shlex
 import shutil
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +14,7 @@ from ..errors import NOT_FOUND, LaunchError, plural, quoted
 from ..options import Given
 from . import nginx
 from .arm import NGINX, Arm
+from .interpreter import module_command
 from .ports import require_free
 from .progress import Progress
 from .result import DEFAULT, PLANNED
@@ -72,7 +72,7 @@ def require_program(word: str, source: str) -> None:
 
 def prefixes(flags: Mapping[str, Given], own_arms: Sequence[str], replicas: int) -> dict[str, list[list[str]]]:
     """For each arm, the words that go before each replica's command."""
-    launcher = [sys.executable, "-m", "numalaunch", "run", *as_words(flags)]
+    launcher = [*module_command("numalaunch"), "run", *as_words(flags)]
     return {
         DEFAULT: [[] for _ in range(replicas)],
         PLANNED: [[*launcher, "--replica", f"{index}/{replicas}", "--"] for index in range(replicas)],

@@ -84,9 +84,10 @@ def remarks(arm: ArmResult) -> list[Remark]:
 
 def load_line(result: Result) -> str:
     load = result["load"]
+    lengths = " to ".join(map(str, dict.fromkeys(load["output_tokens"])))
     return (
         f"{plural(load['rounds'], 'round')} of {plural(load['requests'], 'request')}, {load['concurrency']} at once, "
-        f"{plural(load['prompt_words'], 'word')} in and {plural(load['output_tokens'], 'token')} out"
+        f"{plural(load['prompt_words'], 'word')} in and {lengths} tokens out"
     )
 
 

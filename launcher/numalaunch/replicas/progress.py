@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.table import Column
 from rich.text import Text
 
+from ..errors import plural
+
 _HEARTBEAT_SECONDS = 20
 
 
@@ -76,7 +78,7 @@ class Step:
     def advance(self) -> None:
         self.done += 1
         self.progress.bars.advance(self.task)
-        self.detail(f"{self.done} of {self.total} requests" if self.total else f"{self.done} requests")
+        self.detail(f"{self.done} of {self.total} requests" if self.total else plural(self.done, "request"))
 
     def detail(self, text: str) -> None:
         self.progress.bars.update(self.task, detail=text)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import random
+from typing import NamedTuple
+
+from .samples import Load
 
 # Common enough to be one token each in the usual vocabularies.
 _WORDS = """
@@ -16,6 +19,19 @@ death experience effect use class control care field development role effort rat
 """.split()  # noqa: SIM905
 
 
-def make_prompts(seed: int, batch: str, count: int, words: int) -> list[str]:
-    generator = random.Random(f"{seed}/{batch}")
-    return [" ".join(generator.choices(_WORDS, k=words)) for _ in range(count)]
+class Prompt(NamedTuple):
+    text: str
+    output_tokens: int
+
+
+def make_prompts(load: Load, batch: str, count: int) -> list[Prompt]:
+    """Lengths cover their range evenly, in the same order in every round.
+
+    With one length for all, a replica's batch ends in a single step. least_conn then gives that replica every
+    waiting request, and the others idle to the end of the round.
+    """
+    least, most = load.output_tokens
+    lengths = [round(least + (most - least) * (index + 0.5) / count) for index in range(count)]
+    random.Random(load.seed).shuffle(lengths)
+    words = random.Random(f"{load.seed}/{batch}")
+    return [Prompt(" ".join(words.choices(_WORDS, k=load.prompt_words)), length) for length in lengths]

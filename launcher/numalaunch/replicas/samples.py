@@ -13,7 +13,7 @@ class Load:
     requests: int = 48
     concurrency: int = 32
     prompt_words: int = 32
-    output_tokens: int = 64
+    output_tokens: tuple[int, int] = (32, 96)
     rounds: int = 3
     seed: int = 0
     stall_timeout: float = 120

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ..redact import HIDDEN, redact_command, redact_text
 
-_SHORTEST = 4
 _KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY")
 
 
 def secrets_in(commands: Sequence[Sequence[str]], env: Mapping[str, str]) -> list[str]:
-    """The values that redaction would hide."""
-    found: set[str] = set()
-    for group in (*commands, *([f"{name}={value}"] for name, value in env.items())):
-        for word, shown in zip(group, redact_command(group), strict=False):
-            pattern = "(.*?)".join(map(re.escape, shown.split(HIDDEN)))
-            if word != shown and (match := re.fullmatch(pattern, word, re.DOTALL)):
-                found.update(secret.strip("\"'") for secret in match.groups())
-    return sorted((secret for secret in found if len(secret) >= _SHORTEST), key=len, reverse=True)
+    """The values that redaction would hide, longest first. Hiding very short ones would garble the logs."""
+    typed = {value for words in commands for value in _hidden(words) if len(value) >= 4}
+    inherited = {value for name in env for value in _hidden([f"{name}={env[name]}"]) if len(value) >= 8}
+    return sorted(typed | inherited, key=len, reverse=True)
+
+
+def _hidden(words: Sequence[str]) -> Iterator[str]:
+    for word, shown in zip(words, redact_command(words), strict=True):
+        pattern = "(.*?)".join(map(re.escape, shown.split(HIDDEN)))
+        if word != shown and (match := re.fullmatch(pattern, word, re.DOTALL)):
+            yield from (value.strip("\"'") for value in match.groups())
 
 
 def scrub(text: str, secrets: Sequence[str]) -> str:

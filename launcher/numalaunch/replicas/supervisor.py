@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import LaunchError
+from .interpreter import module_command
 
 _TAIL_LINES, _TAIL_BYTES = 20, 16384
 _REMOVE_FOLDER = "import shutil, sys; shutil.rmtree(sys.argv[1])"
@@ -73,7 +74,7 @@ class Supervisor:
     def start(self, name: str, command: Sequence[str], cleanup: Sequence[str] = ()) -> Process:
         """`cleanup` runs at the end, however that comes. With no command, it is all that runs."""
         keeper = subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}.keeper"],
+            module_command(f"{__package__}.keeper"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

@@ -6,7 +6,7 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Awaitable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import aiohttp
@@ -17,7 +17,7 @@ from .arm import Arm
 from .findings import inspect, not_inspected
 from .load import Client, Stalled, first_model
 from .progress import Progress, Step
-from .prompts import make_prompts
+from .prompts import Prompt, make_prompts
 from .result import ArmResult, Inspection
 from .samples import Load, Round
 from .secrets import scrub
@@ -48,7 +48,8 @@ class Trial:
         number = len(self.rounds) + 1
         samples: Round = []
         with self.progress.step(f"{self.arm.name}: round {number} of {self.load.rounds}", self.load.requests) as step:
-            await self._watched(self._send(f"round {number}", self.load.requests, samples, step))
+            prompts = make_prompts(self.load, f"round {number}", self.load.requests)
+            await self._watched(self._send(prompts, samples, step))
             self.rounds.append(samples)
             figures = summarize([samples])
             failed = f", {plural(figures['failures'], 'request')} failed," if figures["failures"] else ""
@@ -70,8 +71,10 @@ class Trial:
         first_wave_done, checked = asyncio.Event(), asyncio.Event()
 
         async def keep_loaded() -> None:
+            short = replace(self.load, output_tokens=(self.load.output_tokens[0],) * 2)
             for wave in itertools.count():
-                await self._send(f"warm-up {wave}", min(self.load.requests, self.load.concurrency), samples, step)
+                prompts = make_prompts(short, f"warm-up {wave}", min(short.requests, short.concurrency))
+                await self._send(prompts, samples, step)
                 first_wave_done.set()
                 if checked.is_set():
                     return
@@ -89,8 +92,7 @@ class Trial:
 
         await run_all([check(), keep_loaded()])
 
-    async def _send(self, batch: str, count: int, samples: Round, step: Step) -> None:
-        prompts = make_prompts(self.load.seed, batch, count, self.load.prompt_words)
+    async def _send(self, prompts: list[Prompt], samples: Round, step: Step) -> None:
         try:
             await Client(self.session, self.arm.url, self.load, self.model).send_round(prompts, samples, step.advance)
         except Stalled as stall:

@@ -14,6 +14,7 @@ from ..options import Given
 from ..parsers import natural
 
 MOST_REPLICAS = 1024
+_MOST_TOKENS = 1 << 20
 _LONGEST_WAIT = 7 * 24 * 3600
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -27,7 +28,8 @@ def option(
     def parse(_context: click.Context, _parameter: click.Parameter, text: str | tuple[str, ...] | None) -> object:
         if isinstance(text, tuple):
             return [Given(each, name).parse(parser) for each in text]
-        return default if text is None else Given(text, name).parse(parser)
+        typed = default if text is None else text
+        return None if typed is None else Given(str(typed), name).parse(parser)
 
     suffix = "" if default is None else f" Default: {default}."
     return click.option(name, metavar=metavar, help=help + suffix, callback=parse, **more)
@@ -43,6 +45,14 @@ def port(text: str) -> int:
 
 def seed(text: str) -> int:
     return _between(text, 0, 2**53)
+
+
+def token_range(text: str) -> tuple[int, int]:
+    first, dash, last = text.partition("-")
+    least, most = natural(first.strip()), natural((last if dash else first).strip())
+    if not least or not most or not least <= most <= _MOST_TOKENS:
+        raise ValueError(f"write a count such as 64, or a range such as 32-96, from 1 to {_MOST_TOKENS}")
+    return least, most
 
 
 def _between(text: str, least: int, most: int) -> int:
