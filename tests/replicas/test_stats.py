@@ -29,6 +29,12 @@ def test_a_slow_replica_stands_out_though_least_conn_gave_it_a_third_of_the_requ
     assert figures["spread"] == pytest.approx(0.9)
 
 
+def test_equal_replicas_show_no_spread_though_one_drew_the_longest_request():
+    first = [served("a", 0, 1), served("a", 0, 1)]
+    figures = summarize([[*first, served("b", 0, 1), served("b", 0, 4, tokens=40)]])
+    assert [replica["tokens_per_second"] for replica in figures["replicas"]] == [20, 20]
+
+
 def test_a_replica_that_only_got_smaller_batches_is_not_called_slow():
     figures = summarize([[*(served("a", 0, 1) for _ in range(12)), *(served("b", 0, 1) for _ in range(4))]])
     assert not any(replica["slow"] for replica in figures["replicas"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -23,7 +24,7 @@ def summarize(rounds: Sequence[Round], expected: Sequence[str] = ()) -> Figures:
     samples = [sample for samples in rounds for sample in samples]
     served = {sample.replica for sample in samples if sample.replica and not sample.error}
     names = [*expected, *sorted(served - set(expected), key=lambda name: (len(name), name))]
-    replicas = _replicas({name: [sample for sample in samples if sample.replica == name] for name in names})
+    replicas = _replicas(names, rounds)
     rates = [replica["tokens_per_second"] for replica in replicas]
     per_round = [_round(samples) for samples in rounds]
     errors = Counter(sample.error for sample in samples if sample.error)
@@ -49,10 +50,10 @@ def _round(samples: Round) -> RoundFigures:
     return {"tokens_per_second": _per(tokens, seconds), "tokens": tokens, "seconds": seconds, "failures": failures}
 
 
-def _replicas(served: dict[str, list[Sample]]) -> list[ReplicaFigures]:
-    """Each rate is over the time that the replica had work, so a quick one is not charged for its waiting."""
+def _replicas(names: Sequence[str], rounds: Sequence[Round]) -> list[ReplicaFigures]:
+    served = {name: [sample for samples in rounds for sample in samples if sample.replica == name] for name in names}
     tokens = {name: sum(sample.tokens for sample in samples) for name, samples in served.items()}
-    rates = {name: _per(tokens[name], busy_seconds(samples)) for name, samples in served.items()}
+    rates = {name: _rate_at_full_load(name, rounds) for name in names}
     per_stream = {name: _per(tokens[name], sum(s.ended - s.started for s in served[name])) for name in served}
     return [
         {
@@ -70,11 +71,29 @@ def _replicas(served: dict[str, list[Sample]]) -> list[ReplicaFigures]:
     ]
 
 
-def busy_seconds(samples: Iterable[Sample]) -> float:
+def _rate_at_full_load(replica: str, rounds: Sequence[Round]) -> float:
+    """Until it first finishes a request that nothing replaces. After that, luck decides how much it has to do."""
+    tokens = seconds = 0.0
+    for samples in rounds:
+        mine = [sample for sample in samples if sample.replica == replica]
+        last_sent = max(sample.started for sample in samples)
+        until = min((sample.ended for sample in mine if sample.tokens and sample.ended > last_sent), default=math.inf)
+        tokens += sum(_tokens_until(sample, until) for sample in mine)
+        seconds += busy_seconds(mine, until)
+    return _per(tokens, seconds)
+
+
+def _tokens_until(sample: Sample, until: float) -> float:
+    if sample.ended <= until:
+        return sample.tokens
+    return sample.tokens * _per(bisect_right(sample.chunk_times, until), len(sample.chunk_times))
+
+
+def busy_seconds(samples: Iterable[Sample], until: float = math.inf) -> float:
     """The time with at least one of these requests open."""
     total, covered = 0.0, -math.inf
     for sample in sorted(samples, key=lambda sample: sample.started):
-        total += max(0, sample.ended - max(sample.started, covered))
+        total += max(0, min(sample.ended, until) - max(sample.started, covered))
         covered = max(covered, sample.ended)
     return total
 

@@ -27,7 +27,7 @@ def print_result(result: Result, stderr: bool) -> None:
     if result["comparisons"]:
         lines += [("", ""), *((phrases.verdict(comparison), "bold") for comparison in result["comparisons"])]
     for text, style in lines:
-        console.print(Text(printable(text), style), soft_wrap=True)
+        console.print(Text(printable(text), style), soft_wrap=not console.is_terminal)
 
 
 def _table(result: Result) -> Table:
