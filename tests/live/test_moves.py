@@ -26,9 +26,9 @@ class Repinned:
         self.plan = replan(sample, launch)
         self.moves = plan_moves(sample, self.plan)
         self.processes = [self._moved(each) for each in processes]
-        launch = launch and with_launch(launch, self.plan)
-        again = server(shape, *self.processes, launch=launch, **fields)
-        second = plan_moves(again, replan(again, launch))
+        self.record = launch and with_launch(launch, self.plan)
+        again = server(shape, *self.processes, launch=self.record, **fields)
+        second = plan_moves(again, replan(again, self.record))
         assert (second.masks, second.pages) == ({}, ())
 
     def _moved(self, each):
@@ -122,6 +122,12 @@ def test_the_options_of_the_launch_hold_in_the_new_cpuset(options, now, count, c
 def test_a_mask_from_before_the_launch_holds():
     launch = record(NODE_0, "--cpus 8-11 app").replace(options={}, affinity_before=ids("8-11"))
     assert Repinned(TWO_NODES, process(threads("0-31", 4)), launch=launch).cpus() == "8-11"
+
+
+def test_a_cpuset_that_grew_once_is_not_mistaken_for_a_mask_from_before_the_launch():
+    grown = Repinned(TWO_NODES, process(asleep("0-15")), launch=record(NODE_0, "app"))
+    shrunk = Repinned(TWO_NODES.but(cpuset="8-31"), process(asleep("8-15")), launch=grown.record)
+    assert str(shrunk.plan.affinity) == "8-31"
 
 
 def test_the_users_own_list_is_kept_while_it_fits():

@@ -53,4 +53,10 @@ def outline_of(launch: Launch) -> dict[str, object]:
 
 
 def with_launch(record: LaunchRecord, launch: Launch) -> LaunchRecord:
-    return record.replace(plan={**record.plan, **outline_of(launch)}, cpuset=launch.cpuset)
+    before = record.affinity_before if was_narrowed(record) else launch.cpuset or record.affinity_before
+    return record.replace(plan={**record.plan, **outline_of(launch)}, cpuset=launch.cpuset, affinity_before=before)
+
+
+def was_narrowed(record: LaunchRecord) -> bool:
+    """Whether the launcher was started on less than its cpuset, as under taskset."""
+    return record.affinity_before != record.cpuset

@@ -18,6 +18,7 @@ from ..planner import place
 from .contention import stacked_threads
 from .observation import Launch, Process, Server, Thread, peers, union
 from .phrases import cpus_named
+from .recorded import was_narrowed
 
 # Their API server and scheduler are processes of their own, which do not compute.
 _ENGINE_OF_TITLE = {"VLLM::": "vllm", "sglang::": "sglang"}
@@ -30,27 +31,7 @@ def replan(server: Server, record: LaunchRecord | None, devices: Sequence[Device
     usable = CpuSet(node.id for node in machine.nodes.values() if node.usable)
     if machine.cpuset in (launch.cpuset, None) and launch.affinity <= machine.allowed and launch.memory.nodes <= usable:
         return launch  # the planner would say the same again
-    source = f"the launch of process {record.pid}"
-    options = Options().filled_from(
-        {n: Given(t, f"--{n} at {source}") for n, t in record.options.items() if n in OPTIONS}
-    )
-    cpus = _share_of_cpuset(server, record, options)
-    options = options.replace(cpus=cpus, replica=launch.replica)
-    groups = tuple(rank.cpus | rank.store for rank in launch.ranks)
-    keeps_list = record.own_list and union(groups) <= cpus
-    workload = Workload(
-        len(launch.ranks),
-        reserve=record.reserve,
-        span=record.span,
-        own_list=OwnList(groups, Given("", source)) if keeps_list else None,
-        accelerated=bool(devices),
-        uses_all_devices=len(devices) > len(launch.ranks),
-    )
-    counted = 0 if launch.engine == "generic" else max((rank.threads for rank in launch.ranks), default=0)
-    threads = _most_threads(server, launch.engine, len(launch.ranks)) or counted
-    placement = _roomy_placement(
-        server, workload, options.replace(reserve=0) if keeps_list else options, devices, threads
-    )
+    placement = _fresh_placement(server, launch, record, devices)
     return replace(
         launch,
         pinned=placement.pinned,
@@ -60,6 +41,31 @@ def replan(server: Server, record: LaunchRecord | None, devices: Sequence[Device
         memory=_policy_in_force(server, launch.memory, usable),
         cpuset=machine.cpuset,
     )
+
+
+def _fresh_placement(server: Server, launch: Launch, record: LaunchRecord, devices: Sequence[Device]) -> Placement:
+    source = f"the launch of process {record.pid}"
+    options = Options().filled_from(
+        {n: Given(t, f"--{n} at {source}") for n, t in record.options.items() if n in OPTIONS}
+    )
+    cpus = _share_of_cpuset(server, record, options)
+    options = options.replace(cpus=cpus, replica=launch.replica)
+    groups = tuple(rank.cpus | rank.store for rank in launch.ranks)
+    keeps_list = record.own_list and union(groups) <= cpus
+    if keeps_list:
+        options = options.replace(reserve=0)  # the recorded groups are already without it
+    workload = Workload(
+        len(launch.ranks),
+        reserve=record.reserve,
+        span=record.span,
+        own_list=OwnList(groups, Given("", source)) if keeps_list else None,
+        accelerated=bool(devices),
+        uses_all_devices=len(devices) > len(launch.ranks),
+    )
+    # An idle engine has as many threads as it was told to start.
+    counted = 0 if launch.engine == "generic" else max((rank.threads for rank in launch.ranks), default=0)
+    threads = _most_threads(server, launch.engine, len(launch.ranks)) or counted
+    return _roomy_placement(server, workload, options, devices, threads)
 
 
 def rank_processes(server: Server, engine: str, ranks: int) -> list[list[Process]]:
@@ -129,7 +135,7 @@ def _fits(placement: Placement, threads: int) -> bool:
 
 def _share_of_cpuset(server: Server, record: LaunchRecord, options: Options) -> CpuSet:
     cpus = server.machine.allowed
-    if record.cpuset is None or record.affinity_before < record.cpuset:  # it was started under taskset or the like
+    if was_narrowed(record):
         cpus = cpus & record.affinity_before or cpus
     if options.cpus and options.cpus.isdisjoint(cpus):
         raise LaunchError(
