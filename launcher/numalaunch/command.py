@@ -52,9 +52,11 @@ class Target(Value):
     # Variables that a wrapper sets or removes after the launcher has gone, and whether one drops them all.
     overrides: frozenset[str] = frozenset()
     clears_env: bool = False
-    in_shell: bool = False
-    # The flags of a second numalaunch further down the command.
+    # The `sh -c` text that the command stands in, if any.
+    shell_text: str = ""
+    # A second numalaunch further down the command: its flags, and how many words follow its name.
     inner_flags: Mapping[str, Given] | None = None
+    inner_words: int = 0
 
     @property
     def name(self) -> str:
@@ -72,6 +74,14 @@ class Target(Value):
 
 def see_through(command: Sequence[str], env: Mapping[str, str], is_engine: Callable[[Target], object]) -> Target:
     return unwrap(Target(tuple(command), env), is_engine)
+
+
+def find_engine(target: Target, is_engine: Callable[[Target], object]) -> Target:
+    """Look among the arguments of an unknown wrapper, such as `conda run`, for an engine that the user has named."""
+    if target.kind != "program" or is_engine(target):
+        return target
+    tails = (unwrap(target.replace(words=target.words[start:]), is_engine) for start in range(1, _MAX_WRAPPERS))
+    return next(filter(is_engine, tails), target)
 
 
 def unwrap(target: Target, is_engine: Callable[[Target], object], budget: int = _MAX_WRAPPERS) -> Target:
@@ -94,7 +104,8 @@ def _unwrap_once(target: Target) -> Target | None:
         if parsed is None:
             return None
         flags = {**(target.inner_flags or {}), **parsed[0]}
-        return target.replace(words=parsed[1], kind="program", python="", inner_flags=flags)
+        following = target.inner_words or len(args) - (args[0] == "run")
+        return target.replace(words=parsed[1], kind="program", python="", inner_flags=flags, inner_words=following)
     if target.kind != "program":
         return None
     if name in _PLAIN_WRAPPERS:

@@ -57,6 +57,10 @@ class Host:
     def has_program(self, name: str) -> bool:
         return not self._live or self._which(name) is not None
 
+    def names_a_program(self) -> bool:
+        """Whether the command has a program among its arguments, and so is probably a wrapper."""
+        return any(word.endswith((".sh", ".py")) or self._which(word) for word in self._target.words[1:])
+
     def may_set_memory_policy(self) -> bool:
         if not self._live:
             return True
@@ -89,7 +93,9 @@ class Host:
 
     def config(self, path: str, source: str) -> dict[Any, Any]:
         path = self._target.path(path)
-        if not os.path.isfile(path) and (self._target.in_shell or os.path.exists(path)):
+        shell_text = self._target.shell_text
+        may_be_rewritten = shell_text.count(os.path.basename(path)) > 1
+        if may_be_rewritten or (not os.path.isfile(path) and (shell_text or os.path.exists(path))):
             raise Unreadable(path)
         try:
             from .yamlfile import load_mapping

@@ -36,7 +36,7 @@ def run(flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, st
         raise LaunchError("no command to run; write it after --, as in: numalaunch -- vllm serve MODEL")
     resolution = resolve(flags, command, env, LiveReader())
     if resolution.handover is not None:
-        execute(command, {**env, **{OPTIONS[name].variable: given.text for name, given in resolution.handover.items()}})
+        execute(resolution.handover.command, resolution.handover.env)
     plan = _apply_memory(_apply_affinity(resolution.plan), resolution.before.outer_set_policy)
     refuse_if_strict(plan.notes, resolution.options)
     plan = _write_files(plan, resolution)

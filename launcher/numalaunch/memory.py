@@ -5,7 +5,7 @@ from __future__ import annotations
 from .cpuset import NO_CPUS, CpuSet
 from .errors import GIB, LaunchError, gibibytes, plural
 from .machine import UNKNOWN_NODE, nodes_of
-from .plan import Memory, Note, warning
+from .plan import Memory, Note, Rank, warning
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -53,7 +53,11 @@ def place_memory(
         for home in homes(computing)
         if placement.pinned and not options.mem_nodes and home not in usable and home != UNKNOWN_NODE
     ]
-    shortages = list(_node_shortages(placement, machine, workload))
+    as_bound = placement
+    if workload.crowds_first_node and not placement.pinned:
+        first = Rank(1, nodes=nearest[node_of[min(node_of)]])
+        as_bound = placement.replace(ranks=(first,) * len(placement.ranks), shares=(first,) * len(placement.shares))
+    shortages = list(_node_shortages(as_bound, machine, workload))
     policy = options.mem_policy
     if policy == "auto":
         policy = _automatic_policy(placement, machine, workload, options, devices, homes(computing))

@@ -35,16 +35,29 @@ class Before(Value):
         return {name: self.env.get(name) for name in {**env, **self.env} if env.get(name) != self.env.get(name)}
 
 
+class Handover(Value):
+    """How to start a command whose own numalaunch will do the placing, so that it gets our flags too."""
+
+    command: tuple[str, ...]
+    env: Mapping[str, str]
+
+
 def merge_flags(
     target: Target, flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str]
-) -> tuple[Target, Mapping[str, Given], Mapping[str, Given] | None]:
-    """For a second numalaunch in plain sight: the target, the flags of both, and those to hand over to it."""
+) -> tuple[Target, Mapping[str, Given], Handover | None]:
+    """For a second numalaunch in plain sight: the target, the flags of both, and how to leave the work to it."""
     inner = target.inner_flags
     if inner is None:
         return target, flags, None
     if any(name in flags and name in inner and flags[name].text != inner[name].text for name in _NARROWING):
         return Target(tuple(command), env), flags, None
-    return target, {**flags, **inner}, {name: given for name, given in flags.items() if name not in inner}
+    ours = {name: given.text for name, given in flags.items() if name not in inner}
+    if target.shell_text:
+        handover = Handover(tuple(command), {**env, **{OPTIONS[name].variable: text for name, text in ours.items()}})
+    else:
+        at = len(command) - target.inner_words
+        handover = Handover((*command[:at], *(f"--{name}={text}" for name, text in ours.items()), *command[at:]), env)
+    return target, {**flags, **inner}, handover
 
 
 def undo_outer_launch(options: Options, env: Mapping[str, str]) -> Before:

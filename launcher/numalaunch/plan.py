@@ -60,6 +60,8 @@ class Workload(Value):
     interleaves: bool = False
     # Workers replace the inherited memory policy with a strict one of their own.
     rebinds_memory: bool = False
+    # Unpinned, they all bind to the node of the first allowed CPU.
+    crowds_first_node: bool = False
     # What each rank is known to need, and the variable that sizes its cache in GiB.
     cache_variable: str = ""
     cache_bytes: int = 0

@@ -7,7 +7,7 @@ from .errors import LaunchError, plural
 from .machine import UNKNOWN_NODE, Core, cpus_of, nodes_of
 from .memory import place_memory
 from .plan import Note, Placement, Rank, info, warning
-from .shares import carve, cores_within, share_near, share_out, split_by_speed
+from .shares import GOOD_ENOUGH, carve, cores_within, share_near, share_out, split_by_speed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,8 +60,9 @@ class _Planner:
             outcome = "only that many cores are pinned" if pin else "nothing is pinned; --pin always overrides this"
             self.notes.append(info("shared-cpus", f"{reason}, so {outcome}"))
         if not pin:
-            return self._unpinned()
-        return self._pin(computing, spare, max(1, self._budget() // self.count) if reason else len(computing))
+            threads = self.workload.threads_within(max(1, self._budget() // self.count - self.reserve))
+            return self._placement(False, self.allowed, [Rank(threads)] * self.count)
+        return self._pin(computing, spare, max(1, self._budget() // self.count) if reason else len(self.cores))
 
     def _why_shared(self) -> str:
         """Why others probably run on these CPUs too, and would pin to the same ones."""
@@ -82,9 +83,12 @@ class _Planner:
         return int(min(cores, self.machine.quota or cores, (self.machine.core_count or cores) * width))
 
     def _wanted_cores(self) -> Sequence[Core]:
-        nodes = self.workload.only_nodes
-        chosen = [core for core in self.cores if nodes and core.node in nodes]
-        return chosen if len(chosen) >= self.count else self.cores
+        """A choice of nodes that misses most of the cpuset was made for the whole host, and is the fault to mend."""
+        if not (nodes := self.workload.only_nodes):
+            return self.cores
+        chosen = [core for core in self.cores if core.node in nodes]
+        biggest = max(sum(core.node == node for core in self.cores) for node in nodes_of(self.cores))
+        return chosen if len(chosen) >= max(self.count, GOOD_ENOUGH * biggest) else self.cores
 
     def _too_few(self, cores: int) -> None:
         wanted = plural(self.workload.ranks, "rank") + (f" in each of {self.replicas} replicas" * (self.replicas > 1))
@@ -96,8 +100,10 @@ class _Planner:
         self.notes.append(warning("too-few-cores", f"{problem}, so nothing is pinned; allow more CPUs"))
 
     def _pin(self, computing: Sequence[Core], spare: Sequence[Core], most: int) -> Placement:
+        """`most` is a share's part of the budget, its reserve included."""
+        from_slow = min(self.reserve, len(spare) // self.count, most - 1)
+        most -= from_slow
         shares = self._shares(computing, most)
-        from_slow = min(self.reserve, len(spare) // self.count)
         slow = spare[len(spare) - from_slow * self.count :]
         ranks = [
             carve(
@@ -116,21 +122,17 @@ class _Planner:
         affinity = cpus_of(mine if self.replicas > 1 else (core for core in self.cores if core.node in homes))
         affinity |= CpuSet(cpu for rank in ranks[self._mine()] for cpu in rank.reserved)
         if self.devices and self.replicas == 1 and len(affinity) < min(self.count + 2, len(self.allowed) / 4):
-            return self._too_cramped(affinity)
+            affinity = self._widened(affinity)
         idle = len(computing) - sum(map(len, shares))
         if 4 * idle > len(computing) and not self.devices and len(shares[0]) < most:
             self._warn_idle(idle, computing)
         return self._placement(True, affinity, ranks)
 
-    def _too_cramped(self, near: CpuSet) -> Placement:
+    def _widened(self, near: CpuSet) -> CpuSet:
         """A server needs a CPU for each worker, its scheduler and its API; far CPUs are better than none."""
-        message = f"only CPUs {near} are near the device, too few for a server, so nothing is pinned; allow more there"
+        message = f"only CPUs {near} are near the device, too few for a server, so it may use all; allow more there"
         self.notes.append(warning("device-not-local", message))
-        return self._unpinned()
-
-    def _unpinned(self) -> Placement:
-        threads = self.workload.threads_within(max(1, self._budget() // self.count - self.reserve))
-        return self._placement(False, self.allowed, [Rank(threads)] * self.count)
+        return self.allowed
 
     def _shares(self, computing: Sequence[Core], most: int) -> list[Sequence[Core]]:
         if not self.devices:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 HIDDEN = "***"
 # The name must end in the word, so that --tokenizer and --max-num-batched-tokens stay readable.
-_NAME = r"[\w.-]*?(?:key|api[-_]?keys|token|secret|password|passwd|passphrase|credentials?|authorization)"
+_NAME = r"[\w.-]*?(?:key|api[-_]?keys|token|secret|password|passwd|passphrase|credentials?|authorization|signature)"
 _FLAG = rf"(?:--{_NAME}|--api[-_]ke?|--hf[-_]to?k?e?|-hft)"
 _WORD = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|[^\s"';&|])+"""
 _FLAGS = re.IGNORECASE | re.DOTALL
@@ -17,7 +17,8 @@ _IN_TEXT = [
     re.compile(pattern, _FLAGS)
     for pattern in (
         rf"((?<![\w.-]){_FLAG}(?:\s|\\\n)+)(?!--){_WORD}(?:[ \t]+(?![-<>#\\]|\d>){_WORD})*",
-        rf"((?<![\w.-])(?:{_FLAG}|{_NAME})=){_WORD}",
+        rf"((?<![\w.-])(?:{_FLAG}|{_NAME}) ?= ?){_WORD}",
+        rf"""((?<![\w.-]){_NAME}\\?["']\s*:\s*)\d+""",
         rf"""((?<![\w.-]){_NAME}\\?["']\s*:\s*\[?\s*\\?["'])(?:[^"'\\]|\\[^"']|["']\s*,\s*["'](?![^"']*["']\s*:))*""",
         r"(\bBearer\s+)[^\s\"']+",
         r"(://)[^/\s@]+(?=@)",

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from .caveats import caveats
-from .command import see_through
+from .command import find_engine, see_through
 from .devices import find_devices
 from .engines import engine_for, recognise
 from .errors import LaunchError
 from .host import Host
 from .machine import Limit
-from .nesting import Before, merge_flags, undo_outer_launch
+from .nesting import Before, Handover, merge_flags, undo_outer_launch
 from .plan import Note, Plan, Translation, Workload, warning
 from .planner import place
 from .probe import probe
@@ -32,8 +32,7 @@ class Resolution(Value):
     machine: Machine
     workload: Workload
     before: Before
-    # Set when the command runs a second numalaunch, which will do the placing: the flags that it lacks.
-    handover: Mapping[str, Given] | None = None
+    handover: Handover | None = None
 
 
 def resolve(
@@ -52,6 +51,8 @@ def resolve(
         target, flags, _ = merge_flags(see_through(command, before.env, recognise), flags, command, before.env)
         options, notes = gather({**before.outer_flags, **flags}, target.env)
 
+    if options.engine not in (None, "generic", "openmp"):
+        target = find_engine(target, recognise)
     engine = engine_for(target, Host(target, reader.live), options.engine)
     workload, devices = _workload(engine, options, reader)
     options = options.filled_from(workload.implied)

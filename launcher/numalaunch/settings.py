@@ -69,18 +69,31 @@ def _local_rank(env: Mapping[str, str]) -> tuple[int, int] | None:
     for index_name, count_name in _LOCAL_RANKS:
         if (index := variable(env, index_name)) and (count := variable(env, count_name)):
             return _checked(index, count.parse(parsers.whole(1)), count)
-    # Without a step this is the batch script itself, which is no replica.
-    tasks = variable(env, "SLURM_STEP_TASKS_PER_NODE") or variable(env, "SLURM_TASKS_PER_NODE")
-    in_batch_script = "SLURM_JOB_ID" in env and env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env
-    tasks = tasks or variable(env, "SLURM_NTASKS_PER_NODE")
-    if (index := variable(env, "SLURM_LOCALID")) and tasks and not in_batch_script:
-        host = variable(env, "SLURM_NODEID")
-        host_index = host.parse(parsers.whole(0)) if host and tasks.source != "SLURM_NTASKS_PER_NODE" else 0
-        return _checked(index, tasks.parse(lambda text: _tasks_on_host(text, host_index)), tasks)
+    if found := _slurm_rank(env):
+        return found
     for index_name, count_name in _LOCAL_RANKS:
         if index := variable(env, index_name):
-            raise LaunchError(f"--replica auto found {index} but no {count_name}; set that, or write --replica I/N")
+            raise _no_count(index, count_name)
     return None
+
+
+def _slurm_rank(env: Mapping[str, str]) -> tuple[int, int] | None:
+    index = variable(env, "SLURM_LOCALID")
+    if index is None or (env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env):
+        return None  # a batch script has an index too, but is no replica
+    if tasks := variable(env, "SLURM_STEP_TASKS_PER_NODE") or variable(env, "SLURM_TASKS_PER_NODE"):
+        host = variable(env, "SLURM_NODEID")
+        host_index = host.parse(parsers.whole(0)) if host else 0
+        return _checked(index, tasks.parse(lambda text: _tasks_on_host(text, host_index)), tasks)
+    one_host = env.get("SLURM_NNODES", env.get("SLURM_JOB_NUM_NODES")) == "1"
+    tasks = variable(env, "SLURM_NTASKS_PER_NODE") or (variable(env, "SLURM_NTASKS") if one_host else None)
+    if tasks is None:
+        raise _no_count(index, "SLURM_STEP_TASKS_PER_NODE")
+    return _checked(index, tasks.parse(parsers.whole(1)), tasks)
+
+
+def _no_count(index: Given, count_name: str) -> LaunchError:
+    return LaunchError(f"--replica auto found {index} but no {count_name}; set that, or write --replica I/N")
 
 
 def _checked(index: Given, count: int, count_given: Given) -> tuple[int, int]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     Cores = Sequence[Core]
 
-_GOOD_ENOUGH = 0.8
+GOOD_ENOUGH = 0.8
 
 
 def cores_within(cores: Iterable[Core], cpus: CpuSet) -> tuple[Core, ...]:
@@ -55,7 +55,7 @@ def share_out(machine: Machine, cores: Cores, count: int, span: str, most: int) 
             taken[_roomiest(domains, taken, range(len(domains)))] += 1
         candidates.append((_size(domains, taken, most), domains, taken))
     best = max(size for size, _, _ in candidates)
-    size, domains, taken = next(candidate for candidate in candidates if candidate[0] >= _GOOD_ENOUGH * best)
+    size, domains, taken = next(candidate for candidate in candidates if candidate[0] >= GOOD_ENOUGH * best)
     return [domain[i * size : (i + 1) * size] for domain, n in zip(domains, taken, strict=True) for i in range(n)]
 
 

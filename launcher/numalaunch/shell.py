@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 _KEYWORDS = ("if", "for", "while", "until", "case", "function", "{", "!", "[[")
 _SETS_ANYTHING = ("source", ".", "eval", "read", "declare", "typeset", "local", "readonly", "shift")
+# No plan depends on their values, so those may come from a command substitution.
+_HARMLESS_FLAGS = ("--api-key", "--hf-token", "--host", "--port", "--served-model-name")
 _NAME = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 
 
@@ -41,16 +43,23 @@ class _Script:
     """A list of simple commands, with quotes, variables, redirections, pipes, cd and export."""
 
     def __init__(self, shell: Target, text: str, parameters: Sequence[str]) -> None:
-        self.state = shell.replace(in_shell=True)
+        self.state = shell.replace(shell_text=f"{shell.shell_text}\n{text}")
         self.text, self.at = text, 0
         self.parameters = list(parameters) or [shell.words[0]]
         self.unexported: dict[str, str] = {}
         self.variables_known = True
+        self.separator = ";"
 
     def commands(self) -> Iterator[Target]:
+        conditional = False
         while self.at < len(self.text):
+            before = self.separator
             assigned, words = self._simple_command()
             name, *args = words or [""]
+            # What `a && X=1` sets is certain only for as long as the chain of && goes on.
+            conditional |= before != ";" and (name in ("export", "unset") if words else bool(assigned))
+            if conditional and (before == "||" or self.separator != "&&"):
+                self.variables_known = False
             if name in _KEYWORDS:
                 raise _Opaque
             if not words:
@@ -64,11 +73,11 @@ class _Script:
                 self.unexported = {k: v for k, v in self.unexported.items() if k not in args}
             elif name == "cd":
                 self.state = self.state.replace(cwd=self.state.path(args[-1] if args else self._value("HOME")))
+            elif name in ("source", ".") and args and args[0].endswith("/bin/activate"):
+                path = f"{self.state.path(args[0]).rpartition('/')[0]}:{self.state.env.get('PATH', '')}"
+                self.state = self.state.with_variables({"PATH": path})
             elif name in _SETS_ANYTHING or (name == "set" and "--" in args):
                 self.variables_known = False
-                if args and args[0].endswith("/bin/activate"):
-                    path = f"{self.state.path(args[0]).rpartition('/')[0]}:{self.state.env.get('PATH', '')}"
-                    self.state = self.state.with_variables({"PATH": path})
             elif name not in ("set", "ulimit", "umask", "trap"):
                 yield self.state.with_variables(assigned).replace(words=tuple(words))
 
@@ -85,13 +94,16 @@ class _Script:
             elif ahead.lstrip("0123456789")[:1] in ("<", ">") or ahead.startswith("&>"):
                 self._skip_redirection()
             elif ahead[0] in ";&|\n":
-                self.at += 1
+                if words or assigned:
+                    self.separator = ahead[:2] if ahead.startswith(("&&", "||")) else ";"
+                self.at += 1 + ahead.startswith(("&&", "||"))
                 break
             elif not words and name and ahead[len(name) :].startswith("="):
                 self.at += len(name) + 1
                 assigned[name] = " ".join(self._word(split=False))
             else:
-                words += self._word(split=words[:1] != ["export"])
+                harmless = any(words[-1:] == [flag] or ahead.startswith(f"{flag}=") for flag in _HARMLESS_FLAGS)
+                words += self._word(split=words[:1] != ["export"], harmless=harmless)
         return assigned, words
 
     def _skip_redirection(self) -> None:
@@ -103,7 +115,7 @@ class _Script:
         self._take(" \t")
         self._word(split=False)
 
-    def _word(self, *, split: bool) -> list[str]:
+    def _word(self, *, split: bool, harmless: bool = False) -> list[str]:
         """One word after expansion: no field, one, or several."""
         fields: list[str | None] = [None]
         quoted = False
@@ -136,6 +148,8 @@ class _Script:
                     add("\\" + escaped if quoted and escaped not in '$`"\\' else escaped)
             elif letter != "$":
                 add(letter)
+            elif harmless and self.text.startswith("(", self.at):
+                add(self._skip_substitution())
             elif quoted or not split:
                 add(self._expansion())
             else:
@@ -161,6 +175,13 @@ class _Script:
         if not name or (rest and default == rest) or any(special in default for special in "$`'\"\\"):
             raise _Opaque
         return self._value(name) or default
+
+    def _skip_substitution(self) -> str:
+        depth = 0
+        while True:
+            depth += {"(": 1, ")": -1}.get(self._next(), 0)
+            if not depth:
+                return "..."
 
     def _value(self, name: str) -> str:
         self._require_known()

@@ -62,7 +62,7 @@ class _Recorder(Reader):
 
     def names(self, path: str) -> list[str]:
         names = self._source.names(path)
-        self.folders[path] = [name for name in names if path != "/dev" or name.startswith("davinci")]
+        self.folders[path] = [name for name in names if path != "/dev" or name.startswith(("davinci", "nvidia"))]
         return names
 
     def exists(self, path: str) -> bool:

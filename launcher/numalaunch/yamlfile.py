@@ -24,7 +24,8 @@ def load_mapping(path: str, source: str) -> dict[Any, Any]:
     try:
         _check_size(text, path)
         document = yaml.load(text, _LOADER)
-    except (yaml.YAMLError, ValueError) as error:
+        repr(document)  # raises for a number too long to print
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # tags such as !!bool raise their own
         raise _invalid(path, source, error) from None
     if not isinstance(document, dict | None):
         raise _not_a_mapping(path, source)

@@ -67,6 +67,12 @@ def test_an_inner_launcher_never_widens_the_outer_cpus(tmp_path, env, how):
     assert seen.cpus == str(second)
 
 
+def test_the_outer_flags_survive_a_cleared_environment(env):
+    cpu = need_cpus(2)[1]
+    seen = observe("--cpus", cpu, command=["env", "-i", f"PATH={env['PATH']}", *NUMALAUNCH, "run", *SERVE])
+    assert seen.env["VLLM_CPU_OMP_THREADS_BIND"] == str(cpu)
+
+
 def test_the_record_holds_the_plan_and_no_secret():
     cpu = need_cpus(1)[-1]
     command = [*NUMALAUNCH, "--cpus", str(cpu), "sh", "-c", "echo up; read line", "--api-key", "hunter2"]

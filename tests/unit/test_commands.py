@@ -31,6 +31,8 @@ SERVE = "vllm serve m -tp 2"
         "sh -c 'N=2; vllm serve m -tp ${N:-4}'",
         "sh -c 'exec vllm serve \"$@\"' sh m -tp 2",
         f"sh -c \"env A=1 sh -c '{SERVE}'\"",
+        "sh -c 'vllm --version && export N=2 &&\n vllm serve m -tp $N'",
+        "sh -c '. /opt/venv/bin/activate; vllm serve m -tp $TP --host \"$(hostname -i)\" --port=$((8000 + TP))'",
         f"numalaunch --quiet -- python -m numalaunch run {SERVE}",
     ],
 )
@@ -71,6 +73,11 @@ def test_words_are_split_as_a_real_shell_splits_them(words):
         "--engine vllm ./start.sh",
         "--engine sglang python -m our.server",
         "--engine spyre ./start.sh",
+        "--engine vllm ./start.sh -t 1",
+        "--engine vllm /usr/bin/xargs ./start.sh",
+        "--engine vllm /bin/sh",
+        "sh -c '[ -z \"$TP\" ] && TP=1; vllm serve m -tp $TP'",
+        "sh -c '[ -n \"$TP\" ] || export TP=1 && vllm serve m -tp $TP'",
     ],
 )
 def test_a_rank_count_is_never_guessed(line):
@@ -86,6 +93,19 @@ def test_a_script_that_starts_an_engine_is_left_alone_until_it_is_described(tmp_
     script.chmod(0o755)
     assert plan(TWO_NODES, str(script))["env"] == {}
     assert plan(TWO_NODES, f"--engine vllm --ranks 2 {script}").each("cpus") == "0-14|16-30"
+
+
+@pytest.mark.parametrize(
+    "line", [f"conda run -n prod {SERVE}", "--ranks 2 ./start.sh -n qwen -t bf16 --config app.toml", "./start.sh -tp 2"]
+)
+def test_another_programs_flags_are_not_read_as_the_engines(line):
+    assert plan(TWO_NODES, f"--engine vllm {line}").each("cpus") == "0-14|16-30"
+
+
+def test_a_config_that_the_shell_rewrites_is_not_trusted(tmp_path):
+    (tmp_path / "c.yaml").write_text("port: 1")
+    got = plan(TWO_NODES, f"sh -c 'cd {tmp_path}; make-config >c.yaml; vllm serve m --config c.yaml'")
+    assert got.warnings == ["opaque-command"]
 
 
 def test_an_unknown_script_gets_counts_and_a_hint():

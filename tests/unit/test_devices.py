@@ -14,6 +14,7 @@ PCI, KFD = "/sys/bus/pci/devices", "/sys/class/kfd/kfd/topology/nodes"
 UNLIKE_GPUS = GPU_HOST.with_files(
     {f"/proc/driver/nvidia/gpus/{gpu_address(3)}/information": "Model: Faster GPU\nDevice Minor: 3"}
 )
+DAMAGED_GPU = GPU_HOST.with_files({f"/proc/driver/nvidia/gpus/{gpu_address(0)}/information": ""})
 ROCM_HOST = TWO_NODES.with_files(
     {
         f"{KFD}/0/properties": "simd_count 0\ndrm_render_minor 0",
@@ -43,6 +44,7 @@ ROCM_HOST = TWO_NODES.with_files(
         (UNLIKE_GPUS, "-tp 2", {}, "0|1", "none", ["device-node-unknown"]),
         (UNLIKE_GPUS, "-tp 2", {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, "0|0", "preferred:0", []),
         (SUB_NUMA.but(gpus=(3,), cpuset="0-23"), "", {}, "2", "preferred:2", ["device-not-local"]),
+        (DAMAGED_GPU, "", {"CUDA_VISIBLE_DEVICES": "1"}, "0", "none", ["device-node-unknown"]),
         (LAPTOP.but(gpus=(-1,)), "", {}, "0", "none", []),
         (ROCM_HOST, "-tp 2", {}, "1|0", "none", []),
         (ROCM_HOST, "", {"ROCR_VISIBLE_DEVICES": "1,0", "HIP_VISIBLE_DEVICES": "1"}, "1", "preferred:1", []),
@@ -60,7 +62,7 @@ def test_an_empty_device_list_hides_the_gpus():
 
 def test_a_server_is_not_squeezed_onto_the_two_cpus_near_its_gpu():
     got = plan(GPU_HOST.but(cpuset="14-31"))
-    assert (got["affinity"], got.memory, got.warnings) == ("14-31", "none", ["device-not-local"])
+    assert (got["affinity"], got.memory, got.warnings) == ("14-31", "preferred:0", ["device-not-local"])
 
 
 def test_more_gpus_than_cores_start_unpinned():
@@ -68,7 +70,14 @@ def test_more_gpus_than_cores_start_unpinned():
     assert (got["pinned"], got.warnings) == (False, ["too-few-cores"])
 
 
-@pytest.mark.parametrize(("command", "affinity"), [("python train.py", "24-31"), ("vllm serve m", "12-15")])
+@pytest.mark.parametrize(
+    ("command", "affinity"),
+    [
+        ("python train.py", "24-31"),
+        ("vllm serve m", "12-15"),
+        ("vllm serve m -tp 4 --distributed-executor-backend external_launcher", "24-31"),
+    ],
+)
 def test_a_replica_is_near_the_device_that_it_will_use(command, affinity):
     assert plan(GPU_HOST, f"--replica 3/4 {command}")["affinity"] == affinity
 

@@ -94,8 +94,8 @@ def test_openmp_places_are_intervals(shape, places):
 
 
 def test_openmp_under_a_quota_binds_no_thread():
-    env = plan(LAPTOP.but(quota=2), "--engine openmp ./solver")["env"]
-    assert (env["OMP_NUM_THREADS"], "OMP_PLACES" in env) == ("2", False)
+    env = plan(LAPTOP.but(quota=2), "--engine openmp ./solver", {"OMP_PROC_BIND": "true"})["env"]
+    assert (env["OMP_NUM_THREADS"], env["OMP_PROC_BIND"], "OMP_PLACES" in env) == ("2", None, False)
 
 
 @pytest.mark.parametrize(

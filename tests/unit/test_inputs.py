@@ -159,6 +159,7 @@ def test_bad_files_are_named(tmp_path, content, words):
         ({"SLURM_LOCALID": "2", "SLURM_NODEID": "2", "SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}, (2, 3)),
         ({"SLURM_LOCALID": "1", "SLURM_NODEID": "5", "SLURM_NTASKS_PER_NODE": "2"}, (1, 2)),
         ({"SLURM_LOCALID": "0", "SLURM_TASKS_PER_NODE": "8", "SLURM_JOB_ID": "7", "ENVIRONMENT": "BATCH"}, (0, 1)),
+        ({"SLURM_LOCALID": "1", "SLURM_NTASKS": "2", "SLURM_NNODES": "1"}, (1, 2)),
         ({}, (0, 1)),
     ],
 )
@@ -166,5 +167,6 @@ def test_replica_auto(env, replica):
     assert resolved(LAPTOP, "--replica auto ./app", env).options.replica == replica
 
 
-def test_replica_auto_does_not_guess_the_count():
-    assert "no LOCAL_WORLD_SIZE" in refusal(LAPTOP, "--replica auto ./app", {"LOCAL_RANK": "1"})
+@pytest.mark.parametrize("name", ["LOCAL_RANK", "SLURM_LOCALID"])
+def test_replica_auto_does_not_guess_the_count(name):
+    assert f"'1' from {name} but no" in refusal(LAPTOP, "--replica auto ./app", {name: "1"})

@@ -49,6 +49,8 @@ def test_control_characters_cannot_reach_the_terminal():
         ["env", "HF_TOKEN=hunter2", "AWS_SECRET_ACCESS_KEY=hunter2"],
         ["sh", "-c", "X_PASSWORD='hunter2 b' vllm serve --api-key \"hunter2 x\" hunter2 --port 1"],
         ["--config-json", '{"redis": {"password": "hunter2"}, "api_keys": ["hunter2", "hunter2"]}'],
+        ["python", "-c", 'api_key = "hunter2"'],
+        ["--model", "https://host/m?X-Amz-Signature=hunter2&a=1"],
         ["--url", "redis://user:hunter2@host/0"],
         ["--header", "Authorization: Bearer hunter2"],
     ],

@@ -47,10 +47,6 @@ def test_shares_are_non_empty_disjoint_equal_allowed_and_deterministic(seed):
     plans = [plan(shape, f"{options} --replica {index}/{replicas} server") for index in range(replicas)]
 
     assert plans[0] == plan(shape, f"{options} --replica 0/{replicas} server")
-    if not plans[0]["pinned"]:
-        assert "too few for a server" in str(plans[0]["notes"])
-        assert ids(plans[0]["affinity"]) == allowed
-        return
     taken, sizes = set(), set()
     for got in plans:
         assert got["pinned"]

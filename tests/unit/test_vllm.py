@@ -77,6 +77,18 @@ def test_the_users_memory_nodes_choose_the_cpus():
     assert plan(TWO_NODES, env={NODES: "1"})["env"] == {BIND: "16-30", NODES: "1"}
 
 
+def test_memory_nodes_that_miss_the_cpuset_are_replaced():
+    assert plan(TWO_NODES.but(cpuset="14-27"), env={NODES: "0"})["env"] == {BIND: "16-26", NODES: "1"}
+
+
+@pytest.mark.parametrize(
+    "text", ["x: !!bool abc", "x: !!timestamp abc", "x: 2026-13-01", "nnodes: 0x" + "f" * 5000], ids=len
+)
+def test_a_config_that_yaml_cannot_build_is_refused(tmp_path, text):
+    (tmp_path / "c.yaml").write_text(text)
+    assert "c.yaml from --config is not valid YAML" in refusal(LAPTOP, f"vllm serve m --config {tmp_path}/c.yaml")
+
+
 def test_a_connector_reserves_a_second_core():
     assert plan(LAPTOP, "vllm serve m --kv-transfer-config.kv_connector Nixl").each("reserved") == "6-7"
 

@@ -21,6 +21,12 @@ def cuda_devices(reader: Reader, env: Mapping[str, str]) -> list[Device]:
         for address, fields in described.items()
         if reader.exists(f"/dev/nvidia{fields.get('Device Minor', '?')}")
     }
+    if any("Device Minor" not in fields for fields in described.values()):
+        minors = reader.numbered("/dev", "nvidia")
+        if len(minors) > len(granted):
+            on_host = [pci_device(reader, address.lower()) for address in described]
+            unknown = [one_of(on_host, f"nvidia{minor}", "the driver's files are damaged") for minor in minors]
+            return visible(unknown, env.get("CUDA_VISIBLE_DEVICES"), lambda word: unknown[0] if word else None)
     gpus = [pci_device(reader, address.lower()) for address in granted]
     uuids = [fields.get("GPU UUID", "") for fields in granted.values()]
 

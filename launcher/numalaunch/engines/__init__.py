@@ -17,7 +17,15 @@ _CLASSES = {
     "generic": "Generic",
 }
 _LLAMA_PROGRAMS = ("llama-server", "llama-cli", "llama-completion")
-_VLLM_CLIENTS = (("chat",), ("complete",), ("collect-env",), ("bench", "serve"), ("bench", "sweep"))
+_VLLM_CLIENTS = (
+    ("chat",),
+    ("complete",),
+    ("collect-env",),
+    ("bench", "serve"),
+    ("bench", "sweep"),
+    ("--version",),
+    ("--help",),
+)
 _SPYRE_PLUGINS = ("vllm_spyre", "sendnn_inference")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..command import SHELLS
 from ..errors import quoted
 from ..options import variable
 from ..parsers import clean, natural
@@ -63,6 +64,9 @@ class Engine:
     def removed(self, names: Iterable[str]) -> dict[str, str | None]:
         return {name: None for name in names if name in self.env}
 
+    def can_edit_command(self) -> bool:
+        return recognise(self.target) is not None and not self.target.shell_text
+
     def is_set(self, name: str) -> bool:
         return variable(self.env, name) is not None
 
@@ -83,6 +87,8 @@ class Engine:
         """Whether the command is something other than the engine, which may start it with flags of its own."""
         if not self.target.words or recognise(self.target) or has_rank_flag:
             return False
+        if self.host.script == "":
+            return self.target.name in SHELLS or self.host.names_a_program()
         return self.host.script is None or self.is_shell_script() or self.script_starts_an_engine()
 
     def left_alone(self, why: str = "") -> Workload:

@@ -6,11 +6,13 @@ from .. import parsers
 from ..cpuset import MAX_ID
 from ..errors import LaunchError
 from ..options import Given
+from . import recognise
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
+    from ..command import Target
     from ..host import Host
 
 _SWITCHED_OFF = "false"
@@ -32,9 +34,15 @@ class Flags:
             if word.startswith("-"):
                 self._read(index, word)
 
+    @classmethod
+    def of(cls, target: Target, spellings: Mapping[str, str], sizes: Mapping[str, str]) -> Flags:
+        """Another program's flags are its own, unless they are spelt exactly as the engine's parallel sizes."""
+        args = target.words[1:]
+        return cls(args, spellings) if recognise(target) else cls(args, sizes, prefixes=False)
+
     def with_config(self, host: Host) -> Flags:
         """Take the flags that the command lacks from `--config FILE`. The engines never load `--config=FILE`."""
-        if "--config" in self.args[:-1]:
+        if self._prefixes and "--config" in self.args[:-1]:
             path = self.args[self.args.index("--config") + 1]
             for key, value in host.config(path, "--config").items():
                 name = self._name(f"--{key}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..parsers import clean, natural
 from ..plan import Translation, Workload, warning
+from . import recognise
 from .base import Engine
 from .flags import Flags
 
@@ -25,7 +26,7 @@ class LlamaCpp(Engine):
 
     def __init__(self, target: Target, host: Host) -> None:
         super().__init__(target, host)
-        self.flags = Flags(target.words[1:], _SPELLINGS, prefixes=False)
+        self.flags = Flags(target.words[1:] if recognise(target) else (), _SPELLINGS, prefixes=False)
 
     def set_to_cpu(self) -> bool:
         if self._setting("device", "DEVICE") == "none" or self._setting("gpu-layers", "N_GPU_LAYERS") == "0":

@@ -20,7 +20,7 @@ class OpenMp(Generic):
     def translate(self, placement: Placement, machine: Machine, workload: Workload) -> Translation:
         counts = super().translate(placement, machine, workload)
         if not placement.pinned:
-            return counts
+            return Translation({**counts.env, **self.removed(OPENMP_BINDING)})
         places = ",".join(
             f"{{{run.start}}}" + (f":{len(run)}:{run.step}" if len(run) > 1 else "")
             for run in placement.ranks[0].cpus.strides()

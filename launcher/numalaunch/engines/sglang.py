@@ -32,7 +32,7 @@ class Sglang(BindingEngine):
 
     def __init__(self, target: Target, host: Host) -> None:
         super().__init__(target, host)
-        self.flags = Flags(target.words[1:], _SPELLINGS)
+        self.flags = Flags.of(target, _SPELLINGS, _SIZES)
         self.unreadable = ""
         try:
             self.flags.with_config(host)
@@ -85,7 +85,7 @@ class Sglang(BindingEngine):
         env: dict[str, str | None] = {_OWN_AFFINITY: "0"} if self.is_set(_OWN_AFFINITY) else {}
         if workload.accelerated:
             wanted = any(rank.store for rank in placement.ranks) and self.device_indices()[-1] < self.ranks
-            if not wanted or self.flags.get("numa-node") or self.target.in_shell:
+            if not wanted or self.flags.get("numa-node") or not self.can_edit_command():
                 return Translation(env)
             return Translation(
                 env, args=(*self.flags.args, "--numa-node", *(str(min(r.nodes)) for r in placement.ranks))

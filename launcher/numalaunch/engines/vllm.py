@@ -62,6 +62,9 @@ class Vllm(BindingEngine):
             if accelerated or not self.own_groups():
                 return self.left_alone(self.unreadable)
             self.layout = Layout(1, len(self.own_groups()))
+        if self.flags.text("distributed-executor-backend") == "external_launcher" and options.replica[1] > 1:
+            # torchrun starts the workers, and this process is one of them.
+            self.layout, self.takes_first_devices = Layout(1, self.layout.world, hosts=self.layout.world), False
         if not self.layout.ranks:
             return Workload(ranks=0, notes=(info("no-local-workers", "this vLLM runs no worker here"),))
         connector = self.flags.get("kv-transfer-config") or "kv-transfer-config" in self.flags.dotted
@@ -76,7 +79,7 @@ class Vllm(BindingEngine):
         bypass = tuple(self._bypasses())
         cache = self._cache_bytes()
         return common.replace(
-            implied={**self.implied_pin(), **self._implied_reserve()},
+            implied={**self.implied_pin(), **(self._implied_reserve() if options.reserve is None else {})},
             own_list=self.own_list(self._positions()),
             preset_threads=self.preset("OMP_NUM_THREADS"),
             counts_from_list=True,
@@ -87,6 +90,7 @@ class Vllm(BindingEngine):
             else "",
             interleaves=True,
             rebinds_memory=True,
+            crowds_first_node=self.version >= (0, 20) and self.layout.engines == 1 and not self.is_set(_MEMORY_NODES),
             cache_variable=_CACHE,
             cache_bytes=cache,
             weight_bytes=self.host.weight_bytes(model) // self.layout.world if (model := model_of(self.flags)) else 0,

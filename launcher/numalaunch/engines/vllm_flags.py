@@ -52,7 +52,7 @@ class Layout(Value):
 
 
 def read_flags(target: Target, host: Host, *, config: bool = True) -> Flags:
-    flags = Flags(target.words[1:], _SPELLINGS)
+    flags = Flags.of(target, _SPELLINGS, _SIZES)
     return flags.with_config(host) if config else flags
 
 

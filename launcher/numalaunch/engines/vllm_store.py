@@ -23,8 +23,8 @@ class _Undeliverable(Exception):
 
 
 def with_store_cores(engine: Vllm, translation: Translation, placement: Placement, workload: Workload) -> Translation:
-    if engine.target.in_shell:
-        note = _note("store", "a command inside `sh -c` cannot be edited; start vLLM without the shell")
+    if not engine.can_edit_command():
+        note = _note("store", "a command inside a script cannot be edited; put numalaunch directly before vllm")
         return translation.replace(notes=(*translation.notes, note))
     try:
         translation = _to_ucm(engine, translation, sorted(cpu for rank in placement.ranks for cpu in rank.store))
