@@ -314,3 +314,4 @@ def test_real_llama_server_replicas(bench, llama_cpp):
     for arm in bench.saved()["arms"]:
         assert (arm["tokens"], arm["failures"], len(arm["replicas"])) == (4 * 6, 0, 2)
         assert arm["prompt_tokens"] == pytest.approx(4 * 8, abs=8)
+    assert [path.read_text() for path in bench.out.glob("logs/*-nginx.log")] == ["", ""]

@@ -16,7 +16,7 @@ from support.servers import free_port, serve
 @pytest.fixture
 def proxied(nginx):
     @contextmanager
-    def start(*more_for_the_second):
+    def start(*more_for_the_second, engine="vllm"):
         with ExitStack() as stack:
             servers = [
                 stack.enter_context(serve([*SERVER[:-1], index, *more], wait=False))
@@ -27,7 +27,7 @@ def proxied(nginx):
             folder, port = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_port()
             folder.chmod(0o711)
             addresses = {f"replica-{index}": f"127.0.0.1:{server.port}" for index, server in enumerate(servers)}
-            (folder / "nginx.conf").write_text(for_loopback(addresses, port))
+            (folder / "nginx.conf").write_text(for_loopback(addresses, engine, port))
             command = [nginx, "-e", "stderr", "-p", f"{folder}/", "-c", "nginx.conf", "-g", "daemon off;"]
             stack.callback(stack.enter_context(subprocess.Popen(command)).terminate)
             wait_for(lambda: listens(port), "nginx")
@@ -50,6 +50,11 @@ def test_a_chunk_is_passed_on_at_once_and_new_requests_go_to_the_idle_replica(pr
 def test_connections_to_a_replica_are_kept_alive(proxied):
     with proxied() as (port, _):
         assert len({json.loads(fetch(port, "/self")[2])["client_port"] for _ in range(20)}) < 10
+
+
+def test_connections_to_llama_server_are_not_reused(proxied):
+    with proxied(engine="llamacpp") as (port, _):
+        assert len({json.loads(fetch(port, "/self")[2])["client_port"] for _ in range(20)}) > 10
 
 
 def test_a_large_body_passes(proxied):

@@ -81,7 +81,7 @@ def compose(request: Request, own_env: Mapping[str, str], reader: Reader) -> Com
     stack = _stack(request, server_port, {"HF_TOKEN": None, **engine_env, **env, **needed})
     has_secret = any(redact_command(words) != list(words) for words in (request.command, request.env))
     notes += [*warnings_of(share.outer for share in shares), *_caveats(request, shares, has_secret)]
-    return Composed(_files(stack, replicas), shares, notes, has_secret)
+    return Composed(_files(stack, replicas, engine), shares, notes, has_secret)
 
 
 def _engine_of(command: Sequence[str], flags: Mapping[str, Given], env: Mapping[str, str]) -> str:
@@ -196,12 +196,12 @@ def _caveats(request: Request, shares: Sequence[Share], has_secret: bool) -> lis
     return notes
 
 
-def _files(stack: Stack, replicas: Sequence[Replica]) -> dict[str, bytes]:
+def _files(stack: Stack, replicas: Sequence[Replica], engine: str) -> dict[str, bytes]:
     addresses = {replica.name: f"{replica.name}:{stack.server_port}" for replica in replicas}
     heading = "# Written by `numalaunch compose`. Start it with `docker compose up`.\n"
     return {
         COMPOSE: (heading + compose_file.dump(compose_file.build(stack, replicas))).encode(),
-        NGINX_CONFIG: nginx.for_containers(addresses).encode(),
+        NGINX_CONFIG: nginx.for_containers(addresses, engine).encode(),
         NGINX_SCRIPT: nginx.START_SCRIPT.encode(),
         **({ZIPAPP: build_zipapp()} if stack.placement == "planned" else {}),
     }

@@ -92,7 +92,9 @@ class Client:
             sample.replica = response.headers.get(REPLICA_HEADER, UNNAMED_REPLICA)
             if response.status != 200:
                 body = (await response.content.read(_MAX_ERROR_BODY)).decode(errors="replace")
-                raise _BadAnswer(f"HTTP {response.status}: {body}")
+                raise _BadAnswer(
+                    f"HTTP {response.status}: {response.reason if response.content_type == 'text/html' else body}"
+                )
             await _read_stream(response.content, sample)
 
     def _body(self, prompt: Prompt) -> dict[str, object]:

@@ -35,7 +35,7 @@ http {{
 {servers}
         keepalive 64;
         # The engines close an idle connection after 5 s.
-        keepalive_timeout 4s;
+        keepalive_timeout 4s;{reuse}
     }}
 
     # After a retry, $upstream_addr lists every address that was tried.
@@ -73,6 +73,10 @@ http {{
 }}
 """
 
+_NO_REUSE = """
+        # llama-server closes the connection after a stream, unannounced, which would fail the next request on it.
+        keepalive_requests 1;"""
+
 START_SCRIPT = f"""\
 #!/bin/sh
 # usage: start-nginx.sh NAME:PORT...
@@ -99,19 +103,21 @@ exec nginx -e stderr -c "$config" -g 'daemon off;'
 """
 
 
-def for_containers(addresses: Mapping[str, str]) -> str:
+def for_containers(addresses: Mapping[str, str], engine: str) -> str:
     """For START_SCRIPT, which writes the names. Without them the header holds the replica's address."""
-    return _config(addresses, ["include /tmp/nginx-replicas*.map;"], str(CONTAINER_PORT), "/tmp/", workers=2)
+    return _config(addresses, engine, ["include /tmp/nginx-replicas*.map;"], str(CONTAINER_PORT), "/tmp/", workers=2)
 
 
-def for_loopback(addresses: Mapping[str, str], port: int) -> str:
+def for_loopback(addresses: Mapping[str, str], engine: str, port: int) -> str:
     """Its paths are relative to the prefix that nginx is started with."""
     names = [f"{address} {name};" for name, address in addresses.items()]
-    return _config(addresses, names, f"127.0.0.1:{port}", "", workers=1)
+    return _config(addresses, engine, names, f"127.0.0.1:{port}", "", workers=1)
 
 
-def _config(addresses: Mapping[str, str], names: list[str], listen: str, scratch: str, workers: int) -> str:
-    servers = [f"server {address} max_fails=1 fail_timeout=2s;" for address in addresses.values()]
+def _config(
+    addresses: Mapping[str, str], engine: str, names: list[str], listen: str, scratch: str, workers: int
+) -> str:
+    servers = [f"server {address} max_fails=3 fail_timeout=2s;" for address in addresses.values()]
     return _CONFIG.format(
         workers=workers,
         scratch=scratch,
@@ -119,6 +125,7 @@ def _config(addresses: Mapping[str, str], names: list[str], listen: str, scratch
         zone=1024 + 4 * len(addresses),
         servers=_indented(servers),
         names=_indented(names),
+        reuse=_NO_REUSE if engine == "llamacpp" else "",
         listen=listen,
         header=REPLICA_HEADER,
     )

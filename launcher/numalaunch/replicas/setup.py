@@ -116,8 +116,8 @@ def _local_arms(request: Request, cpus: CpuSet | None, output: Output, progress:
         by_name = {replica_name(index): replica_port for index, replica_port in enumerate(replica_ports)}
         words = {replica_name(i): fill([*before[i], *command], i, replica_ports[i]) for i in range(count)}
         supervisor = _supervisor(name, request, output, list(words.values()), request.env, confined)
-        waiting = request.health_path, request.start_timeout
-        arms.append(local.LocalArm(name, _loopback(port), supervisor, words, *waiting, nginx_path, port, by_name))
+        shared = name, _loopback(port), supervisor, words, request.health_path, request.start_timeout
+        arms.append(local.LocalArm(*shared, nginx_path, plans[0].engine, port, by_name))
     return arms
 
 
