@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from .errors import plural
+from .layout import styled
 from .machine import UNKNOWN_NODE, Core, Node, cpus_of
 
 _GROUP, _ROW = 8, 32
 _SYMBOLS = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 _RANK_STYLES = ("green", "cyan", "magenta", "blue")
-_CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,6 @@ IDLE = Mark(".", "dim")
 
 def rank_mark(index: int) -> Mark:
     return Mark(_SYMBOLS[index % len(_SYMBOLS)], _RANK_STYLES[index % len(_RANK_STYLES)])
-
-
-def styled(text: str, style: str, colour: bool = True) -> str:
-    return f"\x1b[{_CODES[style]}m{text}\x1b[0m" if colour and style else text
 
 
 def render(

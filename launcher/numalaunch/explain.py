@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import shlex
-import textwrap
-from collections.abc import Sequence
 
-from .cpumap import IDLE, Mark, rank_mark, render, styled
+from .cpumap import IDLE, Mark, rank_mark, render
 from .cpuset import CpuSet
 from .errors import plural
+from .layout import paragraph, styled, table
 from .machine import Core, Machine
 from .plan import Plan
 from .redact import redact_command
@@ -16,7 +15,6 @@ from .redact import redact_command
 _RESERVED, _STORE = Mark("+", "yellow"), Mark("=", "red")
 _OTHER_REPLICA, _SHARED = Mark("-", "dim"), Mark("~", "cyan")
 _ENFORCEMENT = {"engine": "each rank pinned", "mask": "held by the process mask", "none": "not pinned"}
-_WIDTH = 100
 
 
 def as_document(plan: Plan) -> dict[str, object]:
@@ -33,17 +31,13 @@ def explain(plan: Plan, machine: Machine, *, colour: bool = False) -> str:
     placement = plan.placement
     replica = f"replica {plan.replica[0]}/{plan.replica[1]}, " * (plan.replica[1] > 1)
     ranks = f"{plural(len(placement.ranks), 'rank')}, {_ENFORCEMENT[plan.enforced_by]}"
-    process = [("process", f"CPUs {placement.affinity.brief()}"), ("memory", str(placement.memory))]
+    limits = [(limit.name, _brief(limit.value), limit.source) for limit in plan.limits]
     sections = [
         [styled(f"{plan.engine}: {replica}{ranks if placement.ranks else 'left as it is'}", "bold", colour)],
         _map(plan, machine, colour),
         _rank_table(plan, colour),
-        _table(process),
-        _table(
-            [("limit", "value", "from"), *((limit.name, _brief(limit.value), limit.source) for limit in plan.limits)],
-            header=True,
-            colour=colour,
-        ),
+        [f"process  CPUs {placement.affinity.brief()}", f"memory   {placement.memory}"],
+        table(("limit", "value", "from"), limits, colour),
         [f"unset {name}" if value is None else f"{name}={shell_word(value)}" for name, value in plan.env.items()],
         _command(plan),
         _notes(plan, colour),
@@ -92,17 +86,8 @@ def _rank_table(plan: Plan, colour: bool) -> list[str]:
     ]
     header = ("rank", "threads", "computes on", "store", "reserved", "nodes", "device")
     used = [column for column in range(len(header)) if any(row[column] for row in rows)]
-    return (
-        _table([[row[column] for column in used] for row in (header, *rows)], header=True, colour=colour)
-        if rows
-        else []
-    )
-
-
-def _table(rows: Sequence[Sequence[str]], *, header: bool = False, colour: bool = False) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-    return [styled(lines[0], "dim", colour and header), *lines[1:]]
+    shown = [[row[column] for column in used] for row in (header, *rows)]
+    return table(shown[0], shown[1:], colour) if rows else []
 
 
 def _brief(value: str) -> str:
@@ -122,7 +107,6 @@ def _command(plan: Plan) -> list[str]:
 def _notes(plan: Plan, colour: bool) -> list[str]:
     lines = []
     for note in sorted(plan.notes, key=lambda note: note.level == "warning"):
-        text = f"{note.level}: {note.message} [{note.code}]"
-        wrapped = textwrap.fill(text, _WIDTH, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)
-        lines.append(styled(wrapped, "yellow" if note.level == "warning" else "dim", colour))
+        text = paragraph(f"{note.level}: {note.message} [{note.code}]")
+        lines.append(styled(text, "yellow" if note.level == "warning" else "dim", colour))
     return lines

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Sequence
 
-from ..cpumap import styled
 from ..cpuset import CpuSet
 from ..errors import GIB, gibibytes, plural
+from ..layout import WIDTH
 from .observation import Launch, union
-
-_WIDTH = 100
 
 
 def cpus_named(cpus: CpuSet) -> str:
@@ -41,18 +38,8 @@ def plan_line(launch: Launch | None) -> str:
     return f"plan: {', '.join(parts)}"
 
 
-def paragraph(text: str, indent: str = "") -> str:
-    return textwrap.fill(text, _WIDTH, initial_indent=indent, subsequent_indent=indent + "  ", break_on_hyphens=False)
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]], colour: bool) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    first, *rest = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
-    return [styled(first, "dim", colour), *rest]
-
-
 def grid(cells: Sequence[str]) -> list[str]:
     width = max(map(len, cells)) + 2
-    across = max(1, _WIDTH // width)
+    across = max(1, WIDTH // width)
     rows = (cells[start : start + across] for start in range(0, len(cells), across))
     return ["  " + "".join(cell.ljust(width) for cell in row).rstrip() for row in rows]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from ..cpumap import styled
 from ..errors import plural
+from ..layout import paragraph, styled, table
 from .observation import Thread
-from .phrases import cpus_named, nodes_named, paragraph, plan_line, size, table
+from .phrases import cpus_named, nodes_named, plan_line, size
 from .repin import Outcome
 
 
@@ -31,7 +31,7 @@ def _threads(outcome: Outcome, colour: bool) -> Iterator[str]:
     server = outcome.server
     if server.active:
         header = ("process", "thread", "name", "ran", "CPUs before", "CPUs after")
-        yield from table(header, [_row(outcome, thread) for thread in server.active], colour)
+        yield from table(header, [_row(outcome, thread) for thread in server.active], colour, "  ")
     listed = {thread.tid for thread in server.active}
     for mask, count in Counter(mask for tid, mask in outcome.masks.items() if tid not in listed).items():
         yield f"  {plural(count, 'sleeping thread')} to {cpus_named(mask)}"

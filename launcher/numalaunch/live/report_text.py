@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from ..cpumap import IDLE, Mark, render, styled
+from ..cpumap import IDLE, Mark, render
 from ..cpuset import NO_CPUS
 from ..errors import plural
+from ..layout import paragraph, styled, table
 from ..machine import Core
 from .findings import Report
 from .observation import Pages, Process, Server, Thread
-from .phrases import cpus_named, grid, paragraph, plan_line, size, table
+from .phrases import cpus_named, grid, plan_line, size
 
 _MOST_ROWS = 16
 _NOTABLE_WAIT = 0.05
@@ -109,7 +110,7 @@ def _process(server: Server, process: Process, colour: bool) -> Iterator[str]:
         yield from [styled("  the longest waits:", "dim", colour)] * bool(threads)
     if threads:
         header = ("thread", "name", "CPU", "core", "node", "ran", "waited", "mask")
-        yield from table(header, [_row(server, thread) for thread in threads], colour)
+        yield from table(header, [_row(server, thread) for thread in threads], colour, "  ")
     if process.pages:
         yield from _pages(process.pages)
 
