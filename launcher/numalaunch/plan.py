@@ -48,6 +48,8 @@ class Workload(Value):
     preset_threads: int | None = None
     # When pinned, the engine starts one thread for each CPU of its list, whatever the preset.
     counts_from_list: bool = False
+    # Under a quota above this and below 2, two throttled threads were measured to beat one.
+    two_threads_above: float = 2.0
     only_nodes: CpuSet | None = None
     accelerated: bool = False
     # One rank drives every visible device.

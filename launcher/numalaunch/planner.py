@@ -80,7 +80,10 @@ class _Planner:
             return int(self.options.num_cpus)
         width = self.options.threads_per_core or 1
         cores = sum(min(width, len(core.cpus)) for core in self.cores)
-        return int(min(cores, self.machine.quota or cores, (self.machine.core_count or cores) * width))
+        quota = self.machine.quota or cores
+        if self.workload.two_threads_above < quota < 2 and self.options.pin != "always":
+            quota = 2
+        return int(min(cores, quota, (self.machine.core_count or cores) * width))
 
     def _wanted_cores(self) -> Sequence[Core]:
         """A choice of nodes that misses most of the cpuset was made for the whole host, and is the fault to mend."""

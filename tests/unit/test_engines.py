@@ -75,6 +75,11 @@ def test_llama_threads(flags, env, threads, warnings):
     assert (got["env"], got.warnings) == ({"LLAMA_ARG_THREADS": threads}, warnings)
 
 
+@pytest.mark.parametrize(("quota", "threads"), [(1, "1"), (1.25, "1"), (1.5, "2"), (2.5, "2")])
+def test_llama_does_not_leave_half_a_cpu_of_a_small_quota_unused(quota, threads):
+    assert plan(LAPTOP.but(quota=quota), "llama-server")["env"] == {"LLAMA_ARG_THREADS": threads}
+
+
 @pytest.mark.parametrize(("flags", "affinity"), [("", "0-31"), ("-ngl 0", "0-15")])
 def test_llama_covers_all_its_gpus(flags, affinity):
     assert plan(GPU_HOST, f"llama-server {flags}")["affinity"] == affinity

@@ -40,6 +40,7 @@ class LlamaCpp(Engine):
             options.ranks or 1,
             span="socket",
             preset_threads=natural(self.flags.text("threads")) or self.preset(_THREADS),
+            two_threads_above=1.25,
             uses_all_devices=True,
             interleaves=True,
             weight_bytes=self.host.weight_bytes(model) if model and not accelerated else 0,
