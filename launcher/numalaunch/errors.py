@@ -31,6 +31,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def cpu_amount(amount: float) -> str:
+    return "1 CPU" if amount == 1 else f"{amount:g} CPUs"
+
+
 def gibibytes(size: float) -> str:
     return f"{round(size / GIB, 1 if size >= GIB else 3):g} GiB"
 

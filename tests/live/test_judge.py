@@ -122,6 +122,21 @@ def test_the_evidence_names_only_the_stacked_threads():
     assert finding.evidence == {"cpus": "2", "unused_cpus": "3,7", "tids": tids, "run": 1.0, "wait": 1.0}
 
 
+@pytest.mark.parametrize("launched", [False, True])
+def test_a_throttled_server_is_sent_to_the_launcher_only_if_it_did_not_use_it(launched):
+    launch = record(SHARED, VLLM) if launched else None
+    sample = server(SHARED, process(threads("0-7", 2, 0.5, 0.5)), throttling=quota(10, 1), launch=launch)
+    (finding,) = judge([sample], ["throttled"])
+    assert ("numalaunch" in finding.remedy, "cpuset" in finding.remedy) == (not launched, launched)
+
+
+@pytest.mark.parametrize(("limit", "words"), [(1, "a quota of 1 CPU and"), (1.5, "a quota of 1.5 CPUs and")])
+def test_too_many_threads_names_the_quota(limit, words):
+    sample = server(LAPTOP.but(quota=limit), process(threads("0-7", 8, 0.2, 0.8)))
+    (finding,) = judge([sample], ["too-many-threads"])
+    assert words in finding.message
+
+
 def test_remote_pages_that_the_cpuset_forces_have_their_own_remedy():
     (finding,) = judge([server(NODE_0.but(mems="1"), process(pinned("0-15"), mib={1: 900}))])
     assert "add node 0 to the container's cpuset.mems" in finding.remedy

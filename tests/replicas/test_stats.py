@@ -1,5 +1,6 @@
 import pytest
 
+from numalaunch.replicas.phrases import verdicts
 from numalaunch.replicas.prompts import make_prompts
 from numalaunch.replicas.samples import Load, Sample
 from numalaunch.replicas.stats import busy_seconds, compare, percentiles, summarize
@@ -79,6 +80,17 @@ def test_percentiles():
 def test_a_difference_is_judged_against_the_rounds_noise(planned, default, ratio, within_noise):
     found = compare("planned", planned, "default", default)
     assert (found["ratio"], found["within_noise"]) == (pytest.approx(ratio, abs=1e-3), within_noise)
+
+
+@pytest.mark.parametrize(
+    ("planned", "interleave", "doubted"),
+    [([110, 111, 112], False, True), ([110, 111, 112], True, False), ([199, 200, 201], False, False)],
+)
+def test_a_small_difference_between_arms_in_a_row_may_be_drift(planned, interleave, doubted):
+    comparison = compare("planned", planned, "default", [99, 100, 101])
+    first, *rest = verdicts({"comparisons": [comparison], "load": {"interleave": interleave}})
+    assert "beyond the rounds' noise" in first
+    assert ["drift" in line for line in rest] == [True] * doubted
 
 
 def test_the_interval_is_students():

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..cpuset import CpuSet
-from ..errors import plural
+from ..errors import cpu_amount, plural
 from ..machine import cpus_of
 from .findings import Finding
 from .observation import Server, Thread, union
@@ -109,7 +109,7 @@ def too_many_threads(server: Server) -> Iterator[Finding]:
         threads = server.computing
         if not crowded(threads, capacity + HELPERS_PER_RANK * ranks):
             return
-    limit = f"a quota of {quota:g} CPUs" if capacity < len(cpus) else plural(capacity, "CPU")
+    limit = f"a quota of {cpu_amount(quota)}" if quota and capacity < len(cpus) else plural(capacity, "CPU")
     yield Finding(
         "too-many-threads",
         (server.pid,),
@@ -174,7 +174,9 @@ def throttled(server: Server) -> Iterator[Finding]:
                 "stalled_cpus": round(seen.stalled, 3),
                 "source": seen.source,
             },
-            "raise the CPU limit, or restart with fewer threads: numalaunch fits the count to the quota",
+            "raise the CPU limit, or give the server a cpuset instead"
+            if server.launch
+            else "raise the CPU limit, or restart with fewer threads: numalaunch fits the count to the quota",
         )
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..errors import plural
+from ..errors import cpu_amount, plural
 from .result import ArmResult, Comparison, Percentiles, ReplicaFigures, Result
 
 COLUMNS = ("", "tokens/s", "rounds", "spread", "first token p50 / p99", "between tokens p50 / p99", "failed")
+# A shared host's speed can change by this factor within minutes.
+_DRIFT = 1.25
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,14 @@ def verdict(comparison: Comparison) -> str:
     return f"{text}, {side} the rounds' noise (95% interval {low:.2f} to {high:.2f})."
 
 
+def verdicts(result: Result) -> list[str]:
+    found = [verdict(comparison) for comparison in result["comparisons"]]
+    ratios = [each["ratio"] for each in result["comparisons"] if each["interval"] and not each["within_noise"]]
+    if not result["load"]["interleave"] and any(1 / _DRIFT < ratio < _DRIFT for ratio in ratios):
+        found.append("The arms ran one after another, so a small difference may be drift; --interleave cancels that.")
+    return found
+
+
 def remarks(arm: ArmResult) -> list[Remark]:
     fastest = max((replica["tokens_per_second"] for replica in arm["replicas"]), default=0)
     found = []
@@ -94,5 +104,5 @@ def load_line(result: Result) -> str:
 def host_line(result: Result) -> str:
     if not (host := result["host"]):
         return ""
-    quota = f", a quota of {host['quota']:g} CPUs" if host["quota"] else ""
+    quota = f", a quota of {cpu_amount(host['quota'])}" if host["quota"] else ""
     return f"{host['cpu']}, {plural(host['cores'], 'core')}, {plural(host['nodes'], 'NUMA node')}{quota}"

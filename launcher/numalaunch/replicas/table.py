@@ -25,7 +25,7 @@ def print_result(result: Result, stderr: bool) -> None:
     for arm in result["arms"]:
         lines += [(f"{arm['name']}: {each.text}", "yellow" if each.warning else "dim") for each in phrases.remarks(arm)]
     if result["comparisons"]:
-        lines += [("", ""), *((phrases.verdict(comparison), "bold") for comparison in result["comparisons"])]
+        lines += [("", ""), *((verdict, "bold") for verdict in phrases.verdicts(result))]
     for text, style in lines:
         console.print(Text(printable(text), style), soft_wrap=not console.is_terminal)
 
