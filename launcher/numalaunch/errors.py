@@ -40,6 +40,9 @@ def gibibytes(size: float) -> str:
 
 
 def nearest(word: str, names: Iterable[str], cutoff: float = 0.0) -> str | None:
+    """A name that the word begins is preferred, since an abbreviation resembles little."""
     from difflib import get_close_matches
 
-    return next(iter(get_close_matches(word[:80], list(names), 1, cutoff)), None)
+    known = list(names)
+    begun = [name for name in known if name.startswith(word)]
+    return next(iter(get_close_matches(word[:80], begun or known, 1, cutoff)), None)

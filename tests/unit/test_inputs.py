@@ -38,6 +38,8 @@ def test_options_end_at_the_command(argv, flags, command):
     ("argv", "words"),
     [
         (["--reserv", "2", "true"], "the nearest is --reserve"),
+        (["-v", "true"], "the nearest is --verbose"),
+        (["-q", "true"], "the nearest is --quiet"),
         (["--reserve", "--", "true"], "--reserve needs a value"),
         (["--machine", "m.json", "true"], "numalaunch plan --machine"),
         (["--reserve", "2", "plan"], "numalaunch plan OPTIONS"),
