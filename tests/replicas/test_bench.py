@@ -111,6 +111,14 @@ def test_a_saved_result_draws_the_same_report_again(finished, tmp_path):
     assert (tmp_path / "report.html").read_text() == (out / "report.html").read_text()
 
 
+def test_a_stored_result_of_schema_1_opens_whole(tmp_path):
+    stored = ROOT / "tests/replicas/result-v1.json"
+    shown = run("bench", "--from", stored, "--json", "--out", tmp_path).stdout
+    assert json.loads(shown) == json.loads(stored.read_text())
+    page = (tmp_path / "report.html").read_text()
+    assert "planned gives 1.29 times the throughput of default" in page and "replicas-overlap" in page
+
+
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
