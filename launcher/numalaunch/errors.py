@@ -27,12 +27,9 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 80 else text[:77] + "...")
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
-
-
-def cpu_amount(amount: float) -> str:
-    return "1 CPU" if amount == 1 else f"{amount:g} CPUs"
+def plural(count: float, noun: str) -> str:
+    number = f"{count:g}" if isinstance(count, float) else count
+    return f"{number} {noun}" if count == 1 else f"{number} {noun}s"
 
 
 def gibibytes(size: float) -> str:

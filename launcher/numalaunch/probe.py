@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .cgroup import Cgroups
 from .cpuset import CpuSet
-from .errors import LaunchError, cpu_amount, gibibytes
+from .errors import LaunchError, gibibytes, plural
 from .machine import Limit, Machine, nodes_of
 from .parsers import natural
 from .reader import parse_ids
@@ -54,7 +54,7 @@ def probe(
     if mems and len(nodes) > 1:
         limits.append(Limit("memory nodes", str(mems[0]), mems[1]))
     if quota:
-        limits.append(Limit("quota", cpu_amount(quota[0]), quota[1]))
+        limits.append(Limit("quota", plural(quota[0], "CPU"), quota[1]))
     if memory_limit:
         limits.append(Limit("memory limit", gibibytes(memory_limit[0]), memory_limit[1]))
     return Machine(

@@ -6,7 +6,7 @@ from .caveats import caveats
 from .command import find_engine, see_through
 from .devices import find_devices
 from .engines import engine_for, recognise
-from .errors import LaunchError, cpu_amount
+from .errors import LaunchError, plural
 from .host import Host
 from .machine import Limit
 from .nesting import Before, Handover, merge_flags, undo_outer_launch
@@ -112,5 +112,5 @@ def _needs_sizes(workload: Workload, options: Options) -> bool:
 
 
 def _typed_limits(options: Options) -> list[Limit]:
-    values = {"cpus": options.cpus, "num-cpus": options.num_cpus and cpu_amount(options.num_cpus)}
+    values = {"cpus": options.cpus, "num-cpus": options.num_cpus and plural(options.num_cpus, "CPU")}
     return [Limit(name, str(value), options.given[name].source) for name, value in values.items() if value]

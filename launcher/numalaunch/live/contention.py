@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..cpuset import CpuSet
-from ..errors import cpu_amount, plural
+from ..errors import plural
 from ..machine import cpus_of
 from .findings import Finding
 from .observation import Server, Thread, union
@@ -109,7 +109,7 @@ def too_many_threads(server: Server) -> Iterator[Finding]:
         threads = server.computing
         if not crowded(threads, capacity + HELPERS_PER_RANK * ranks):
             return
-    limit = f"a quota of {cpu_amount(quota)}" if quota and capacity < len(cpus) else plural(capacity, "CPU")
+    limit = f"a quota of {plural(quota, 'CPU')}" if quota and capacity < len(cpus) else plural(capacity, "CPU")
     yield Finding(
         "too-many-threads",
         (server.pid,),

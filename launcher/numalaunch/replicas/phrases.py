@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..errors import cpu_amount, plural
+from ..errors import plural
 from .result import ArmResult, Comparison, Percentiles, ReplicaFigures, Result
 
 COLUMNS = ("", "tokens/s", "rounds", "spread", "first token p50 / p99", "between tokens p50 / p99", "failed")
@@ -104,5 +104,5 @@ def load_line(result: Result) -> str:
 def host_line(result: Result) -> str:
     if not (host := result["host"]):
         return ""
-    quota = f", a quota of {cpu_amount(host['quota'])}" if host["quota"] else ""
+    quota = f", a quota of {plural(host['quota'], 'CPU')}" if host["quota"] else ""
     return f"{host['cpu']}, {plural(host['cores'], 'core')}, {plural(host['nodes'], 'NUMA node')}{quota}"
