@@ -1,6 +1,9 @@
 """Markers, the fixtures for real engines, and the rule that nothing may be skipped in CI."""
 
 import os
+import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -10,10 +13,10 @@ from support import guest, lab  # noqa: E402
 
 MARKERS = {
     "kernel": "runs on a multi-node kernel under QEMU (all of tests/kernel)",
-    "engine": "needs a real engine, its source or a compiler (all of tests/engines)",
+    "engine": "needs a real engine, its source or a compiler (all of tests/real_engines)",
     "docker": "needs a Docker engine",
 }
-MARKER_OF_FOLDER = {"kernel": "kernel", "engines": "engine"}
+MARKER_OF_FOLDER = {"kernel": "kernel", "real_engines": "engine"}
 
 
 def pytest_configure(config):
@@ -67,3 +70,21 @@ def vllm_cpu():
 @pytest.fixture(scope="session")
 def llama_cpp():
     return lab.LlamaCpp.find()
+
+
+@pytest.fixture(scope="session")
+def zipapp(tmp_path_factory):
+    """Built from the installed libraries, so that it needs no network."""
+    path = tmp_path_factory.mktemp("zipapp") / "numalaunch.pyz"
+    code = "import sys; from numalaunch.deploy.bundle import build_zipapp; sys.stdout.buffer.write(build_zipapp())"
+    path.write_bytes(subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE).stdout)
+    path.chmod(0o755)
+    return path
+
+
+@pytest.fixture(scope="session")
+def nginx():
+    found = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
+    if not found:
+        pytest.skip("nginx is not installed")
+    return found

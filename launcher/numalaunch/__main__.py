@@ -8,21 +8,21 @@ import sys
 
 def main() -> int:
     _demote_pythonpath()
-    from . import process
+    from .launch import process
 
     process.stop_on_signals()
-    from .arguments import parse_run
-    from .errors import LaunchError
+    from .config.arguments import parse_run
+    from .model.errors import LaunchError
 
     try:
         env = process.true_environment()
         process.undo_preloaded_binding(env)
         parsed = None if "_NUMALAUNCH_COMPLETE" in env else parse_run(sys.argv[1:])
         if parsed is None:
-            from .cli import main as click_main
+            from .cli.main import main as click_main
 
             return click_main(sys.argv[1:])
-        from .launch import run
+        from .launch.run import run
 
         run(*parsed, env)
     except LaunchError as error:

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,16 +9,6 @@ from support.lab import ROOT
 def pytest_itemcollected(item):
     if "docker_engine" in item.fixturenames:
         item.add_marker(pytest.mark.docker)
-
-
-@pytest.fixture(scope="session")
-def zipapp(tmp_path_factory):
-    """Built from the installed libraries, so that it needs no network."""
-    path = tmp_path_factory.mktemp("zipapp") / "numalaunch.pyz"
-    code = "import sys; from numalaunch.bundle import build_zipapp; sys.stdout.buffer.write(build_zipapp())"
-    path.write_bytes(subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE).stdout)
-    path.chmod(0o755)
-    return path
 
 
 @pytest.fixture(scope="session")

@@ -3,11 +3,11 @@
 import itertools
 from dataclasses import replace
 
-from numalaunch.cpuset import CpuSet
-from numalaunch.launch_record import LaunchRecord
 from numalaunch.live.observation import Pages, Process, Server, Thread
 from numalaunch.live.recorded import launch_of
-from numalaunch.probe import probe
+from numalaunch.model.cpuset import CpuSet
+from numalaunch.system.launch_record import LaunchRecord
+from numalaunch.system.probe import probe
 from support.machines import ids
 from support.planning import resolved
 

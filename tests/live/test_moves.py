@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from live.samples import MIB, asleep, pinned, process, record, server, stack, threads, worker
-from numalaunch.cpuset import CpuSet
-from numalaunch.errors import LaunchError
 from numalaunch.live.moves import plan_moves
 from numalaunch.live.observation import Pages, union
 from numalaunch.live.recorded import launch_of, with_launch
 from numalaunch.live.replan import replan
+from numalaunch.model.cpuset import CpuSet
+from numalaunch.model.errors import LaunchError
 from support.machines import GPU_HOST, LAPTOP, SMT_VM, TWO_NODES, ids
 
 NODE_0, NODE_1 = TWO_NODES.but(cpuset="0-15"), TWO_NODES.but(cpuset="16-31")

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from numalaunch.cpuset import CpuSet
-from numalaunch.reader import Reader
+from numalaunch.model.cpuset import CpuSet
+from numalaunch.system.reader import Reader
 
 CPU = "/sys/devices/system/cpu"
 NODE = "/sys/devices/system/node"

@@ -4,10 +4,10 @@ import shlex
 
 import pytest
 
-from numalaunch.arguments import parse_run
-from numalaunch.errors import LaunchError
-from numalaunch.explain import as_document
-from numalaunch.resolve import resolve
+from numalaunch.config.arguments import parse_run
+from numalaunch.model.errors import LaunchError
+from numalaunch.render.explain import as_document
+from numalaunch.resolve.resolution import resolve
 
 
 class Planned(dict):

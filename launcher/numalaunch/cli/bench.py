@@ -5,14 +5,13 @@ from typing import Any
 
 import click
 
-from ..errors import LaunchError
-from ..options import OPTIONS, Given
-from ..parsers import whole
-from ..process import true_environment
+from ..bench.samples import Load
+from ..launch.process import true_environment
+from ..model.errors import LaunchError
+from ..model.options import OPTIONS, Given
+from ..model.parsers import whole
 from ..replicas import values
-from ..replicas.samples import Load
-from ..replicas.values import option
-from .common import TAKES_COMMAND, launch_options
+from .common import TAKES_COMMAND, launch_options, option
 
 _EXTRA = ("aiohttp", "jinja2", "rich")
 _OUTPUT_TOKENS = "-".join(map(str, Load.output_tokens))
@@ -64,7 +63,7 @@ def command(
     """Measure replicas behind nginx: the engine's default against the planned placement."""
     if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
         raise LaunchError(f"bench needs {', '.join(missing)}; install numalaunch with its bench extra: '.[bench]'")
-    from ..replicas import session, setup
+    from ..bench import session, setup
 
     if saved is not None:
         if given["server"] or any(given[name] for name in ("replicas", "compose", "url")):

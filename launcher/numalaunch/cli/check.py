@@ -4,10 +4,10 @@ import json
 
 import click
 
-from ..errors import LaunchError
 from ..live import arguments
 from ..live.findings import CODES, Report
-from ..options import Given
+from ..model.errors import LaunchError
+from ..model.options import Given
 from .common import wants_colour
 
 _EPILOG = f"""\b

@@ -11,8 +11,8 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from ..options import OPTIONS, Given, Option
-from ..parsers import clean
+from ..model.options import OPTIONS, Given, Option
+from ..model.parsers import clean
 
 Callback = Callable[..., Any]
 
@@ -24,6 +24,21 @@ machine_option = click.option(
     type=click.Path(readable=False),
     help="Use a snapshot, or a folder that holds proc/ and sys/, in place of this machine.",
 )
+
+
+def option(
+    name: str, metavar: str, parser: Callable[[str], object], help: str, default: object = None, **more: Any
+) -> Callable[[Callback], Callback]:
+    """A click option whose errors read like those of the launch options."""
+
+    def parse(_context: click.Context, _parameter: click.Parameter, text: str | tuple[str, ...] | None) -> object:
+        if isinstance(text, tuple):
+            return [Given(each, name).parse(parser) for each in text]
+        typed = default if text is None else text
+        return None if typed is None else Given(str(typed), name).parse(parser)
+
+    suffix = "" if default is None else f" Default: {default}."
+    return click.option(name, metavar=metavar, help=help + suffix, callback=parse, **more)
 
 
 def launch_options(*names: str) -> Callable[[Callback], Callback]:

@@ -6,15 +6,14 @@ from typing import Any
 
 import click
 
-from ..options import OPTIONS, Given
-from ..parsers import choice
-from ..process import say, true_environment
+from ..deploy.compose import PLACEMENTS, Request, compose
+from ..deploy.compose_file import COMPOSE
+from ..deploy.cpusets import open_host
+from ..launch.process import say, true_environment
+from ..model.options import OPTIONS, Given
+from ..model.parsers import choice
 from ..replicas import values
-from ..replicas.compose import PLACEMENTS, Request, compose
-from ..replicas.compose_file import COMPOSE
-from ..replicas.cpusets import open_host
-from ..replicas.values import option
-from .common import TAKES_COMMAND, launch_options, machine_option
+from .common import TAKES_COMMAND, launch_options, machine_option, option
 
 _EPILOG = """\b
 Examples:

@@ -4,11 +4,11 @@ import json
 
 import click
 
-from ..explain import as_document, explain
-from ..options import Given
-from ..process import true_environment
-from ..resolve import resolve
-from ..snapshot import open_machine
+from ..launch.process import true_environment
+from ..model.options import Given
+from ..render.explain import as_document, explain
+from ..resolve.resolution import resolve
+from ..system.snapshot import open_machine
 from .common import TAKES_COMMAND, launch_options, machine_option, wants_colour
 
 _EPILOG = """\b

@@ -3,7 +3,7 @@ from __future__ import annotations
 import click
 
 from ..live import arguments
-from ..options import Given
+from ..model.options import Given
 from .common import wants_colour
 
 _EPILOG = """\b

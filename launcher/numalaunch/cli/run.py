@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import click
 
-from ..launch import run
-from ..options import Given
-from ..process import true_environment
+from ..launch.process import true_environment
+from ..launch.run import run
+from ..model.options import Given
 from .common import TAKES_COMMAND, launch_options
 
 _EPILOG = """Each option is also a variable, such as NUMALAUNCH_MEM_POLICY, and a key of the --settings file.

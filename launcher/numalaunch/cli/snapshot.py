@@ -4,7 +4,7 @@ import json
 
 import click
 
-from ..snapshot import open_machine, take_snapshot
+from ..system.snapshot import open_machine, take_snapshot
 from .common import machine_option
 
 _EPILOG = """\b

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from ..command import SHELLS
-from ..errors import quoted
-from ..options import variable
-from ..parsers import clean, natural
-from ..plan import Workload, warning
-from . import recognise
+from ..command.program import SHELLS
+from ..model.options import variable
+from ..model.parsers import clean, natural
+from ..model.phrases import quoted
+from ..model.plan import Workload, warning
+from .registry import recognise
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from ..command import Target
-    from ..host import Host
-    from ..machine import Machine
-    from ..options import Options
-    from ..plan import Placement, Translation
+    from ..command.installation import Host
+    from ..command.program import Target
+    from ..model.machine import Machine
+    from ..model.options import Options
+    from ..model.plan import Placement, Translation
 
 OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_HW_SUBSET")
 _STARTS_AN_ENGINE = tuple(

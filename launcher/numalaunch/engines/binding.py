@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from .. import parsers
-from ..options import Given, variable
-from ..plan import OwnList
+from ..model import parsers
+from ..model.options import Given, variable
+from ..model.plan import OwnList
 from .base import Engine
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from ..cpuset import CpuSet
-    from ..plan import Placement, Workload
+    from ..model.cpuset import CpuSet
+    from ..model.plan import Placement, Workload
 
 _UNSET = ("auto", "all")
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from .. import parsers
-from ..cpuset import MAX_ID
-from ..errors import LaunchError
-from ..options import Given
-from . import recognise
+from ..model import parsers
+from ..model.cpuset import MAX_ID
+from ..model.errors import LaunchError
+from ..model.options import Given
+from .registry import recognise
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
-    from ..command import Target
-    from ..host import Host
+    from ..command.installation import Host
+    from ..command.program import Target
 
 _SWITCHED_OFF = "false"
 

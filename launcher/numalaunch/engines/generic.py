@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from ..errors import quoted
-from ..plan import Translation, Workload, info
+from ..model.phrases import quoted
+from ..model.plan import Translation, Workload, info
 from .base import Engine
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..machine import Machine
-    from ..options import Options
-    from ..plan import Placement
+    from ..model.machine import Machine
+    from ..model.options import Options
+    from ..model.plan import Placement
 
 _COUNTS = (
     "OMP_NUM_THREADS",

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from ..parsers import clean, natural
-from ..plan import Translation, Workload, warning
-from . import recognise
+from ..model.parsers import clean, natural
+from ..model.plan import Translation, Workload, warning
 from .base import Engine
 from .flags import Flags
+from .registry import recognise
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..command import Target
-    from ..host import Host
-    from ..machine import Machine
-    from ..options import Options
-    from ..plan import Placement
+    from ..command.installation import Host
+    from ..command.program import Target
+    from ..model.machine import Machine
+    from ..model.options import Options
+    from ..model.plan import Placement
 
 _THREADS = "LLAMA_ARG_THREADS"
 _SPELLINGS = {"threads": "-t", "model": "-m", "device": "-dev", "gpu-layers": "-ngl --n-gpu-layers"}

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from ..plan import Translation, warning
+from ..model.plan import Translation, warning
 from .base import OPENMP_BINDING
 from .generic import Generic
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..machine import Machine
-    from ..plan import Placement, Workload
+    from ..model.machine import Machine
+    from ..model.plan import Placement, Workload
 
 _LONGEST_VALUE = 4000  # Intel's runtime cuts a longer one
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .. import parsers
-from ..cpuset import CpuSet
-from ..host import Unreadable
-from ..plan import Note, Translation, Workload, warning
+from ..command.installation import Unreadable
+from ..model import parsers
+from ..model.cpuset import CpuSet
+from ..model.plan import Note, Translation, Workload, warning
 from .base import OPENMP_BINDING
 from .binding import BindingEngine
 from .flags import Flags
@@ -14,11 +14,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from ..command import Target
-    from ..host import Host
-    from ..machine import Machine
-    from ..options import Options
-    from ..plan import Placement
+    from ..command.installation import Host
+    from ..command.program import Target
+    from ..model.machine import Machine
+    from ..model.options import Options
+    from ..model.plan import Placement
 
 _SIZES = {"tp-size": "--tensor-parallel-size", "dp-size": "--data-parallel-size", "pp-size": "--pipeline-parallel-size"}
 _OTHERS = ("nnodes", "node-rank", "device", "enable-dp-attention", "base-gpu-id", "gpu-id-step", "numa-node")

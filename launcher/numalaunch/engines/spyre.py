@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from ..host import Unreadable
-from ..options import variable
-from ..parsers import clean
-from ..plan import Translation, Workload
+from ..command.installation import Unreadable
+from ..model.options import variable
+from ..model.parsers import clean
+from ..model.plan import Translation, Workload
 from .base import Engine
 from .vllm_flags import has_rank_flag, layout_of, read_flags
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..machine import Machine
-    from ..options import Options
-    from ..plan import Placement
+    from ..model.machine import Machine
+    from ..model.options import Options
+    from ..model.plan import Placement
 
 # The plugin was renamed at 2.0, and its variable with it.
 _COUNTS = ("SENDNN_INFERENCE_NUM_CPUS", "VLLM_SPYRE_NUM_CPUS")

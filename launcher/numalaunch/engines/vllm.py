@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from .. import parsers
-from ..cpuset import CpuSet
-from ..errors import GIB
-from ..host import Unreadable
-from ..options import Given, variable
-from ..plan import Note, Translation, Workload, info, warning
+from ..command.installation import Unreadable
+from ..model import parsers
+from ..model.cpuset import CpuSet
+from ..model.options import Given, variable
+from ..model.phrases import GIB
+from ..model.plan import Note, Translation, Workload, info, warning
 from .base import OPENMP_BINDING
 from .binding import BindingEngine
 from .vllm_flags import Layout, has_rank_flag, layout_of, model_of, read_flags
@@ -16,11 +16,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from ..command import Target
-    from ..host import Host
-    from ..machine import Machine
-    from ..options import Options
-    from ..plan import Placement
+    from ..command.installation import Host
+    from ..command.program import Target
+    from ..model.machine import Machine
+    from ..model.options import Options
+    from ..model.plan import Placement
 
 _MEMORY_NODES = "CPU_VISIBLE_MEMORY_NODES"
 _RESERVED = "VLLM_CPU_NUM_OF_RESERVED_CPU"

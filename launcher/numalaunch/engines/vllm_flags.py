@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ..value import Value
+from ..model.value import Value
 from .flags import Flags
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..command import Target
-    from ..host import Host
+    from ..command.installation import Host
+    from ..command.program import Target
 
 _SIZES = {
     "tensor-parallel-size": "-tp",

@@ -8,8 +8,8 @@ import json
 import os
 from typing import TYPE_CHECKING, Any
 
-from ..host import Unreadable
-from ..plan import Note, Placement, Translation, Workload, warning
+from ..command.installation import Unreadable
+from ..model.plan import Note, Placement, Translation, Workload, warning
 
 if TYPE_CHECKING:
     from .vllm import Vllm
@@ -75,7 +75,7 @@ def _to_ucm(engine: Vllm, translation: Translation, cores: list[int]) -> Transla
         raise _Undeliverable(f"pass UCM's kv_connector_extra_config in one JSON value of --{_FLAG}")
     files = {}
     if _FILE_KEY in extra:
-        from ..yamlfile import dump
+        from ..config.yamlfile import dump
 
         try:
             document = engine.host.config(str(extra[_FILE_KEY]), _FILE_KEY)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from .. import parsers
-from ..errors import LaunchError, nearest
+from ..model import parsers
+from ..model.errors import LaunchError
+from ..model.phrases import nearest
 from .findings import CODES
 
 _LARGEST_PID = 1 << 22

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..cpuset import CpuSet
-from ..errors import plural
-from ..machine import cpus_of
+from ..model.cpuset import CpuSet
+from ..model.machine import cpus_of
+from ..model.phrases import plural
 from .findings import Finding
 from .observation import Server, Thread, union
 from .phrases import cpus_named

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ..cpuset import CpuSet
-from ..parsers import natural
-from ..reader import Reader
+from ..model.cpuset import CpuSet
+from ..model.parsers import natural
+from ..system.reader import Reader
 from . import procfs
 from .observation import Thread, Throttling
 from .procfs import Schedule, Stat

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..cpuset import NO_CPUS, CpuSet
-from ..errors import plural
-from ..machine import nodes_of
+from ..model.cpuset import NO_CPUS, CpuSet
+from ..model.machine import nodes_of
+from ..model.phrases import plural
 from .findings import Finding
 from .observation import Launch, Process, Server, Thread, union
 from .phrases import cpus_named, nodes_named, size

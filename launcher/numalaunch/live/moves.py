@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..cpuset import CpuSet
-from ..errors import plural
-from ..machine import nodes_of
-from ..plan import Rank
+from ..model.cpuset import CpuSet
+from ..model.machine import nodes_of
+from ..model.phrases import plural
+from ..model.plan import Rank
 from .contention import IDLE_CPU, stacked_threads, too_many_threads
 from .drift import home_nodes
 from .observation import Launch, Process, Server, Thread, union

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..cpuset import NO_CPUS, CpuSet
-from ..machine import Core, Machine, cpus_of
-from ..plan import Memory, Rank
+from ..model.cpuset import NO_CPUS, CpuSet
+from ..model.machine import Core, Machine, cpus_of
+from ..model.plan import Memory, Rank
 
 ACTIVE_RUN = 0.1
 BUSY_DEMAND = 1 / 3

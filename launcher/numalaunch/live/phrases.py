@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..cpuset import CpuSet
-from ..errors import GIB, gibibytes, plural
-from ..layout import WIDTH
+from ..model.cpuset import CpuSet
+from ..model.phrases import GIB, gibibytes, plural
+from ..render.terminal import WIDTH
 from .observation import Launch, union
 
 

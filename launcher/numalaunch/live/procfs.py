@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from ..cpuset import CpuSet
+from ..model.cpuset import CpuSet
 from .observation import Pages, union
 
 _KERNEL_THREAD = 0x00200000

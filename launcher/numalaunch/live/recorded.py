@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..cpuset import CpuSet
-from ..errors import LaunchError
-from ..launch_record import LaunchRecord
-from ..plan import Memory, Rank
+from ..model.cpuset import CpuSet
+from ..model.errors import LaunchError
+from ..model.plan import Memory, Rank
+from ..system.launch_record import LaunchRecord
 from .observation import Launch
 
 _LISTS = ("cpus", "reserved", "store", "nodes")

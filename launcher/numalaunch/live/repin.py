@@ -8,12 +8,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .. import launch_record
-from ..cpuset import CpuSet
-from ..devices.pci import pci_device
-from ..errors import LaunchError, plural
-from ..machine import UNKNOWN_NODE, Device
-from ..reader import LiveReader
+from ..model.cpuset import CpuSet
+from ..model.errors import LaunchError
+from ..model.machine import UNKNOWN_NODE, Device
+from ..model.phrases import plural
+from ..system import launch_record
+from ..system.devices.pci import pci_device
+from ..system.reader import LiveReader
 from . import procfs
 from .counters import read_mask
 from .migrate import migrate_private_pages

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from ..errors import plural
-from ..layout import paragraph, styled, table
+from ..model.phrases import plural
+from ..render.terminal import paragraph, styled, table
 from .observation import Thread
 from .phrases import cpus_named, nodes_named, plan_line, size
 from .repin import Outcome

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..command import Target
-from ..cpuset import CpuSet
-from ..engines import engine_for
-from ..errors import LaunchError
-from ..host import Host
-from ..launch_record import LaunchRecord
-from ..machine import Device
-from ..options import OPTIONS, Given, Options
-from ..plan import Memory, OwnList, Placement, Workload
-from ..planner import place
+from ..command.installation import Host
+from ..command.program import Target
+from ..engines.registry import engine_for
+from ..model.cpuset import CpuSet
+from ..model.errors import LaunchError
+from ..model.machine import Device
+from ..model.options import OPTIONS, Given, Options
+from ..model.plan import Memory, OwnList, Placement, Workload
+from ..placement.planner import place
+from ..system.launch_record import LaunchRecord
 from .contention import stacked_threads
 from .observation import Launch, Process, Server, Thread, peers, union
 from .phrases import cpus_named

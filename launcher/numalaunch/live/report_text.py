@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from ..cpumap import IDLE, Mark, render
-from ..cpuset import NO_CPUS
-from ..errors import plural
-from ..layout import paragraph, styled, table
-from ..machine import Core
+from ..model.cpuset import NO_CPUS
+from ..model.machine import Core
+from ..model.phrases import plural
+from ..render.cpumap import IDLE, Mark, render
+from ..render.terminal import paragraph, styled, table
 from .findings import Report
 from .observation import Pages, Process, Server, Thread
 from .phrases import cpus_named, grid, plan_line, size

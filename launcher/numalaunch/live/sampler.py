@@ -10,13 +10,13 @@ from dataclasses import replace
 
 import psutil
 
-from ..cgroup import Cgroups
-from ..cpuset import NO_CPUS, CpuSet
-from ..errors import plural
-from ..machine import Machine
-from ..probe import probe
-from ..reader import LiveReader
-from ..topology import CPU_DIR, NODE_DIR
+from ..model.cpuset import NO_CPUS, CpuSet
+from ..model.machine import Machine
+from ..model.phrases import plural
+from ..system.cgroup import Cgroups
+from ..system.probe import probe
+from ..system.reader import LiveReader
+from ..system.topology import CPU_DIR, NODE_DIR
 from . import counters, procfs
 from .counters import Reading
 from .findings import CODES

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import psutil
 
-from .. import launch_record
-from ..cgroup import Cgroups
-from ..cpuset import CpuSet
-from ..errors import LaunchError
-from ..launch_record import LaunchRecord
-from ..reader import LiveReader
+from ..model.cpuset import CpuSet
+from ..model.errors import LaunchError
+from ..system import launch_record
+from ..system.cgroup import Cgroups
+from ..system.launch_record import LaunchRecord
+from ..system.reader import LiveReader
 from . import procfs
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # fixed in the kernel's ABI

@@ -1,1 +1,1 @@
-"""Several replicas behind nginx: `compose` writes them down, and `bench` measures them."""
+"""What `compose` and `bench` share: plans for several replicas, nginx and local processes."""

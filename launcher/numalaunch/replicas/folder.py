@@ -6,8 +6,9 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from ..errors import LaunchError, quoted
-from ..files import remove, write_whole
+from ..model.errors import LaunchError
+from ..model.phrases import quoted
+from ..system.files import remove, write_whole
 
 
 def require_absent(folder: Path, names: Iterable[str]) -> None:

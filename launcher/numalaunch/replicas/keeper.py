@@ -20,7 +20,7 @@ from typing import IO, Any
 
 import psutil
 
-from ..errors import CANNOT_RUN, NOT_FOUND
+from ..model.errors import CANNOT_RUN, NOT_FOUND
 from .secrets import scrub
 
 GRACE_SECONDS = 10

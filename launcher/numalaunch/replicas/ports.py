@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import socket
 
-from ..errors import LaunchError
+from ..model.errors import LaunchError
 
 LAST_PORT = 65535
 

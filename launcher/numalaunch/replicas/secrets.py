@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..redact import HIDDEN, redact_command, redact_text
+from ..model.redact import HIDDEN, redact_command, redact_text
 
 _KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY")
 

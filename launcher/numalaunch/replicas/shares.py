@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..errors import LaunchError, quoted
-from ..options import OPTIONS, Given
-from ..plan import Note, Plan
-from ..reader import Reader
-from ..resolve import resolve
+from ..model.errors import LaunchError
+from ..model.options import OPTIONS, Given
+from ..model.phrases import quoted
+from ..model.plan import Note, Plan
+from ..resolve.resolution import resolve
+from ..system.reader import Reader
 
 
 def replica_name(index: int) -> str:

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..errors import LaunchError
+from ..model.errors import LaunchError
 from .interpreter import module_command
 
 _TAIL_LINES, _TAIL_BYTES = 20, 16384

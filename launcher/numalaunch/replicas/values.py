@@ -5,34 +5,12 @@ from __future__ import annotations
 import ipaddress
 import os
 import re
-from collections.abc import Callable
-from typing import Any, TypeVar
 
-import click
-
-from ..options import Given
-from ..parsers import natural
+from ..model.parsers import natural
 
 MOST_REPLICAS = 1024
 _MOST_TOKENS = 1 << 20
 _LONGEST_WAIT = 7 * 24 * 3600
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def option(
-    name: str, metavar: str, parser: Callable[[str], object], help: str, default: object = None, **more: Any
-) -> Callable[[F], F]:
-    """A click option whose errors read like those of the launch options."""
-
-    def parse(_context: click.Context, _parameter: click.Parameter, text: str | tuple[str, ...] | None) -> object:
-        if isinstance(text, tuple):
-            return [Given(each, name).parse(parser) for each in text]
-        typed = default if text is None else text
-        return None if typed is None else Given(str(typed), name).parse(parser)
-
-    suffix = "" if default is None else f" Default: {default}."
-    return click.option(name, metavar=metavar, help=help + suffix, callback=parse, **more)
 
 
 def replica_count(text: str) -> int:

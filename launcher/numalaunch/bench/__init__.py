@@ -1,0 +1,1 @@
+"""Measure layouts against each other: arms, load, statistics and reports."""

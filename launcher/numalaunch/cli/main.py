@@ -1,0 +1,79 @@
+"""click wiring for everything but a launch. Each subcommand is a module here, loaded when it is used."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+import click
+
+from .. import __version__
+from ..config.arguments import SUBCOMMANDS
+from ..model.errors import LaunchError
+
+_EXAMPLES = """\b
+Examples:
+  numalaunch -- vllm serve MODEL               bind to this container's CPUs
+  numalaunch plan -- vllm serve MODEL -tp 2    show the placement, start nothing
+  numalaunch --replica 1/4 -- llama-server -m model.gguf
+  numalaunch --engine vllm --ranks 2 -- ./start.sh
+  numalaunch check                             where the live server really runs
+
+`numalaunch run --help` lists the launch options."""
+
+
+class _Subcommands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return ["run", *SUBCOMMANDS]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f"{__package__}.{cmd_name}").command
+        return command
+
+
+@click.group(
+    cls=_Subcommands,
+    epilog=_EXAMPLES,
+    options_metavar="[OPTIONS] [--] SERVER...\n   or: numalaunch",
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "token_normalize_func": lambda name: name.lower().replace("_", "-"),
+    },
+)
+@click.version_option(__version__, prog_name="numalaunch", message="%(prog)s %(version)s")
+def group() -> None:
+    """Start an inference server bound to the CPUs and memory that it was given."""
+
+
+def main(argv: Sequence[str]) -> int:
+    if "_NUMALAUNCH_COMPLETE" in os.environ:
+        _complete_as_run()
+    elif not argv:
+        raise LaunchError("no command to run; write numalaunch -- vllm serve MODEL, or see numalaunch --help")
+    if argv and argv[0].startswith("-") and argv[0] not in ("-h", "--help"):
+        argv = ["--version"] if "--version" in argv else ["run", "--help"]
+    try:
+        status = group.main(list(argv), "numalaunch", "_NUMALAUNCH_COMPLETE", standalone_mode=False)
+        sys.stdout.flush()
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        raise LaunchError(
+            f"{error.format_message()} See {context.command_path if context else 'numalaunch'} --help"
+        ) from None
+    except click.Abort:
+        return 130
+    return status if isinstance(status, int) else 0
+
+
+def _complete_as_run() -> None:
+    """click finds the launch options only behind the word `run`, which people leave out."""
+    words = os.environ.get("COMP_WORDS", "").split(None, 1)
+    if len(words) == 2 and words[1].startswith("-"):
+        os.environ["COMP_WORDS"] = f"{words[0]} run {words[1]}"
+        if not os.environ["_NUMALAUNCH_COMPLETE"].startswith("fish"):  # fish passes the word itself, not its index
+            os.environ["COMP_CWORD"] = str(int(os.environ.get("COMP_CWORD", "1")) + 1)

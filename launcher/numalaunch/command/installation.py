@@ -1,0 +1,182 @@
+"""What an engine may ask about the files around its command: its release, its config and its weights."""
+
+from __future__ import annotations
+
+import os
+
+from ..model.errors import LaunchError
+from ..model.parsers import natural
+from ..model.value import Value
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+    from .program import Target
+
+_HEAD_BYTES = 1 << 16
+
+
+class Unreadable(Exception):
+    """A file that only the server can read: a pipe, or one that its shell has yet to write."""
+
+
+class Release(Value):
+    """An installed package's version: `0.30.0+cpu` has the number (0, 30, 0) and the build "cpu"."""
+
+    number: tuple[int, ...]
+    build: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Release:
+        public, _, build = text.partition("+")
+        leading = public[: len(public) - len(public.lstrip("0123456789."))]
+        return cls(tuple(natural(part) or 0 for part in [*leading.split("."), "", ""][:3]), build.lower())
+
+
+class Host:
+    """With `live` off, as under --machine, nothing counts as installed and every tool as present."""
+
+    def __init__(self, target: Target, live: bool) -> None:
+        self._target, self._live = target, live
+        self._packages: dict[str, str] | None = None
+        self._script: list[str | None] = []
+
+    def release(self, package: str) -> Release | None:
+        """From the name of its dist-info folder, in the environment that the command will use."""
+        if self._packages is None:
+            self._packages = {}
+            for folder in self._site_folders() if self._live else ():
+                for entry in _listing(folder):
+                    if entry.endswith(".dist-info"):
+                        name, _, version = entry.removesuffix(".dist-info").rpartition("-")
+                        self._packages.setdefault(name.lower().replace("-", "_"), version)
+        return Release.parse(self._packages[package]) if package in self._packages else None
+
+    def has_program(self, name: str) -> bool:
+        return not self._live or self._which(name) is not None
+
+    def names_a_program(self) -> bool:
+        """Whether the command has a program among its arguments, and so is probably a wrapper."""
+        return any(word.endswith((".sh", ".py")) or self._which(word) for word in self._target.words[1:])
+
+    def may_set_memory_policy(self) -> bool:
+        if not self._live:
+            return True
+        from numalaunch_native import Numa
+
+        try:
+            Numa().get_policy()  # seccomp profiles allow or refuse the policy calls together
+        except OSError:
+            return False
+        return True
+
+    def libraries(self) -> list[str]:
+        """The names of the files beside the program and in its prefix's lib."""
+        program = self._which(self._target.words[0]) if self._live and self._target.words else None
+        folder = os.path.dirname(os.path.realpath(program)) if program else None
+        return [*_listing(folder), *_listing(f"{folder}/../lib")] if folder else []
+
+    @property
+    def script(self) -> str | None:
+        """The start of the script that the command runs: "" for a compiled program, None if it cannot be read."""
+        target = self._target
+        if target.kind in ("code", "text"):
+            return target.words[0]
+        if target.kind == "module" or not target.words:
+            return None
+        if not self._script:
+            head = _head(self._which(target.words[0]) if target.kind == "program" else target.path(target.words[0]))
+            self._script.append("" if head and "\0" in head else head)
+        return self._script[0]
+
+    def config(self, path: str, source: str) -> dict[Any, Any]:
+        path = self._target.path(path)
+        shell_text = self._target.shell_text
+        may_be_rewritten = shell_text.count(os.path.basename(path)) > 1
+        if may_be_rewritten or (not os.path.isfile(path) and (shell_text or os.path.exists(path))):
+            raise Unreadable(path)
+        try:
+            from ..config.yamlfile import load_mapping
+        except ImportError:
+            raise LaunchError(f"reading {path} from {source} needs PyYAML; install it, or use the zipapp") from None
+        return load_mapping(path, source)
+
+    def scratch_folder(self) -> str:
+        folders = (self._target.env.get("TMPDIR", ""), "/tmp", "/dev/shm")
+        return next((folder for folder in folders if os.path.isabs(folder) and os.access(folder, os.W_OK)), "/tmp")
+
+    def weight_bytes(self, model: str) -> int:
+        """The size of local weights; 0 for a model that a hub holds."""
+        path = self._target.path(model)
+        folder, name = os.path.split(path)
+        if os.path.isfile(path):
+            stem, split, _ = name.rpartition("-00001-of-")
+            files = [entry for entry in _listing(folder or ".") if entry.startswith(f"{stem}-0")] if split else [name]
+        else:
+            folder, entries = path, _listing(path)
+            tensors = [entry for entry in entries if entry.endswith(".safetensors")]
+            # Some repositories hold the same weights twice.
+            files = [entry for entry in tensors if not entry.startswith("consolidated")] or tensors
+            files = files or [entry for entry in entries if entry.endswith(".bin")]
+        try:
+            return sum(os.path.getsize(os.path.join(folder, entry)) for entry in files)
+        except OSError:
+            return 0
+
+    def _which(self, program: str) -> str | None:
+        folders = [""] if "/" in program else self._target.env.get("PATH", os.defpath).split(":")
+        paths = (self._target.path(os.path.join(folder, program)) for folder in folders)
+        return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+
+    def _site_folders(self) -> Iterator[str]:
+        target = self._target
+        yield from (target.path(folder) for folder in target.env.get("PYTHONPATH", "").split(":") if folder)
+        program = self._which(target.python or (target.words[0] if target.words else "python3"))
+        interpreter = None if target.python else self._interpreter(program)
+        if not (target.python or interpreter):
+            interpreter = self._which("python3")
+        for path in dict.fromkeys(filter(None, (program, interpreter))):
+            prefix = os.path.dirname(os.path.dirname(os.path.abspath(path)))
+            yield from _sites_under(prefix)
+            config = _head(f"{prefix}/pyvenv.cfg")
+            if config and "include-system-site-packages = true" not in config:
+                return
+        if python := interpreter or program:
+            prefix = os.path.dirname(os.path.dirname(os.path.realpath(python)))
+            for base in (f"{target.env.get('HOME', '')}/.local", f"{prefix}/local", prefix):
+                yield from _sites_under(base)
+
+    def _interpreter(self, program: str | None) -> str | None:
+        """The Python that a script's first lines name, also behind env or pip's /bin/sh trampoline."""
+        head = _head(program, 1024) or ""
+        words = " ".join(head[2:].split("\n")[:2]).split() if head.startswith("#!") else []
+        names = (word.strip("'\"") for word in words)
+        return next((self._which(name) for name in names if name.rpartition("/")[2].startswith("python")), None)
+
+
+def _sites_under(prefix: str) -> Iterator[str]:
+    for lib in ("lib", "lib64"):
+        if lib == "lib" or not os.path.islink(f"{prefix}/{lib}"):
+            for python in _listing(f"{prefix}/{lib}"):
+                if python.startswith("python3"):
+                    yield from (f"{prefix}/{lib}/{python}/{kind}-packages" for kind in ("site", "dist"))
+
+
+def _listing(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (OSError, ValueError):
+        return []
+
+
+def _head(path: str | None, size: int = _HEAD_BYTES) -> str | None:
+    """Only of a regular file: reading a pipe would take the text from the server."""
+    if not path or not os.path.isfile(path):
+        return None
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read(size))
+    except OSError:
+        return None

@@ -1,0 +1,47 @@
+"""The program that a command will really run."""
+
+from __future__ import annotations
+
+import os
+
+from ..model.value import Value
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from ..model.options import Given
+
+SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh")
+
+
+class Target(Value):
+    """The command behind its wrappers. `words[0]` is a program, or what `kind` says."""
+
+    words: tuple[str, ...]
+    env: Mapping[str, str]
+    # "program"; or Python's "module", "file" or "code"; or a shell's "script" file or unreadable "text".
+    kind: str = "program"
+    python: str = ""
+    cwd: str = ""
+    # Variables that a wrapper sets or removes after the launcher has gone, and whether one drops them all.
+    overrides: frozenset[str] = frozenset()
+    clears_env: bool = False
+    # The `sh -c` text that the command stands in, if any.
+    shell_text: str = ""
+    # A second numalaunch further down the command: its flags, and how many words follow its name.
+    inner_flags: Mapping[str, Given] | None = None
+    inner_words: int = 0
+
+    @property
+    def name(self) -> str:
+        if not self.words or self.kind in ("code", "text"):
+            return ""
+        return self.words[0] if self.kind == "module" else self.words[0].rpartition("/")[2]
+
+    def with_variables(self, changes: Mapping[str, str | None]) -> Target:
+        env = {name: value for name, value in {**self.env, **changes}.items() if value is not None}
+        return self.replace(env=env, overrides=self.overrides | set(changes))
+
+    def path(self, relative: str) -> str:
+        return os.path.join(self.cwd, relative)

@@ -1,0 +1,164 @@
+"""See through wrappers such as env, tini, sh -c, python -m and uv run to the program that will really run."""
+
+from __future__ import annotations
+
+import os
+
+from ..config.arguments import parse_run
+from .program import SHELLS, Target
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+
+
+_MAX_WRAPPERS = 32
+# Wrappers that change nothing that a plan depends on: their options that take a value, and their operands.
+_PLAIN_WRAPPERS = {
+    "tini": ("-p -e", 0),
+    "tini-static": ("-p -e", 0),
+    "docker-init": ("-p -e", 0),
+    "dumb-init": ("-r --rewrite", 0),
+    "catatonit": ("", 0),
+    "exec": ("-a", 0),
+    "nohup": ("", 0),
+    "setsid": ("", 0),
+    "nice": ("-n --adjustment", 0),
+    "stdbuf": ("-i -o -e", 0),
+    "timeout": ("-s -k --signal --kill-after", 1),
+    "gosu": ("", 1),
+    "su-exec": ("", 1),
+}
+_UV_VALUED = (
+    "-p --python -w --with --with-editable --with-requirements --extra --no-extra --group --no-group --only-group "
+    "--package --project --directory --env-file --index --default-index -i --index-url --extra-index-url -f "
+    "--find-links --index-strategy --cache-dir --config-file --color --link-mode --prerelease --resolution -C "
+    "--config-setting --exclude-newer --python-platform --keyring-provider -P --upgrade-package --refresh-package "
+    "--reinstall-package --no-binary-package --no-build-package --no-build-isolation-package --allow-insecure-host"
+)
+
+
+def see_through(command: Sequence[str], env: Mapping[str, str], is_engine: Callable[[Target], object]) -> Target:
+    return unwrap(Target(tuple(command), env), is_engine)
+
+
+def find_engine(target: Target, is_engine: Callable[[Target], object]) -> Target:
+    """Look among the arguments of an unknown wrapper, such as `conda run`, for an engine that the user has named."""
+    if target.kind != "program" or is_engine(target):
+        return target
+    tails = (unwrap(target.replace(words=target.words[start:]), is_engine) for start in range(1, _MAX_WRAPPERS))
+    return next(filter(is_engine, tails), target)
+
+
+def unwrap(target: Target, is_engine: Callable[[Target], object], budget: int = _MAX_WRAPPERS) -> Target:
+    for left in range(budget, 0, -1):
+        if target.kind == "program" and target.name in SHELLS:
+            return _through_shell(target, is_engine, left // 2)
+        inner = _unwrap_once(target)
+        if inner is None or not inner.words:
+            break
+        target = inner
+    return target
+
+
+def _through_shell(shell: Target, is_engine: Callable[[Target], object], budget: int) -> Target:
+    args = list(shell.words[1:])
+    inline = False
+    while args and args[0][:1] in ("-", "+"):
+        flag = args.pop(0)
+        if not flag.startswith("--"):
+            inline |= "c" in flag
+            args = args[1:] if flag[-1] in "oO" else args
+    if not args:
+        return shell
+    if not inline:
+        return shell.replace(words=tuple(args), kind="script")
+    from .shell import simple_commands
+
+    commands = [unwrap(command, is_engine, budget) for command in simple_commands(shell, args[0], args[1:])]
+    servers = [command for command in commands if is_engine(command) or command.inner_flags is not None] or commands
+    return servers[0] if len(servers) == 1 else shell.replace(words=tuple(args), kind="text")
+
+
+def _unwrap_once(target: Target) -> Target | None:
+    name, args = target.name, target.words[1:]
+    if name in ("numalaunch", "numalaunch.pyz"):
+        parsed = parse_run(args)
+        if parsed is None:
+            return None
+        flags = {**(target.inner_flags or {}), **parsed[0]}
+        following = target.inner_words or len(args) - (args[0] == "run")
+        return target.replace(words=parsed[1], kind="program", python="", inner_flags=flags, inner_words=following)
+    if target.kind != "program":
+        return None
+    if name in _PLAIN_WRAPPERS:
+        valued, operands = _PLAIN_WRAPPERS[name]
+        return target.replace(words=_split_options(args, valued)[1][operands:])
+    if name == "env":
+        return _through_env(target)
+    if name == "uv":
+        return _through_uv(target)
+    if name.rstrip("0123456789.t") in ("python", "pypy"):
+        return _through_python(target)
+    return None
+
+
+def _split_options(args: Sequence[str], valued: str) -> tuple[list[tuple[str, str]], tuple[str, ...]]:
+    """Leading options with their values, and the words after them."""
+    takes_value = valued.split()
+    options, at = [], 0
+    while at < len(args) and args[at].startswith("-"):
+        word = args[at]
+        at += 1
+        if word == "--":
+            break
+        if word in takes_value:
+            options.append((word, "".join(args[at : at + 1])))
+            at += 1
+        else:
+            options.append((word[:2], word[2:]) if word[:2] in takes_value else word.partition("=")[::2])
+    return options, tuple(args[at:])
+
+
+def _through_env(target: Target) -> Target | None:
+    options, words = _split_options(target.words[1:], "-u --unset -C --chdir -S --split-string -a --argv0")
+    for flag, value in options:
+        if flag in ("-", "-i", "--ignore-environment"):
+            target = target.replace(env={}, clears_env=True)
+        elif flag in ("-u", "--unset"):
+            target = target.with_variables({value: None})
+        elif flag in ("-C", "--chdir"):
+            target = target.replace(cwd=target.path(value))
+        elif flag in ("-S", "--split-string"):
+            return target.replace(words=("sh", "-c", f'{value} "$@"', "env", *words))
+    count = next((index for index, word in enumerate(words) if "=" not in word), len(words))
+    return target.with_variables(dict(word.partition("=")[::2] for word in words[:count])).replace(words=words[count:])
+
+
+def _through_uv(target: Target) -> Target | None:
+    before, words = _split_options(target.words[1:], _UV_VALUED)
+    if words[:1] != ("run",):
+        return None
+    after, words = _split_options(words[1:], _UV_VALUED)
+    options = dict(before + after)
+    target = target.replace(cwd=target.path(options.get("--directory", "")))
+    project = os.path.join(options.get("--project", ""), target.env.get("UV_PROJECT_ENVIRONMENT", ".venv"))
+    env = {**target.env, "PATH": f"{target.path(project)}/bin:{target.env.get('PATH', '')}"}
+    if "-m" in options or "--module" in options:
+        words = ("python", "-m", *words)
+    elif words and words[0].endswith(".py"):
+        words = ("python", *words)
+    return target.replace(words=words, env=env)
+
+
+def _through_python(target: Target) -> Target | None:
+    python, *args = target.words
+    while args and args[0].startswith("-") and args[0] != "-":
+        word = args.pop(0)
+        letters = "" if word.startswith("--") else word[1:].lstrip("bBdEiIOPqRsSuvx")
+        if letters[:1] in ("m", "c"):
+            words = (letters[1:], *args) if letters[1:] else tuple(args)
+            return target.replace(words=words, python=python, kind="module" if letters[0] == "m" else "code")
+        if letters in ("W", "X") or word == "--check-hash-based-pycs":
+            args = args[1:]
+    return target.replace(words=tuple(args), python=python, kind="file")

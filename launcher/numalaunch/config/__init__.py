@@ -1,0 +1,1 @@
+"""Read options from flags, variables and the settings file."""

@@ -1,0 +1,59 @@
+"""The launcher's own command line, read without click so that `run` needs only the standard library."""
+
+from __future__ import annotations
+
+from ..model.errors import LaunchError
+from ..model.options import OPTIONS, Given
+from ..model.parsers import clean, name_of
+from ..model.phrases import nearest, quoted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+SUBCOMMANDS = ("plan", "check", "repin", "snapshot", "compose", "bench", "completion")
+_FOR_CLICK = ("-h", "--help", "--version")
+
+
+def parse_run(argv: Sequence[str]) -> tuple[dict[str, Given], tuple[str, ...]] | None:
+    """Split `[run] [OPTIONS] [--] COMMAND...` into flags and command. None means another subcommand, or help."""
+    if not argv or argv[0] in SUBCOMMANDS:
+        return None
+    flags: dict[str, Given] = {}
+    at = int(argv[0] == "run")
+    while at < len(argv) and argv[at].startswith("-"):
+        word = argv[at]
+        at += 1
+        if word == "--":
+            return _without_empty(flags), tuple(argv[at:])
+        if word in _FOR_CLICK:
+            return None
+        flag, equals, text = word.partition("=")
+        name = _option_name(flag)
+        if not equals and OPTIONS[name].metavar:
+            if at == len(argv) or argv[at].startswith("--"):
+                raise LaunchError(f"{flag} needs a value: write --{name} {OPTIONS[name].metavar}")
+            text = argv[at]
+            at += 1
+        elif not equals:
+            text = "true"
+        flags[name] = Given(text, f"--{name}")
+    if argv[0] != "run" and argv[at:] and argv[at] in SUBCOMMANDS:
+        raise LaunchError(f"options go after the subcommand: write numalaunch {argv[at]} OPTIONS, or put -- before it")
+    return _without_empty(flags), tuple(argv[at:])
+
+
+def _without_empty(flags: dict[str, Given]) -> dict[str, Given]:
+    return {name: given for name, given in flags.items() if clean(given.text)}
+
+
+def _option_name(flag: str) -> str:
+    name = name_of(flag.removeprefix("--"))
+    if name in OPTIONS:
+        return name
+    if name in ("machine", "json"):
+        raise LaunchError(f"--{name} does not apply to a real launch; use numalaunch plan --{name}")
+    raise LaunchError(
+        f"unknown option {quoted(flag)}; the nearest is --{nearest(name.lstrip('-'), OPTIONS)}. "
+        "The server's own flags go after its command"
+    )

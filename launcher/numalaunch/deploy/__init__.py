@@ -1,0 +1,1 @@
+"""Write what others run: Compose stacks and the zipapp."""

@@ -1,0 +1,1 @@
+"""Apply a plan to this process, and exec."""

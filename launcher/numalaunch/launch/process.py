@@ -1,0 +1,94 @@
+"""Undo what starting Python did to this process, and replace it with the server as `env COMMAND` would."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+
+from ..model.errors import CANNOT_RUN, NOT_FOUND, LaunchError
+from ..model.phrases import quoted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+    from collections.abc import Mapping, Sequence
+    from typing import NoReturn
+else:
+    import _signal as signal  # the signal module would bring in enum
+
+_GOMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
+
+
+def stop_on_signals() -> None:
+    """The kernel drops a signal that PID 1 has no handler for. An entrypoint may have blocked it until now."""
+    if os.getpid() == 1:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda received, _: os._exit(128 + received))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGTERM, signal.SIGINT))
+
+
+def true_environment() -> dict[str, str]:
+    """The environment as it was passed in: Python adds LC_CTYPE to its own when no locale is set."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            entries = os.fsdecode(file.read()).split("\0")
+    except OSError:
+        return dict(os.environ)
+    env: dict[str, str] = {}
+    for entry in entries:
+        if (equals := entry.find("=", 1)) > 0:
+            env.setdefault(entry[:equals], entry[equals + 1 :])
+    return env
+
+
+def undo_preloaded_binding(env: Mapping[str, str]) -> None:
+    """A preloaded libgomp that is told to bind narrows the mask to one place before Python starts."""
+    if env.get("LD_PRELOAD") and any(map(env.get, _GOMP_BINDING)) and sys.platform == "linux":
+        from .gomp import restore_mask
+
+        restore_mask()
+
+
+def say(line: str) -> None:
+    """Write to stderr, which may be closed or a broken pipe without that stopping the launch."""
+    try:
+        os.write(2, f"{line}\n".encode(sys.getfilesystemencoding(), "backslashreplace"))
+    except OSError:
+        pass
+
+
+def execute(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    # Python ignores these two, and an ignored signal stays ignored across exec.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    program = command[0]
+    searched = "/" not in program
+    folders = env.get("PATH", "/bin:/usr/bin").split(":") if searched else [""]
+    failure = errno.ENOENT
+    for folder in folders if program else ():
+        path = os.path.join(folder or ".", program) if searched else program
+        code = _try_exec(path, command, env)
+        if code == errno.ENOEXEC:
+            code = _try_exec("/bin/sh", ["/bin/sh", path, *command[1:]], env)
+        if not searched or code not in (errno.ENOENT, errno.ENOTDIR):
+            failure = code
+            if code != errno.EACCES:
+                break
+    if failure != errno.ENOENT:
+        message = (
+            f"cannot run {quoted(program)}: {os.strerror(failure)}; check that it is a program and may be executed"
+        )
+        raise LaunchError(message, CANNOT_RUN)
+    if searched:
+        raise LaunchError(f"{quoted(program)} is not on PATH; install it, or give its full path", NOT_FOUND)
+    missing = "its interpreter, named in its first line," if os.path.exists(program) else "it"
+    raise LaunchError(f"cannot run {quoted(program)}: {missing} does not exist; check the path", NOT_FOUND)
+
+
+def _try_exec(path: str, argv: Sequence[str], env: Mapping[str, str]) -> int:
+    try:
+        os.execve(path, list(argv), env)
+    except OSError as error:
+        return error.errno or errno.ENOENT

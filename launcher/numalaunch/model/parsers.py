@@ -1,0 +1,122 @@
+"""Values as people type them. Each parser raises a ValueError that says what to write instead."""
+
+from __future__ import annotations
+
+from .cpuset import MAX_ID, CpuSet
+from .phrases import nearest
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+DEVICE_KINDS = ("auto", "cpu", "cuda", "rocm", "ascend")
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
+_DASHES = dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2014\u2212"), "-")
+
+
+def clean(text: str) -> str:
+    """Drop the spaces, byte-order mark, carriage return and quotes that editors and env files leave."""
+    text = text.strip("\ufeff\u200b").strip()
+    while len(text) >= 2 and text[0] + text[-1] in _QUOTES:
+        text = text[1:-1].strip()
+    return text
+
+
+def name_of(text: str) -> str:
+    """One spelling for `Mem_Policy`, `mem policy` and `mem-policy`."""
+    return "-".join(clean(text).lower().replace("_", " ").split())
+
+
+def natural(text: str) -> int | None:
+    """A plain decimal number of a sane length, or None."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= 20 else None
+
+
+def whole(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        number = natural(text.removeprefix("+").removesuffix(".0"))
+        if number is None or not least <= number <= MAX_ID:
+            raise ValueError(f"write a whole number from {least} to {MAX_ID}")
+        return number
+
+    return parse
+
+
+def choice(*names: str, **aliases: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        word = "".join(letter for letter in text.lower() if letter.isalnum())
+        word = aliases.get(word, word)
+        if word not in names:
+            raise ValueError(f"the nearest valid value is {nearest(word, names)}; choose from {', '.join(names)}")
+        return word
+
+    return parse
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in _TRUTH:
+        raise ValueError("write true or false")
+    return _TRUTH[text.lower()]
+
+
+def is_true(text: str) -> bool:
+    return _TRUTH.get(clean(text).lower(), False)
+
+
+def pin(text: str) -> str:
+    if text.lower() in _TRUTH:
+        return "always" if switch(text) else "never"
+    return choice("auto", "always", "never")(text)
+
+
+def id_list(text: str) -> CpuSet:
+    ids = CpuSet.parse(text.translate(_DASHES).removeprefix("[").removesuffix("]"))
+    if not ids:
+        raise ValueError("name at least one id, such as 0 or 0-3")
+    return ids
+
+
+def cpu_budget(text: str) -> float:
+    number, scale = (text[:-1].strip(), 1000) if text[-1:] in "mM" else (text, 1)
+    if natural(number.replace(".", "", 1)) is None or not 0 < float(number) / scale <= MAX_ID:
+        raise ValueError(f"write a CPU count above 0 and up to {MAX_ID}, such as 4, 3.5 or 3500m")
+    return float(number) / scale
+
+
+def replica(text: str) -> tuple[int, int] | str:
+    if text.lower() == "auto":
+        return "auto"
+    index, count = (natural(part.strip()) for part in text.partition("/")[::2])
+    if index is None or count is None or not 0 < count <= MAX_ID:
+        raise ValueError("write I/N, such as 0/2 for the first of two, or auto")
+    if index >= count:
+        raise ValueError(f"replicas count from 0, so the last is {count - 1}/{count}")
+    return index, count
+
+
+def store_cores(text: str) -> int | str:
+    if text.lower() == "half":
+        return "half"
+    try:
+        return whole(0)(text)
+    except ValueError as error:
+        raise ValueError(f"{error}, or half") from None
+
+
+def device(text: str) -> str | tuple[str, ...]:
+    if ":" not in text:
+        try:
+            return choice(*DEVICE_KINDS, nvidia="cuda", hip="rocm", npu="ascend")(text)
+        except ValueError as error:
+            raise ValueError(f"{error}, or PCI addresses such as 0000:81:00.0") from None
+    return tuple(pci_address(word) for word in text.replace(",", " ").split())
+
+
+def pci_address(text: str) -> str:
+    """The sysfs form of `81:00.0` or of nvidia-smi's `00000000:81:00.0`."""
+    slot, _, function = text.partition(".")
+    fields = [*(slot if slot.count(":") == 2 else f"0:{slot}").split(":"), function]
+    if len(fields) != 4 or not all(field and not field.strip("0123456789abcdefABCDEF") for field in fields):
+        raise ValueError("write PCI addresses such as 0000:81:00.0, separated by commas")
+    return "{:04x}:{:02x}:{:02x}.{:x}".format(*(int(field, 16) for field in fields))

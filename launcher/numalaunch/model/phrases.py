@@ -1,0 +1,36 @@
+"""The small phrases that messages share."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+GIB = 1 << 30
+
+
+def quoted(text: str) -> str:
+    """Users' text inside a message: on one line, short, and without a secret if it is a whole command."""
+    if " " in text or "=" in text:
+        from .redact import redact_text
+
+        text = redact_text(text[:1000])
+    return repr(text if len(text) <= 80 else text[:77] + "...")
+
+
+def plural(count: float, noun: str) -> str:
+    number = f"{count:g}" if isinstance(count, float) else count
+    return f"{number} {noun}" if count == 1 else f"{number} {noun}s"
+
+
+def gibibytes(size: float) -> str:
+    return f"{round(size / GIB, 1 if size >= GIB else 3):g} GiB"
+
+
+def nearest(word: str, names: Iterable[str], cutoff: float = 0.0) -> str | None:
+    """A name that the word begins is preferred, since an abbreviation resembles little."""
+    from difflib import get_close_matches
+
+    known = list(names)
+    begun = [name for name in known if name.startswith(word)]
+    return next(iter(get_close_matches(word[:80], begun or known, 1, cutoff)), None)

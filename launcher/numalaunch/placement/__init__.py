@@ -1,0 +1,1 @@
+"""The placement rules. They read no file and no variable."""

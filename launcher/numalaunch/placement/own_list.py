@@ -1,0 +1,51 @@
+"""Check the bind list that the user wrote, and build the placement around it."""
+
+from __future__ import annotations
+
+from ..model.cpuset import NO_CPUS, CpuSet
+from ..model.errors import LaunchError
+from ..model.machine import Core, cpus_of, nodes_of
+from ..model.options import Options
+from ..model.phrases import plural
+from ..model.plan import OwnList, Placement, Workload, info
+from .shares import carve, cores_within
+
+
+def keep(own: OwnList, cores: tuple[Core, ...], workload: Workload, options: Options) -> Placement:
+    allowed = cpus_of(cores)
+    listed = _check(own, workload.ranks, allowed)
+
+    def with_siblings(cpus: CpuSet) -> CpuSet:
+        return cpus_of(core for core in cores if not cpus.isdisjoint(core.cpus))
+
+    ranks = []
+    free = allowed - listed
+    for group in own.groups:
+        share = sorted(cores_within(cores, group), key=lambda core: core.cpus[0])
+        rank = carve(share, workload, options, options.reserve or 0, width=len(group))
+        reserved, store = (part | (with_siblings(part) & free) for part in (rank.reserved, rank.store))
+        free -= reserved | store
+        ranks.append(rank.replace(reserved=reserved, store=store))
+    homes = nodes_of(cores_within(cores, listed))
+    affinity = with_siblings(listed) if options.replica[1] > 1 else cpus_of(c for c in cores if c.node in homes)
+    note = info("own-list", f"the bind list in {own.given.source} is kept")
+    return Placement(True, cores, allowed, affinity, tuple(ranks), tuple(ranks), notes=(note,))
+
+
+def _check(own: OwnList, ranks: int, allowed: CpuSet) -> CpuSet:
+    remedy = "or unset it to have one planned"
+    if len(own.groups) < ranks:
+        raise LaunchError(
+            f"{own.given} has {plural(len(own.groups), 'group')} for {ranks} ranks; "
+            f"write one for each rank, joined by |, {remedy}"
+        )
+    listed = NO_CPUS
+    for group in own.groups:
+        if outside := group - allowed:
+            raise LaunchError(
+                f"{own.given} names CPUs {outside.brief()} outside the allowed {allowed.brief()}; use those, {remedy}"
+            )
+        if shared := group & listed:
+            raise LaunchError(f"{own.given} gives CPUs {shared.brief()} to two ranks; list each CPU once, {remedy}")
+        listed |= group
+    return listed

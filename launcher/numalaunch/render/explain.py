@@ -1,0 +1,112 @@
+"""A plan for people, and as JSON."""
+
+from __future__ import annotations
+
+import shlex
+
+from ..model.cpuset import CpuSet
+from ..model.machine import Core, Machine
+from ..model.phrases import plural
+from ..model.plan import Plan
+from ..model.redact import redact_command
+from .cpumap import IDLE, Mark, rank_mark, render
+from .terminal import paragraph, styled, table
+
+_RESERVED, _STORE = Mark("+", "yellow"), Mark("=", "red")
+_OTHER_REPLICA, _SHARED = Mark("-", "dim"), Mark("~", "cyan")
+_ENFORCEMENT = {"engine": "each rank pinned", "mask": "held by the process mask", "none": "not pinned"}
+
+
+def as_document(plan: Plan) -> dict[str, object]:
+    return {
+        **plan.outline(),
+        "command": redact_command(plan.command),
+        "command_changed": plan.command != plan.typed_command,
+        "files": list(plan.files),
+        "notes": [{"code": note.code, "level": note.level, "message": note.message} for note in plan.notes],
+    }
+
+
+def explain(plan: Plan, machine: Machine, *, colour: bool = False) -> str:
+    placement = plan.placement
+    replica = f"replica {plan.replica[0]}/{plan.replica[1]}, " * (plan.replica[1] > 1)
+    ranks = f"{plural(len(placement.ranks), 'rank')}, {_ENFORCEMENT[plan.enforced_by]}"
+    limits = [(limit.name, _brief(limit.value), limit.source) for limit in plan.limits]
+    sections = [
+        [styled(f"{plan.engine}: {replica}{ranks if placement.ranks else 'left as it is'}", "bold", colour)],
+        _map(plan, machine, colour),
+        _rank_table(plan, colour),
+        [f"process  CPUs {placement.affinity.brief()}", f"memory   {placement.memory}"],
+        table(("limit", "value", "from"), limits, colour),
+        [f"unset {name}" if value is None else f"{name}={shell_word(value)}" for name, value in plan.env.items()],
+        _command(plan),
+        _notes(plan, colour),
+    ]
+    return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def shell_word(word: str) -> str:
+    """Quoted for a shell, with control characters and stray bytes spelt out so that they cannot act on a terminal."""
+    if word.isprintable():
+        return shlex.quote(word)
+    spelt = repr(b'"' + word.encode(errors="surrogateescape"))[3:-1]
+    return f"$'{spelt}'"
+
+
+def _map(plan: Plan, machine: Machine, colour: bool) -> list[str]:
+    placement = plan.placement
+    marks = {cpu: _OTHER_REPLICA for rank in placement.shares for cpu in (*rank.cpus, *rank.store, *rank.reserved)}
+    for index, rank in enumerate(placement.ranks):
+        for cpus, mark in ((rank.reserved, _RESERVED), (rank.store, _STORE), (rank.cpus, rank_mark(index))):
+            marks.update(dict.fromkeys(cpus, mark))
+
+    def mark_of(core: Core) -> Mark:
+        return next((marks[cpu] for cpu in core.cpus if cpu in marks), IDLE) if placement.pinned else _SHARED
+
+    legend = [
+        (rank_mark(0), "rank 0" if len(placement.ranks) == 1 else "rank 0, and so on"),
+        (_STORE, "store"),
+        (_RESERVED, "reserved"),
+        (_OTHER_REPLICA, "another replica"),
+        (IDLE, "idle"),
+        (_SHARED, "shared"),
+    ]
+    return render(machine.nodes, placement.cores, mark_of, legend, colour=colour)
+
+
+def _rank_table(plan: Plan, colour: bool) -> list[str]:
+    rows = [
+        (
+            str(index),
+            str(rank.threads),
+            *map(CpuSet.brief, (rank.cpus, rank.store, rank.reserved, rank.nodes)),
+            rank.device,
+        )
+        for index, rank in enumerate(plan.placement.ranks)
+    ]
+    header = ("rank", "threads", "computes on", "store", "reserved", "nodes", "device")
+    used = [column for column in range(len(header)) if any(row[column] for row in rows)]
+    shown = [[row[column] for column in used] for row in (header, *rows)]
+    return table(shown[0], shown[1:], colour) if rows else []
+
+
+def _brief(value: str) -> str:
+    try:
+        return CpuSet.parse(value).brief()
+    except ValueError:
+        return value.strip()
+
+
+def _command(plan: Plan) -> list[str]:
+    typed, started = (" ".join(map(shell_word, redact_command(words))) for words in (plan.typed_command, plan.command))
+    if plan.command == plan.typed_command:
+        return [f"exec {started}"] if started else []
+    return [f"typed  {typed}", f"exec   {started}", *(f"writes {shell_word(path)}" for path in plan.files)]
+
+
+def _notes(plan: Plan, colour: bool) -> list[str]:
+    lines = []
+    for note in sorted(plan.notes, key=lambda note: note.level == "warning"):
+        text = paragraph(f"{note.level}: {note.message} [{note.code}]")
+        lines.append(styled(text, "yellow" if note.level == "warning" else "dim", colour))
+    return lines

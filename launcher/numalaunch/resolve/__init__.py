@@ -1,0 +1,1 @@
+"""Join options, a command and a machine into a plan."""

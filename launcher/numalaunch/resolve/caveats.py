@@ -1,0 +1,35 @@
+"""Say so wherever the server will get something other than what the plan shows, or loses a variable."""
+
+from __future__ import annotations
+
+from ..model.plan import Note, info, warning
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from ..command.program import Target
+    from ..model.options import Options
+    from ..model.plan import Placement, Translation
+
+
+def caveats(placement: Placement, translation: Translation, options: Options, target: Target) -> Iterator[Note]:
+    lost = [
+        name
+        for name, value in translation.env.items()
+        if (target.clears_env or name in target.overrides) and target.env.get(name) != value
+    ]
+    if lost and target.inner_flags is None:
+        yield warning(
+            "variable-overridden",
+            f"the command itself sets or clears {', '.join(lost)} after the launcher has gone; "
+            "put numalaunch directly before the server",
+        )
+    if options.store_cores and placement.ranks and not translation.takes_store:
+        has_cores = any(rank.store for rank in placement.ranks)
+        reason = "only vLLM with UCM takes them" if has_cores else "no core could be set aside; allow more whole CPUs"
+        yield warning("store-cores-not-bound", f"{options.given['store-cores']} binds no store thread: {reason}")
+    if len(placement.ranks) > 1 and placement.pinned and translation.enforced_by == "mask":
+        yield info("mask-only", "the process mask covers all ranks; nothing holds each rank to its own share")
+    if removed := [name for name, value in translation.env.items() if value is None]:
+        yield info("removed-variable", f"the plan replaces, and so removes, {', '.join(removed)}")

@@ -1,0 +1,1 @@
+"""Read the machine and its processes, through one reader."""

@@ -1,0 +1,1 @@
+"""Accelerators. No driver is loaded."""

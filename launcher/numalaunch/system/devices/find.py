@@ -1,0 +1,43 @@
+"""Find the accelerators that this container has, in the order that the engine sees them. No driver is loaded."""
+
+from __future__ import annotations
+
+from ...model.errors import LaunchError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from ...model.machine import Device
+    from ...model.options import Options
+    from ..reader import Reader
+
+NVIDIA_DIR = "/proc/driver/nvidia/gpus"
+KFD_DIRS = ("/sys/class/kfd/kfd/topology/nodes", "/sys/devices/virtual/kfd/kfd/topology/nodes")
+ASCEND_MANAGER = "/dev/davinci_manager"
+
+
+def find_devices(reader: Reader, options: Options, env: Mapping[str, str]) -> list[Device]:
+    if isinstance(options.device, tuple):
+        from .pci import PCI_DIR, pci_device
+
+        for address in options.device:
+            if not reader.exists(f"{PCI_DIR}/{address}"):
+                raise LaunchError(
+                    f"{options.given['device']}: there is no {address} in {PCI_DIR}; `lspci -D` lists them"
+                )
+        return [pci_device(reader, address) for address in options.device]
+    found: list[Device] = []
+    if options.device in ("auto", "cuda") and reader.exists(NVIDIA_DIR):
+        from .cuda import cuda_devices
+
+        found = cuda_devices(reader, env, NVIDIA_DIR)
+    if not found and options.device in ("auto", "rocm") and (kfd := next(filter(reader.exists, KFD_DIRS), None)):
+        from .rocm import rocm_devices
+
+        found = rocm_devices(reader, env, kfd)
+    if not found and (options.device == "ascend" or (options.device == "auto" and reader.exists(ASCEND_MANAGER))):
+        from .ascend import ascend_devices
+
+        found = ascend_devices(reader, env)
+    return found

@@ -1,0 +1,97 @@
+"""Read a Machine: which CPUs and memory a process may use, and how they are laid out."""
+
+from __future__ import annotations
+
+from ..model.cpuset import CpuSet
+from ..model.errors import LaunchError
+from ..model.machine import Limit, Machine, nodes_of
+from ..model.parsers import natural
+from ..model.phrases import gibibytes, plural
+from .cgroup import Cgroups
+from .reader import parse_ids
+from .topology import CPU_DIR, read_cores, read_nodes, with_distances, with_packages, with_sizes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .reader import Reader
+
+
+def probe(
+    reader: Reader,
+    *,
+    process: str = "self",
+    affinity: CpuSet | None = None,
+    only: CpuSet | None = None,
+    sizes: bool = True,
+    distances: bool = True,
+    sockets: bool = True,
+) -> Machine:
+    """`affinity` replaces the process's mask. The other arguments skip files that a plan will not need."""
+    status_path = f"/proc/{process}/status"
+    status = reader.fields(status_path)
+    cgroups = Cgroups(reader, process)
+    affinity = affinity or parse_ids(reader.ask("affinity")) or _status_ids(status, "Cpus_allowed")
+    online, cpuset = _online_cpus(reader), cgroups.cpuset("cpus")
+    allowed, limits = _allowed_cpus(
+        ("affinity", (affinity, status_path) if affinity else None), ("cpuset", cpuset), ("online", online)
+    )
+
+    listed_mems = _status_ids(status, "Mems_allowed")
+    mems = (listed_mems, status_path) if listed_mems else cgroups.cpuset("mems")
+    nodes = read_nodes(reader, allowed, mems[0] if mems else None)
+    cores = read_cores(reader, allowed & only if only else allowed, nodes)
+    homes = nodes_of(cores)
+    if len(nodes) > 1:
+        if sockets and len(homes) > 1:
+            nodes = with_packages(reader, nodes, cores)
+        nodes = with_distances(
+            reader, nodes, [n.id for n in nodes.values() if distances or (n.id in homes and not n.usable)]
+        )
+    if sizes:
+        nodes = with_sizes(reader, nodes)
+
+    quota = cgroups.quota()
+    memory_limit = cgroups.memory_limit() if sizes else None
+    if mems and len(nodes) > 1:
+        limits.append(Limit("memory nodes", str(mems[0]), mems[1]))
+    if quota:
+        limits.append(Limit("quota", plural(quota[0], "CPU"), quota[1]))
+    if memory_limit:
+        limits.append(Limit("memory limit", gibibytes(memory_limit[0]), memory_limit[1]))
+    return Machine(
+        allowed,
+        cores,
+        nodes,
+        cpuset=cpuset[0] if cpuset else None,
+        quota=quota[0] if quota else None,
+        memory_limit=memory_limit[0] if memory_limit else None,
+        core_count=None if online else natural(reader.ask("physical-cores") or ""),
+        limits=tuple(limits),
+    )
+
+
+def _allowed_cpus(*bounds: tuple[str, tuple[CpuSet, str] | None]) -> tuple[CpuSet, list[Limit]]:
+    """Intersect the bounds, most trusted first. One that would leave nothing can only be damaged."""
+    allowed: CpuSet | None = None
+    limits = []
+    for name, bound in bounds:
+        if bound and (narrowed := bound[0] if allowed is None else allowed & bound[0]):
+            allowed = narrowed
+            limits.append(Limit(name, str(bound[0]), bound[1]))
+    if allowed is None:
+        raise LaunchError(f"--machine names no CPU; it needs at least {CPU_DIR[1:]}/online")
+    return allowed, limits
+
+
+def _status_ids(status: dict[str, str], name: str) -> CpuSet | None:
+    try:
+        return parse_ids(status.get(f"{name}_list")) or CpuSet.from_mask(status.get(name, ""))
+    except ValueError:
+        return None
+
+
+def _online_cpus(reader: Reader) -> tuple[CpuSet, str] | None:
+    if listed := reader.ids(f"{CPU_DIR}/online"):
+        return listed, f"{CPU_DIR}/online"
+    found = CpuSet(cpu for cpu in reader.numbered(CPU_DIR, "cpu") if reader.text(f"{CPU_DIR}/cpu{cpu}/online") != "0")
+    return (found, CPU_DIR) if found else None

@@ -1,0 +1,118 @@
+"""The one door to the system. A missing, empty or odd file reads as None, never as an error."""
+
+from __future__ import annotations
+
+import os
+
+from ..model.cpuset import CpuSet
+from ..model.parsers import natural
+
+_MAX_BYTES = 16 << 20
+_NPU_SMI_SECONDS = 10
+
+
+class Reader:
+    """A machine kept as a folder that holds proc/ and sys/. Paths are absolute, as on that machine."""
+
+    live = False
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+
+    def text(self, path: str) -> str | None:
+        chunks: list[bytes] = []
+        try:
+            descriptor = os.open(self._root + path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                while len(chunks) < _MAX_BYTES >> 12 and (chunk := os.read(descriptor, 1 << 12)):
+                    chunks.append(chunk)
+            finally:
+                os.close(descriptor)
+        except (OSError, ValueError):
+            return None
+        return os.fsdecode(b"".join(chunks)).strip("\0 \t\r\n")
+
+    def names(self, path: str) -> list[str]:
+        try:
+            return sorted(os.listdir(self._root + path))
+        except (OSError, ValueError):
+            return []
+
+    def exists(self, path: str) -> bool:
+        return os.path.exists(self._root + path)
+
+    def ask(self, question: str) -> str | None:
+        """A fact that no file holds: see LiveReader."""
+        return None
+
+    def number(self, path: str) -> int | None:
+        return natural(self.text(path) or "")
+
+    def ids(self, path: str, mask_path: str = "") -> CpuSet | None:
+        """A kernel list, or else the hex mask that older kernels have in its place."""
+        found = parse_ids(self.text(path))
+        if found or not mask_path:
+            return found
+        try:
+            return CpuSet.from_mask(self.text(mask_path) or "")
+        except ValueError:
+            return found
+
+    def numbered(self, path: str, prefix: str) -> CpuSet:
+        """The N of every entry named prefix + N."""
+        numbers = (natural(name[len(prefix) :]) for name in self.names(path) if name.startswith(prefix))
+        return CpuSet(number for number in numbers if number is not None)
+
+    def fields(self, path: str, separator: str | None = ":") -> dict[str, str]:
+        """A file of `name: value` lines."""
+        pairs = (line.split(separator, 1) for line in (self.text(path) or "").splitlines())
+        return {pair[0].strip(): pair[1].strip() for pair in pairs if len(pair) == 2}
+
+
+class LiveReader(Reader):
+    live = True
+
+    def __init__(self) -> None:
+        super().__init__("")
+
+    def ask(self, question: str) -> str | None:
+        if question == "affinity":
+            try:
+                return str(CpuSet(os.sched_getaffinity(0)))
+            except (AttributeError, OSError):
+                return f"0-{(os.cpu_count() or 1) - 1}"
+        if question == "physical-cores":
+            return str(_physical_cores() or os.cpu_count() or 1)
+        if question == "npu-addresses":
+            return _npu_addresses()
+        return None
+
+
+def parse_ids(text: str | None) -> CpuSet | None:
+    try:
+        return None if text is None else CpuSet.parse(text)
+    except ValueError:
+        return None
+
+
+def _physical_cores() -> int | None:
+    try:
+        import psutil
+
+        return psutil.cpu_count(logical=False)
+    except Exception:  # psutil may be absent, or fail on the very files that were missing
+        return None
+
+
+def _npu_addresses() -> str | None:
+    """The Bus-Id column of `npu-smi info`, in its order."""
+    import re
+    import subprocess
+
+    try:
+        done = subprocess.run(
+            ["npu-smi", "info"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_NPU_SMI_SECONDS, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return b" ".join(re.findall(rb"\b[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]\b", done.stdout.lower())).decode()

@@ -1,0 +1,184 @@
+"""Keep what the probe reads as one JSON file, and replay it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from .. import __version__
+from ..model.errors import LaunchError
+from ..model.options import Options
+from .cgroup import FILESYSTEMS
+from .devices.find import ASCEND_MANAGER, KFD_DIRS, NVIDIA_DIR, find_devices
+from .devices.pci import DIGEST_PREFIX, PCI_DIR, digest, pci_device
+from .devices.rocm import uuid_of
+from .probe import probe
+from .reader import LiveReader, Reader
+from .topology import read_cpu
+
+FORMAT, VERSION = "numalaunch-snapshot", 1
+_MAX_BYTES = 64 << 20
+_STATUS_FIELDS = ("Cpus_allowed", "Mems_allowed")
+_GPU_FIELDS = ("Model", "Device Minor", "GPU UUID")
+_KFD_FIELDS = ("simd_count", "drm_render_minor", "location_id", "domain", "unique_id")
+
+
+class _Replay(Reader):
+    def __init__(self, document: dict[str, Any]) -> None:
+        self._files: dict[str, str] = document["files"]
+        self._folders: dict[str, list[str]] = document["folders"]
+        self._present = set(document["present"])
+        self._answers: dict[str, str] = document["answers"]
+
+    def text(self, path: str) -> str | None:
+        return self._files.get(path)
+
+    def names(self, path: str) -> list[str]:
+        return self._folders.get(path, [])
+
+    def exists(self, path: str) -> bool:
+        return path in self._present or path in self._files
+
+    def ask(self, question: str) -> str | None:
+        return self._answers.get(question)
+
+
+class _Recorder(Reader):
+    def __init__(self, source: Reader) -> None:
+        self._source = source
+        self.files: dict[str, str] = {}
+        self.folders: dict[str, list[str]] = {}
+        self.present: set[str] = set()
+        self.answers: dict[str, str] = {}
+
+    def text(self, path: str) -> str | None:
+        text = self._source.text(path)
+        if text is not None:
+            self.files[path] = _scrubbed(path, text)
+        return text
+
+    def names(self, path: str) -> list[str]:
+        names = self._source.names(path)
+        self.folders[path] = [name for name in names if path != "/dev" or name.startswith(("davinci", "nvidia"))]
+        return names
+
+    def exists(self, path: str) -> bool:
+        if self._source.exists(path):
+            self.present.add(path)
+        return path in self.present
+
+    def ask(self, question: str) -> str | None:
+        answer = self._source.ask(question)
+        if answer is not None:
+            self.answers[question] = answer
+        return answer
+
+
+def take_snapshot(source: Reader) -> dict[str, object]:
+    """Read all that any plan for this process could need."""
+    recorder = _Recorder(source)
+    machine = probe(recorder)
+    for cpu in machine.allowed:
+        # --cpus can make any CPU the first of its core, cache or node.
+        read_cpu(recorder, cpu)
+    for kind in ("cuda", "rocm", "ascend"):
+        find_devices(recorder, Options(device=kind), {})
+    recorder.exists(ASCEND_MANAGER)
+    for address in recorder.names(PCI_DIR):
+        recorder.exists(f"{PCI_DIR}/{address}")
+        pci_device(recorder, address)
+    hide = _host_name_hider(recorder)
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "numalaunch": __version__,
+        "answers": recorder.answers,
+        "files": {hide(path, path): hide(path, text) for path, text in sorted(recorder.files.items())},
+        "folders": {path: names for path, names in sorted(recorder.folders.items()) if names},
+        "present": sorted(recorder.present),
+    }
+
+
+def open_machine(path: str | None) -> Reader:
+    if path is None:
+        return LiveReader()
+    if not os.path.isdir(path):
+        return _Replay(_load(path))
+    if not any(os.path.isdir(os.path.join(path, name)) for name in ("proc", "sys")):
+        raise LaunchError(f"{path} from --machine holds no proc/ or sys/; name a folder that does, or a snapshot")
+    return Reader(path)
+
+
+def _load(path: str) -> dict[str, Any]:
+    remedy = "make one with `numalaunch snapshot > FILE`"
+    try:
+        with open(path, "rb") as file:
+            document = json.loads(file.read(_MAX_BYTES))
+    except OSError as error:
+        raise LaunchError(f"cannot read {path} from --machine: {error.strerror}; {remedy}") from None
+    except (ValueError, RecursionError):
+        raise LaunchError(
+            f"{path} from --machine is cut short or is not JSON, so it is no snapshot; {remedy}"
+        ) from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise LaunchError(f"{path} from --machine is not a snapshot; {remedy}")
+    if isinstance(document.get("version"), int) and document["version"] > VERSION:
+        raise LaunchError(f"{path} from --machine is a version {document['version']} snapshot; upgrade numalaunch")
+    if not _well_formed(document):
+        raise LaunchError(f"{path} from --machine is a damaged snapshot; {remedy}")
+    return document
+
+
+def _well_formed(document: dict[str, Any]) -> bool:
+    files, folders, answers = (document.get(name) for name in ("files", "folders", "answers"))
+    if not (isinstance(files, dict) and isinstance(folders, dict) and isinstance(answers, dict)):
+        return False
+    lists = [list(files.values()), list(answers.values()), document.get("present"), *folders.values()]
+    return document.get("version") == VERSION and all(
+        isinstance(items, list) and all(isinstance(item, str) for item in items) for items in lists
+    )
+
+
+def _scrubbed(path: str, text: str) -> str:
+    """Only the lines that the probe uses, with each device serial replaced by a digest."""
+    lines = text.splitlines()
+    if path.endswith("/status"):
+        lines = [line for line in lines if line.startswith(_STATUS_FIELDS)]
+    elif path.endswith(("/mountinfo", "/mounts")):
+        lines = [re.sub(r",release_agent=[^,\s]*", "", line) for line in lines if _is_cgroup_mount(line)]
+    elif path.startswith(NVIDIA_DIR):
+        lines = [
+            re.sub(r"GPU-\S+", lambda uuid: digest(uuid[0]), line) for line in lines if line.startswith(_GPU_FIELDS)
+        ]
+    elif path.startswith(KFD_DIRS):
+        lines = [
+            f"unique_id {digest(uuid_of(line.split()[-1]))}"
+            if "unique_id" in line and DIGEST_PREFIX not in line
+            else line
+            for line in lines
+            if line.startswith(_KFD_FIELDS)
+        ]
+    return "\n".join(lines)
+
+
+def _is_cgroup_mount(line: str) -> bool:
+    fields = line.partition(" - ")[2].split()[:1] or line.split()[2:3]
+    return bool(fields) and fields[0] in FILESYSTEMS
+
+
+def _host_name_hider(recorder: _Recorder) -> Callable[[str, str], str]:
+    """Docker and batch systems name cgroups after hosts, so rename those folders wherever they appear."""
+    host = os.uname().nodename.partition(".")[0]
+    membership = [recorder.files.get(f"/proc/self/{name}", "") for name in ("cgroup", "cpuset")]
+    folders = {name for line in "\n".join(membership).splitlines() for name in line.split("/")[1:]}
+    aliases = {name: f"hidden{index}" for index, name in enumerate(sorted(folders)) if host and host in name}
+
+    def hide(path: str, text: str) -> str:
+        if path.startswith(("/sys/devices/", "/sys/bus/")):
+            return text
+        return re.sub(r"(?<=/)[^/\s]+", lambda name: aliases.get(name[0], name[0]), text)
+
+    return hide

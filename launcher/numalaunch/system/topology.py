@@ -1,0 +1,138 @@
+"""Read cores, caches and nodes from sysfs: one file for each core or cache, not one for each CPU."""
+
+from __future__ import annotations
+
+from ..model.cpuset import NO_CPUS, CpuSet
+from ..model.machine import UNKNOWN_NODE, Core, Node
+from ..model.parsers import natural
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
+    from .reader import Reader
+
+CPU_DIR = "/sys/devices/system/cpu"
+NODE_DIR = "/sys/devices/system/node"
+_SLOW_BELOW = 0.8
+_AVAILABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
+
+
+def read_nodes(reader: Reader, allowed: CpuSet, mems: CpuSet | None) -> dict[int, Node]:
+    online = reader.ids(f"{NODE_DIR}/online") or reader.numbered(NODE_DIR, "node")
+    if not online:
+        only = min(mems or [0])
+        return {only: Node(only, allowed)}
+    if len(online) == 1 and len(mems or online) == 1:
+        return {node: Node(node, allowed) for node in online}
+    with_memory = reader.ids(f"{NODE_DIR}/has_memory") or CpuSet(
+        node for node in online if _meminfo(reader, f"{NODE_DIR}/node{node}/meminfo").get("MemTotal") != 0
+    )
+    usable = (online & with_memory & (mems or online)) or (online & (mems or online)) or online
+    return {
+        node: Node(
+            node,
+            reader.ids(f"{NODE_DIR}/node{node}/cpulist", f"{NODE_DIR}/node{node}/cpumap") or NO_CPUS,
+            node in usable,
+        )
+        for node in online
+    }
+
+
+def read_cores(reader: Reader, allowed: CpuSet, nodes: dict[int, Node]) -> tuple[Core, ...]:
+    node_of = {cpu: node.id for node in nodes.values() for cpu in node.cpus & allowed}
+    for cpu in allowed - frozenset(node_of):
+        node_of[cpu] = min(reader.numbered(f"{CPU_DIR}/cpu{cpu}", "node") & frozenset(nodes), default=UNKNOWN_NODE)
+    groups = _sibling_groups(reader, allowed, node_of)
+    firsts = [group[0] for group in groups]
+    caches, slow = (_caches(reader, firsts), _slow_cpus(reader, firsts)) if len(groups) > 1 else ({}, NO_CPUS)
+    return tuple(Core(group, node_of[group[0]], caches.get(group[0]), group[0] in slow) for group in groups)
+
+
+def read_cpu(reader: Reader, cpu: int) -> None:
+    """Read every file of one CPU that this module may ever want, for a reader that records."""
+    _siblings(reader, cpu)
+    _package(reader, cpu)
+    _caches(reader, [cpu])
+    reader.text(f"{CPU_DIR}/cpu{cpu}/cpu_capacity")
+
+
+def with_packages(reader: Reader, nodes: dict[int, Node], cores: Iterable[Core]) -> dict[int, Node]:
+    packages: dict[int, int | None] = {}
+    for core in cores:
+        if core.node not in packages:
+            packages[core.node] = _package(reader, core.cpus[0])
+    return {id: node.replace(package=packages.get(id)) for id, node in nodes.items()}
+
+
+def with_distances(reader: Reader, nodes: dict[int, Node], wanted: Iterable[int]) -> dict[int, Node]:
+    """A distance file has one column for each online node, whatever its id."""
+    result = dict(nodes)
+    for id in wanted:
+        row = [natural(word) for word in (reader.text(f"{NODE_DIR}/node{id}/distance") or "").split()]
+        if len(row) == len(nodes) and None not in row:
+            result[id] = nodes[id].replace(distances=dict(zip(nodes, row, strict=True)))
+    return result
+
+
+def with_sizes(reader: Reader, nodes: dict[int, Node]) -> dict[int, Node]:
+    result = {}
+    for id, node in nodes.items():
+        sizes = _meminfo(reader, f"{NODE_DIR}/node{id}/meminfo") if node.usable else {}
+        if not sizes and len(nodes) == 1:
+            sizes = _meminfo(reader, "/proc/meminfo")
+        available = sum(sizes.get(name, 0) for name in _AVAILABLE) if "MemFree" in sizes else None
+        result[id] = node.replace(total=sizes.get("MemTotal"), available=sizes.get("MemAvailable", available))
+    return result
+
+
+def _meminfo(reader: Reader, path: str) -> dict[str, int]:
+    return {
+        name.rpartition(" ")[2]: size << 10
+        for name, text in reader.fields(path).items()
+        if (size := natural(text.removesuffix(" kB"))) is not None
+    }
+
+
+def _package(reader: Reader, cpu: int) -> int | None:
+    return reader.number(f"{CPU_DIR}/cpu{cpu}/topology/physical_package_id")
+
+
+def _siblings(reader: Reader, cpu: int) -> CpuSet | None:
+    path = f"{CPU_DIR}/cpu{cpu}/topology/thread_siblings"
+    return reader.ids(f"{path}_list", path)
+
+
+def _sibling_groups(reader: Reader, allowed: CpuSet, node_of: dict[int, int]) -> list[tuple[int, ...]]:
+    groups = []
+    left = set(allowed)
+    for cpu in allowed:
+        if cpu in left:
+            listed = _siblings(reader, cpu) if len(left) > 1 else None
+            siblings = listed if listed and cpu in listed else [cpu]
+            groups.append(tuple(other for other in siblings if other in left and node_of[other] == node_of[cpu]))
+            left.difference_update(groups[-1])
+    return groups
+
+
+def _caches(reader: Reader, cpus: Sequence[int]) -> dict[int, int]:
+    """Map CPUs to a name for their L3 cache."""
+    indices = ((cpu, index) for cpu in (cpus[0], cpus[-1]) for index in (3, 2, 4))
+    index = next((i for cpu, i in indices if reader.text(f"{CPU_DIR}/cpu{cpu}/cache/index{i}/level") == "3"), None)
+    caches: dict[int, int] = {}
+    for cpu in cpus:
+        if index is not None and cpu not in caches:
+            path = f"{CPU_DIR}/cpu{cpu}/cache/index{index}/shared_cpu"
+            for other in reader.ids(f"{path}_list", f"{path}_map") or ():
+                caches.setdefault(other, cpu)
+    return caches
+
+
+def _slow_cpus(reader: Reader, cpus: Sequence[int]) -> CpuSet:
+    if atoms := reader.ids("/sys/devices/cpu_atom/cpus"):
+        return atoms
+    if not any(reader.exists(f"{CPU_DIR}/cpu{cpu}/cpu_capacity") for cpu in (cpus[0], cpus[-1])):
+        return NO_CPUS
+    capacities = {cpu: capacity for cpu in cpus if (capacity := reader.number(f"{CPU_DIR}/cpu{cpu}/cpu_capacity"))}
+    top = max(capacities.values(), default=0)
+    return CpuSet(cpu for cpu, capacity in capacities.items() if capacity < _SLOW_BELOW * top)

@@ -1,0 +1,245 @@
+"""What `numalaunch compose` writes, for made-up machines. tests/containers/test_compose.py runs it."""
+
+import itertools
+import os
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from numalaunch.config.arguments import parse_run
+from numalaunch.deploy.compose import Request, compose
+from numalaunch.model.errors import LaunchError
+from numalaunch.model.options import Given
+from numalaunch.resolve.resolution import resolve
+from support import machines
+from support.lab import ROOT, clean_env
+from support.launcher import cpu_ids, run
+from support.replicas import AWKWARD_WORDS
+
+VLLM = ["vllm", "serve", "m"]
+SHAPES = {name: shape for name, shape in vars(machines).items() if isinstance(shape, machines.Shape)}
+SHAPES["FEW_FAST"] = machines.Shape({0: "0-15"}, slow="3-15")
+SHAPES["UNEVEN"] = machines.Shape({0: "0-11", 1: "12-17"})
+
+
+@pytest.fixture
+def generate(tmp_path):
+    def generate(*options, command=VLLM, shape=machines.TWO_NODES, replicas=2, **how):
+        required = ["--replicas", replicas, "--image", "an/image:1", "--out", tmp_path / "out"]
+        return run("compose", *required, "--machine", shape.write(tmp_path / "host"), *options, "--", *command, **how)
+
+    return generate
+
+
+@pytest.fixture
+def services(tmp_path):
+    return lambda: yaml.safe_load((tmp_path / "out/compose.yaml").read_text())["services"]
+
+
+def test_each_replica_has_its_node_and_nginx_waits_for_them(generate, services):
+    done = generate(shape=machines.TWO_SOCKETS_SMT)
+    *replicas, proxy = services().values()
+    assert [replica["cpuset"] for replica in replicas] == ["0-59,120-179", "60-119,180-239"]
+    assert "replica-1: cpuset 60-119,180-239, memory node 1, 1 rank of 59 threads" in done.stdout
+    for replica in replicas:
+        assert (replica["cap_add"], replica["shm_size"], replica["command"]) == (["SYS_NICE"], "4g", VLLM)
+        assert "models:/root/.cache/huggingface" in replica["volumes"] and "ports" not in replica
+    assert proxy["depends_on"] == {f"replica-{index}": {"condition": "service_healthy"} for index in range(2)}
+    assert proxy["ports"] == ["127.0.0.1:8000:8080"]
+
+
+def ranks_of(plan):
+    """Where a cpuset cuts an L3 group, another of a rank's cores may be its reserve."""
+    return [(rank.cpus | rank.reserved, len(rank.reserved), rank.nodes, rank.threads) for rank in plan.placement.ranks]
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    ("command", "options"),
+    [
+        (VLLM, {}),
+        ([*VLLM, "-tp", "2"], {}),
+        (VLLM, {"reserve": "0", "threads-per-core": "2", "mem-policy": "preferred"}),
+        (["llama-server"], {}),
+        (["./serve"], {"engine": "openmp", "cpus": "0-6"}),
+    ],
+)
+def test_the_launcher_in_a_cpuset_plans_that_replicas_share_of_the_host(name, command, options):
+    shape, flags = SHAPES[name], {option: Given(text, "test") for option, text in options.items()}
+    rest = ("an/image", "planned", "127.0.0.1:8000", None, "/health", [], [], None, "4g", "nginx")
+    for count in (1, 2, 3, 4):
+        of_host = {**flags, "device": Given("cpu", "test")}
+        try:
+            shares = [
+                resolve({**of_host, "replica": Given(f"{index}/{count}", "test")}, command, {}, shape.reader()).plan
+                for index in range(count)
+            ]
+        except LaunchError:
+            continue
+        if not shares[0].placement.pinned:
+            continue
+        files = compose(Request(command, flags, count, *rest), {}, shape.reader()).files
+        replicas = list(yaml.safe_load(files["compose.yaml"])["services"].values())[:-1]
+        for first, second in itertools.combinations(replicas, 2):
+            assert set(cpu_ids(first["cpuset"])).isdisjoint(cpu_ids(second["cpuset"]))
+        for replica, share in zip(replicas, shares, strict=True):
+            container = shape.but(cpuset=replica["cpuset"], gpus=())
+            inner_flags, words = parse_run([*replica["entrypoint"][3:], *replica["command"]])
+            inner = resolve(inner_flags, words, {}, container.reader()).plan
+            assert (ranks_of(inner), inner.placement.memory) == (ranks_of(share), share.placement.memory)
+
+
+def test_options_from_every_source_are_passed_on_but_those_that_the_cpuset_stands_for(generate, services, tmp_path):
+    (tmp_path / "settings.yaml").write_text("mem-policy: preferred\n")
+    env = {"NUMALAUNCH_RESERVE": "2", "NUMALAUNCH_REPLICA": "3/4", "VLLM_CPU_OMP_THREADS_BIND": "0"}
+    generate("--settings", tmp_path / "settings.yaml", "--cpus", "0-7,16-23", env=env)
+    replica = services()["replica-1"]
+    assert replica["entrypoint"][3:] == ["--reserve=2", "--mem-policy=preferred", "--"]
+    assert (replica["cpuset"], "VLLM_CPU_OMP_THREADS_BIND" in replica["environment"]) == ("16-23", False)
+
+
+@pytest.mark.parametrize(
+    ("options", "shape", "replicas", "cpusets"),
+    [
+        ([], machines.TWO_NODES.but(quota=4), 2, ["0-15", "16-31"]),
+        (["--num-cpus", 8], machines.TWO_NODES, 2, ["0-3", "16-19"]),
+        (["--num-cpus", 3], machines.SMT_VM, 1, ["0-5"]),
+    ],
+)
+def test_a_budget_limits_the_cpusets_and_the_generators_quota_does_not(
+    generate, services, options, shape, replicas, cpusets
+):
+    generate(*options, shape=shape, replicas=replicas)
+    assert [service["cpuset"] for service in list(services().values())[:-1]] == cpusets
+
+
+def test_gpus_are_granted_in_order_with_the_cores_beside_them(generate, services):
+    generate("--device", "cuda", command=[*VLLM, "-tp", "2"], shape=machines.TWO_NODES.but(gpus=(1, 1, 0, 0)))
+    found = [
+        (service["cpuset"], service["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"])
+        for service in list(services().values())[:-1]
+    ]
+    assert found == [("16-31", ["0", "1"]), ("0-15", ["2", "3"])]
+
+
+@pytest.mark.parametrize(
+    ("options", "replicas", "size"), [([], 2, None), ([], 4, "16"), (["--env", "VLLM_CPU_KVCACHE_SPACE=3"], 4, "3")]
+)
+def test_vllm_replicas_that_share_a_node_get_a_cache_size_that_fits(generate, services, options, replicas, size):
+    done = generate(*options, replicas=replicas)
+    assert services()["replica-0"]["environment"].get("VLLM_CPU_KVCACHE_SPACE") == size
+    assert ("VLLM_CPU_KVCACHE_SPACE=16" in done.stderr, "does-not-fit" in done.stderr) == (size == "16", False)
+
+
+def test_the_static_placement_writes_the_plan_as_variables_and_needs_no_python(generate, services, tmp_path):
+    generate("--placement", "static", command=["/app/llama-server", "-m", "m.gguf"])
+    replica = services()["replica-1"]
+    assert (replica["cpuset"], replica["entrypoint"]) == ("16-31", [])
+    assert (replica["environment"]["LLAMA_ARG_THREADS"], replica["environment"]["LLAMA_ARG_HOST"]) == ("16", "0.0.0.0")
+    assert not (tmp_path / "out/numalaunch.pyz").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "command", "port", "written"),
+    [
+        ([], [*VLLM, "--port=9001"], 9001, None),
+        ([], ["sh", "-c", "exec vllm serve m --port 9002"], 9002, None),
+        ([], ["llama-server"], 8080, None),
+        (["--server-port", 9003], [*VLLM, "--port", "{port}", "{replica}"], 9003, [*VLLM, "--port", "9003", "1"]),
+        ([], ["sglang", "serve"], 30000, ["sglang", "serve", "--host", "0.0.0.0"]),
+    ],
+)
+def test_nginx_and_the_health_check_find_the_server(generate, services, tmp_path, options, command, port, written):
+    generate(*options, command=command)
+    replica = services()["replica-1"]
+    assert (replica["command"], replica["healthcheck"]["test"][-2]) == (written or command, str(port))
+    assert f"server replica-1:{port} " in (tmp_path / "out/nginx.conf").read_text()
+
+
+@pytest.mark.parametrize(
+    ("given", "published"), [("9000", "127.0.0.1:9000"), ("0.0.0.0:80", "0.0.0.0:80"), ("[::1]:81", "[::1]:81")]
+)
+def test_the_port_is_on_loopback_unless_asked(generate, services, given, published):
+    generate("--publish", given)
+    assert services()["nginx"]["ports"] == [f"{published}:8080"]
+
+
+def test_every_dollar_is_escaped(generate, services):
+    generate("--env", "A=$B", "--cache", "/c$d", "--volume", "/m$n:/m:ro", command=[*VLLM, *AWKWARD_WORDS])
+    replica = services()["replica-0"]
+    assert replica["command"][3:] == [word.replace("$", "$$") for word in AWKWARD_WORDS]
+    assert replica["environment"]["A"] == "$$B"
+    assert replica["volumes"][1:] == ["/c$$d:/root/.cache/huggingface", "/m$$n:/m:ro"]
+
+
+def test_a_variable_passed_by_name_is_not_stored_and_a_typed_secret_makes_the_file_private(generate, tmp_path):
+    path = tmp_path / "out/compose.yaml"
+    generate("--env", "VLLM_API_KEY", env={"VLLM_API_KEY": "hush-1", "HF_TOKEN": "hush-2"})
+    assert ("hush" in path.read_text(), stat.S_IMODE(path.stat().st_mode)) == (False, 0o644)
+    done = generate("--force", command=[*VLLM, "--api-key", "hush-3"])
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert "stored-secret" in done.stderr and "hush" not in done.stdout + done.stderr
+
+
+def test_one_existing_file_stops_all_writing_until_force(generate, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/nginx.conf").write_text("mine")
+    done = generate(check=False)
+    assert (done.returncode, "nginx.conf" in done.stderr, "--force" in done.stderr) == (125, True, True)
+    assert {path.name: path.read_text() for path in (tmp_path / "out").iterdir()} == {"nginx.conf": "mine"}
+    generate("--force")
+    assert sorted(os.listdir(tmp_path / "out")) == ["compose.yaml", "nginx.conf", "numalaunch.pyz", "start-nginx.sh"]
+
+
+@pytest.mark.parametrize(
+    ("options", "command", "words"),
+    [
+        ([], [], "no command was given"),
+        ([], ["--model", "m"], "whole command"),
+        (["--replicas", 33], VLLM, "cannot have a core each"),
+        (["--replicas", 33], ["./serve"], "run fewer replicas"),
+        (["--replicas", "two"], VLLM, "'two' from --replicas"),
+        (["--image", "a b"], VLLM, "'a b' from --image"),
+        (["--publish", "everyone:80"], VLLM, "from --publish"),
+        (["--shm-size", "big"], VLLM, "from --shm-size"),
+        (["--volume", "/models"], VLLM, "SOURCE:TARGET"),
+        (["--env", "A B=1"], VLLM, "from --env"),
+        (["--env", "NUMALAUNCH_CPUS=1"], VLLM, "give the option to compose"),
+        (["--env", "VLLM_CPU_OMP_THREADS_BIND=0-3"], VLLM, "would share CPUs 0-3"),
+        (["--pin", "never"], VLLM, "--placement default"),
+        (["--device", "cuda"], VLLM, "finds no device"),
+        (["--strict", "--replicas", 1], VLLM, "idle-cores"),
+        ([], [*VLLM, "--host", "localhost"], "hides a replica from nginx"),
+        ([], [*VLLM, "--port", "$PORT"], "--server-port"),
+        ([], [*VLLM, os.fsdecode(b"\xff")], "not UTF-8"),
+    ],
+)
+def test_bad_input_is_refused_and_nothing_is_written(generate, tmp_path, options, command, words):
+    done = generate(*options, command=command, check=False)
+    assert (done.returncode, words in done.stderr) == (125, True), done.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_without_the_bench_extra_compose_works_and_bench_says_what_to_install(tmp_path):
+    hide = "import sys; sys.modules.update(aiohttp=None, jinja2=None, rich=None)"
+    bare = [sys.executable, "-I", "-c", f"{hide}; from numalaunch.__main__ import main; sys.exit(main())"]
+    options = ["--replicas", "1", "--image", "i", "--out", tmp_path]
+    subprocess.run([*bare, "compose", *options, "--", *VLLM], check=True, env=clean_env(), capture_output=True)
+    done = subprocess.run([*bare, "bench", "--replicas", "1", "--", "true", "{port}"], capture_output=True, text=True)
+    assert (done.returncode, "bench extra" in done.stderr) == (125, True)
+
+
+def test_the_example_is_what_the_command_generates(tmp_path):
+    env = clean_env(PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    subprocess.run([ROOT / "compose/generate", tmp_path], check=True, env=env, capture_output=True)
+
+    def texts(folder):
+        paths = [path for form in ("planned", "default") for path in (folder / form).iterdir() if path.suffix != ".pyz"]
+        return {str(path.relative_to(folder)): path.read_text() for path in paths}
+
+    assert len(texts(tmp_path)) == 6
+    assert texts(ROOT / "compose") == texts(tmp_path), "run compose/generate"
