@@ -1,6 +1,7 @@
 """Made-up machines as /proc and /sys trees, in memory for table tests or in a folder for `--machine`."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from numalaunch.model.cpuset import CpuSet
 from numalaunch.system.reader import Reader
@@ -42,6 +43,10 @@ class Shape:
         return CpuSet(range(cpu - cpu % self.smt, cpu - cpu % self.smt + self.smt))
 
     def files(self):
+        return dict(self._files)
+
+    @cached_property
+    def _files(self):
         files = {**self._cpu_files(), **self._node_files(), **self._cgroup_files(), **self._gpu_files()}
         for path, text in self.changes.items():
             if text is None:
@@ -54,9 +59,10 @@ class Shape:
         return TreeReader(self.files())
 
     def write(self, folder):
-        for path, text in self.files().items():
-            file = folder / path[1:]
-            file.parent.mkdir(parents=True, exist_ok=True)
+        files = {folder / path[1:]: text for path, text in self._files.items()}
+        for parent in sorted({file.parent for file in files}):
+            parent.mkdir(parents=True, exist_ok=True)
+        for file, text in files.items():
             file.write_text(text + "\n")
         return folder
 
@@ -141,7 +147,8 @@ class TreeReader(Reader):
         return self.files[path].strip() if path in self.files else None
 
     def names(self, path):
-        return sorted({name[len(path) + 1 :].partition("/")[0] for name in self.files if name.startswith(path + "/")})
+        folder = path + "/"
+        return sorted({name[len(folder) :].partition("/")[0] for name in self.files if name.startswith(folder)})
 
     def exists(self, path):
         return path in self.files or bool(self.names(path))
