@@ -55,10 +55,11 @@ class Server:
 
     def wait_healthy(self, seconds=600):
         deadline = time.monotonic() + seconds
+        pause = 0.02
         while not self.healthy():
             if self.process.poll() is not None or time.monotonic() > deadline:
                 pytest.fail(f"the server never became healthy (exit {self.process.poll()}):\n{self.log()[-6000:]}")
-            time.sleep(0.25)
+            time.sleep(pause := min(0.25, pause * 1.2))
 
     def complete(self, prompt="The capital of France is", **fields):
         """The text of one greedy completion."""
