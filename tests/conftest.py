@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -80,6 +81,26 @@ def zipapp(tmp_path_factory):
     path.write_bytes(subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE).stdout)
     path.chmod(0o755)
     return path
+
+
+@pytest.fixture
+def call(capfd):
+    """Like `support.launcher.run`, but in this process: for `compose`, and for a `bench` that starts nothing."""
+    from numalaunch.__main__ import main
+
+    def call(subcommand, *args, env=None, check=True):
+        argv, env = ["numalaunch", subcommand, *map(str, args)], lab.clean_env(**env or {})
+        capfd.readouterr()
+        with (
+            mock.patch(f"numalaunch.cli.{subcommand}.true_environment", env.copy),
+            mock.patch.dict(os.environ, env, clear=True),
+            mock.patch.multiple(sys, argv=argv, path=list(sys.path)),
+        ):
+            done = subprocess.CompletedProcess(argv, main(), *capfd.readouterr())
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    return call
 
 
 @pytest.fixture(scope="session")

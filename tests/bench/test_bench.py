@@ -105,9 +105,9 @@ def test_the_report_escapes_users_text_and_needs_no_network(finished):
     assert {"default", "planned", "<i>own</i>", "replica-1"} <= {each.text for each in chart.iter()}
 
 
-def test_a_saved_result_draws_the_same_report_again(finished, tmp_path):
+def test_a_saved_result_draws_the_same_report_again(call, finished, tmp_path):
     out = finished[0].out
-    assert "<i>own</i>" in run("bench", "--from", out, "--out", tmp_path).stdout
+    assert "<i>own</i>" in call("bench", "--from", out, "--out", tmp_path).stdout
     assert (tmp_path / "report.html").read_text() == (out / "report.html").read_text()
 
 
@@ -127,9 +127,9 @@ def test_a_stored_result_of_schema_1_opens_whole(tmp_path):
         (lambda text: text.replace('"rounds": [', '"laps": ['), "is damaged"),
     ],
 )
-def test_a_damaged_or_newer_result_is_refused(finished, tmp_path, damage, words):
+def test_a_damaged_or_newer_result_is_refused(call, finished, tmp_path, damage, words):
     (tmp_path / "result.json").write_text(damage((finished[0].out / "result.json").read_text()))
-    done = run("bench", "--from", tmp_path / "result.json", check=False)
+    done = call("bench", "--from", tmp_path / "result.json", check=False)
     assert (done.returncode, words in done.stderr) == (125, True)
 
 
@@ -156,7 +156,9 @@ def test_interleaved_arms_take_turns_to_go_first(bench):
 def test_check_looks_while_the_load_runs(bench):
     cpu = need_cpus(2)[0]
     stacked = f"stacked=taskset -c {cpu}"
-    bench.run("--replicas", 2, "--rounds", 1, "--arm", stacked, "--", *SERVER, "--spin", "--delay", "0.02")
+    bench.run(
+        "--replicas", 2, "--rounds", 1, "--arm", stacked, "--", *SERVER, "--spin", "--delay", "0.02", full_check=True
+    )
     arms = arms_of(bench.saved())
     overlaps = {name: [f for f in arm["findings"] if f["code"] == "replicas-overlap"] for name, arm in arms.items()}
     assert [finding["replicas"] for finding in overlaps["stacked"]] == [["replica-0", "replica-1"]]
@@ -211,7 +213,7 @@ def test_a_replica_that_dies_ends_the_run_with_its_log_and_finished_arms_are_kep
     [("stall", "on replica-1 of the default arm a stream stalled after chunk 2"), ("mute", "before its first token")],
 )
 def test_a_stalled_stream_ends_the_run_with_the_log(bench, fault, words):
-    done = bench.run("--replicas", 2, "--stall-timeout", 5, "--", *SERVER, "--only=1", "--fault", fault, status=125)
+    done = bench.run("--replicas", 2, "--stall-timeout", 2, "--", *SERVER, "--only=1", "--fault", fault, status=125)
     assert words in done.stderr and "--stall-timeout" in done.stderr and "server 1 starts" in done.stderr
 
 
@@ -256,11 +258,11 @@ def runs(process):
         return False
 
 
-def test_a_busy_port_is_named_before_anything_starts(bench):
+def test_a_busy_port_is_named_before_anything_starts(bench, refusal):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        done = bench.run("--replicas", 2, "--port", port, "--", *SERVER, status=125)
-    assert f"port {port}: Address already in use" in done.stderr
+        said = refusal("--replicas", 2, "--port", port, "--", *SERVER)
+    assert f"port {port}: Address already in use" in said
     assert not bench.out.exists()
 
 
@@ -292,8 +294,8 @@ def test_an_endpoint_that_is_down_is_named(bench):
         (["--compose", "no-folder"], "from --compose"),
     ],
 )
-def test_bad_input_is_refused_before_anything_is_written(bench, args, words):
-    assert words in bench.run(*args, status=125).stderr
+def test_bad_input_is_refused_before_anything_is_written(bench, refusal, args, words):
+    assert words in refusal(*args)
     assert not bench.out.exists()
 
 
@@ -311,8 +313,8 @@ def test_bench_runs_from_a_private_installation_beside_modules_that_shadow_its_o
     assert len(list(tmp_path.glob("numalaunch-bench-*/report.html"))) == 1
 
 
-def test_a_missing_server_exits_127(bench):
-    assert "'no-server' from the command" in bench.run("--replicas", 1, "--", "no-server", "{port}", status=127).stderr
+def test_a_missing_server_exits_127(refusal):
+    assert "'no-server' from the command" in refusal("--replicas", 1, "--", "no-server", "{port}", status=127)
 
 
 def test_real_llama_server_replicas(bench, llama_cpp):

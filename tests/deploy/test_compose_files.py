@@ -17,7 +17,7 @@ from numalaunch.model.options import Given
 from numalaunch.resolve.resolution import resolve
 from support import machines
 from support.lab import ROOT, clean_env
-from support.launcher import cpu_ids, run
+from support.launcher import cpu_ids
 from support.replicas import AWKWARD_WORDS
 
 VLLM = ["vllm", "serve", "m"]
@@ -26,18 +26,40 @@ SHAPES["FEW_FAST"] = machines.Shape({0: "0-15"}, slow="3-15")
 SHAPES["UNEVEN"] = machines.Shape({0: "0-11", 1: "12-17"})
 
 
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    """Each made-up machine is written once."""
+    folders = {}
+
+    def folder_of(shape):
+        if repr(shape) not in folders:
+            folders[repr(shape)] = shape.write(tmp_path_factory.mktemp("host"))
+        return folders[repr(shape)]
+
+    return folder_of
+
+
+@pytest.fixture(autouse=True)
+def pack_the_launcher_once(monkeypatch, zipapp):
+    monkeypatch.setattr("numalaunch.deploy.compose.build_zipapp", zipapp.read_bytes)
+
+
+def load_services(text):
+    return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))["services"]
+
+
 @pytest.fixture
-def generate(tmp_path):
+def generate(call, folder_of, tmp_path):
     def generate(*options, command=VLLM, shape=machines.TWO_NODES, replicas=2, **how):
         required = ["--replicas", replicas, "--image", "an/image:1", "--out", tmp_path / "out"]
-        return run("compose", *required, "--machine", shape.write(tmp_path / "host"), *options, "--", *command, **how)
+        return call("compose", *required, "--machine", folder_of(shape), *options, "--", *command, **how)
 
     return generate
 
 
 @pytest.fixture
 def services(tmp_path):
-    return lambda: yaml.safe_load((tmp_path / "out/compose.yaml").read_text())["services"]
+    return lambda: load_services((tmp_path / "out/compose.yaml").read_text())
 
 
 def test_each_replica_has_its_node_and_nginx_waits_for_them(generate, services):
@@ -83,7 +105,7 @@ def test_the_launcher_in_a_cpuset_plans_that_replicas_share_of_the_host(name, co
         if not shares[0].placement.pinned:
             continue
         files = compose(Request(command, flags, count, *rest), {}, shape.reader()).files
-        replicas = list(yaml.safe_load(files["compose.yaml"])["services"].values())[:-1]
+        replicas = list(load_services(files["compose.yaml"]).values())[:-1]
         for first, second in itertools.combinations(replicas, 2):
             assert set(cpu_ids(first["cpuset"])).isdisjoint(cpu_ids(second["cpuset"]))
         for replica, share in zip(replicas, shares, strict=True):
