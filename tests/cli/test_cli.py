@@ -25,7 +25,8 @@ def test_version():
 
 
 def test_help_names_every_subcommand_and_option():
-    assert [name for name in (*SUBCOMMANDS, "Examples") if name not in run("--help").stdout] == []
+    text = run("--help").stdout
+    assert [name for name in (*SUBCOMMANDS, "Examples") if name not in text] == []
     text = run("--reserve", "1", "--help").stdout
     assert [name for name in OPTIONS if f"--{name}" not in text] == []
 

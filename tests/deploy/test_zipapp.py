@@ -1,5 +1,6 @@
 """scripts/build-zipapp and the file that it makes. No container is needed."""
 
+import functools
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,7 @@ def output(*command, **options):
     return result.stdout
 
 
+@functools.cache
 def find_python(version):
     """One that really runs: a pyenv shim is on PATH for versions that are not selected."""
     name = f"python{version}"
@@ -156,11 +159,13 @@ def test_a_fresh_clone_with_another_bare_python_gives_the_same_bytes(tmp_path):
     shutil.copy(ROOT / "LICENSE", first)
     shutil.copytree(first, second, copy_function=shutil.copyfile)
     (second / "launcher/numalaunch/.plan.py.swp").write_text("an editor's")
-    output(find_python("3.12" if sys.version_info < (3, 11) else "3.10"), "-m", "venv", tmp_path / "bare")
 
-    build(sys.executable, first / "scripts/build-zipapp", tmp_path / "a.pyz")
-    command = [tmp_path / "bare/bin/python", "../second/scripts/build-zipapp", "new/b.pyz"]
-    build(*command, cwd=tmp_path / "bare", env=clean_env(TZ="Asia/Tokyo"), umask=0o077)
+    with ThreadPoolExecutor() as pool:
+        with_this_python = pool.submit(build, sys.executable, first / "scripts/build-zipapp", tmp_path / "a.pyz")
+        output(find_python("3.12" if sys.version_info < (3, 11) else "3.10"), "-m", "venv", tmp_path / "bare")
+        command = [tmp_path / "bare/bin/python", "../second/scripts/build-zipapp", "new/b.pyz"]
+        build(*command, cwd=tmp_path / "bare", env=clean_env(TZ="Asia/Tokyo"), umask=0o077)
+        with_this_python.result()
 
     built = tmp_path / "bare/new/b.pyz"
     assert built.read_bytes() == (tmp_path / "a.pyz").read_bytes()
