@@ -13,6 +13,9 @@ import psutil
 from support.lab import NUMALAUNCH, clean_env
 from support.launcher import run
 
+# Long enough for dozens of time slices, where a few spinning threads share a CPU. A later --interval overrides it.
+BRIEFLY = ("--interval", "0.4")
+
 
 def stand_in(*args):
     return [sys.executable, "-IS", Path(__file__).with_name("stand_in.py"), *args]
@@ -60,6 +63,14 @@ def check(*args, **how):
 
 def repin(*args, **how):
     return " ".join(run("repin", *args, **how).stdout.split())
+
+
+def check_briefly(*args, **how):
+    return check(*BRIEFLY, *args, **how)
+
+
+def repin_briefly(*args, **how):
+    return repin(*BRIEFLY, *args, **how)
 
 
 def refusal(*args, **how):

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from live.running import check, launched, refusal, running, stand_in
+from live.running import BRIEFLY, check, check_briefly, launched, refusal, running, stand_in
 from support.lab import NUMALAUNCH, need_cpus, need_program
 from support.launcher import run
 
@@ -38,8 +38,8 @@ def in_own_container(script):
 
 def test_a_stack_is_reported_with_its_threads_and_a_remedy(cpus):
     with running(stand_in("--spin", cpus[0], cpus[0], "--sleepers", 5)) as pid:
-        report = check(pid)
-        text = run("check", pid, check=False).stdout
+        report = check_briefly(pid)
+        text = run("check", *BRIEFLY, pid, check=False).stdout
     assert (report.exit, report["schema"], report["status"], report.codes) == (1, 1, "warning", ["threads-stacked"])
     (finding,) = report["findings"]
     assert (finding["level"], finding["pids"], finding["evidence"]["cpus"]) == ("warning", [pid], str(cpus[0]))
@@ -74,20 +74,20 @@ def test_pollers_behind_a_greedy_neighbour_are_not_a_stack(cpus):
 
 def test_an_idle_server_passes_but_is_not_proven(cpus):
     with running(stand_in("--mask", cpus[0], "--sleepers", 45)) as pid:
-        plain, strict = check(pid), check("--strict", pid)
+        plain, strict = check_briefly(pid), check_briefly("--strict", pid)
     assert (plain["status"], plain.codes, plain.exit, strict.exit) == ("idle", [], 0, 1)
 
 
 def test_more_threads_than_the_plan_has_cpus(cpus):
     with running(launched(f"--cpus {cpus[0]}", stand_in("--spin", "any", "any", "any"))) as pid:
-        report = check(pid)
+        report = check_briefly(pid)
     assert report.codes == ["too-many-threads"]
     assert report.evidence("too-many-threads")["capacity"] == 1
 
 
 def test_a_thread_that_left_the_plan_is_found_after_the_title_changed(cpus):
     with running(launched(f"--cpus {cpus[0]}", stand_in("--title", "renamed", "--spin", cpus[1]))) as pid:
-        report, chosen = check(pid), check("--only", "cpuset-changed,throttled", "--interval", "0.1", pid)
+        report, chosen = check_briefly(pid), check("--only", "cpuset-changed,throttled", "--interval", "0.1", pid)
     assert report.codes == ["outside-plan"]
     assert report.evidence("outside-plan")["cpus"] == str(cpus[1])
     assert (chosen.exit, chosen.codes, chosen["interval"]) == (0, [], 0.1)
@@ -99,7 +99,7 @@ def test_replicas_overlap_only_on_the_same_cpu(cpus):
         running(stand_in("--mask", cpus[0], "--spin", "any")) as second,
         running(stand_in("--mask", cpus[1], "--spin", "any")) as third,
     ):
-        report = check("--only", "replicas-overlap", first, second, third, first)
+        report = check_briefly("--only", "replicas-overlap", first, second, third, first)
     assert [finding["pids"] for finding in report["findings"]] == [sorted([first, second])]
     assert [server["status"] for server in report["servers"]] == ["warning", "warning", "healthy"]
 
@@ -137,7 +137,7 @@ def test_any_title_stays_text_in_every_format(cpus):
 
 def test_metrics_give_each_finding_a_zero_or_a_one(cpus):
     with running(stand_in("--spin", cpus[0], cpus[0], "--mib", 20)) as pid:
-        done = run("check", "--prometheus", pid, check=False)
+        done = run("check", *BRIEFLY, "--prometheus", pid, check=False)
     samples = re.findall(r'^numalaunch_(\w+)\{pid="\d+",name="[^"]*",?(.*)\} ([\d.]+)$', done.stdout, re.M)
     assert len(samples) == sum(not line.startswith("#") for line in done.stdout.splitlines())
     findings = {labels: value for name, labels, value in samples if name == "finding"}
@@ -149,7 +149,7 @@ def test_metrics_give_each_finding_a_zero_or_a_one(cpus):
 def test_zombie_children_and_short_lived_threads_are_normal(cpus):
     with running(stand_in("--churn", "--child", "--sleepers 1")) as pid:
         psutil.Process(pid).children()[0].kill()
-        report = check(pid)
+        report = check_briefly(pid)
     assert report.codes == []
     assert [process["pid"] for process in report["servers"][0]["processes"]] == [pid]
 
@@ -174,7 +174,7 @@ def test_a_zombie_and_a_thread_id(command, cpus):
 def test_a_process_that_exits_midway(command, cpus):
     with running(stand_in()) as pid:
         looking = subprocess.Popen(
-            [*NUMALAUNCH, command, "--interval", "3", str(pid)], stderr=subprocess.PIPE, text=True
+            [*NUMALAUNCH, command, "--interval", "1.5", str(pid)], stderr=subprocess.PIPE, text=True
         )
         while looking.poll() is None and "nanosleep" not in (place := Path(f"/proc/{looking.pid}/wchan").read_text()):
             if "poll_schedule" in place or "do_select" in place:  # how Python 3.10 sleeps
@@ -220,14 +220,14 @@ def test_the_default_is_the_launched_server_or_else_the_containers_first_process
 def test_the_plan_is_found_from_outside_the_container(cpus):
     inside = ["unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-c", 'mount -t tmpfs none /dev/shm; exec "$@"']
     with running([*inside, "sh", *launched(f"--cpus {cpus[0]}", stand_in("--spin", cpus[1]))]) as pid:
-        assert check(pid).codes == ["outside-plan"]
+        assert check_briefly(pid).codes == ["outside-plan"]
 
 
 @as_root
 def test_a_stack_is_found_where_no_cgroup_is_mounted(cpus):
     bare = ["unshare", "--mount", "sh", "-c", 'umount --recursive /sys/fs/cgroup && exec "$@"', "sh"]
     with running(stand_in("--mask", cpus[0], "--spin", "any", "any")) as pid:
-        report = check(pid, prefix=bare)
+        report = check_briefly(pid, prefix=bare)
     assert (report.codes, [note["code"] for note in report["notes"]]) == (["threads-stacked"], ["cgroup-unseen"])
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from live.running import check, launched, masks, refusal, repin, running, stand_in
+from live.running import BRIEFLY, check, check_briefly, launched, masks, refusal, repin_briefly, running, stand_in
 from support.lab import need_cpus, need_program
 from support.launcher import cpu_ids, plan, run
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def cpus():
     """One CPU of each of two cores."""
     need_cpus(2)
@@ -39,20 +39,20 @@ def test_two_stacked_openmp_threads_are_found_and_mended_once(how, barrier, cpus
         "launched": launched("--engine generic", [barrier]),
     }[how]
     with running(command, OMP_NUM_THREADS="2", OMP_WAIT_POLICY="active", **places) as pid:
-        before = check(pid)
+        before = check_briefly(pid)
         assert (before.exit, before.codes) == (1, ["threads-stacked"])
 
-        assert "dry run: would move 1 thread" in repin("--dry-run", pid)
+        assert "dry run: would move 1 thread" in repin_briefly("--dry-run", pid)
         assert list(masks(pid).values()) == [[cpus[0]]] * 2
 
-        assert repin(pid).endswith("moved 1 thread")
+        assert repin_briefly(pid).endswith("moved 1 thread")
         mended = masks(pid)
         first, second = mended.values()
         assert first == [cpus[0]] and len(second) == 1 and second != first
-        after = check("--strict", pid)
+        after = check_briefly("--strict", pid)
         assert (after.exit, after.codes) == (0, [])
 
-        assert repin(pid).endswith("nothing to change")
+        assert repin_briefly(pid).endswith("nothing to change")
         assert masks(pid) == mended
 
 
@@ -61,7 +61,7 @@ def test_only_the_named_tree_is_touched(cpus):
     with running(stand_in("--child", stack, "--child", stack, "--mask", cpus[0])) as parent:
         target = psutil.Process(parent).children()[0].pid
         before, inside = masks(parent), masks(target)
-        repin(target)
+        repin_briefly(target)
         changed = {tid for tid, mask in masks(parent).items() if mask != before[tid]}
     assert changed and changed <= inside.keys()
 
@@ -69,43 +69,43 @@ def test_only_the_named_tree_is_touched(cpus):
 @pytest.mark.parametrize("share", ["--cpus {1}", "--cpus {0},{1} --replica 1/2"])
 def test_a_stray_thread_returns_to_the_recorded_share(share, cpus):
     with running(launched(share.format(*cpus), stand_in("--spin", cpus[0]))) as pid:
-        assert check(pid).codes == ["outside-plan"]
-        repin(pid)
+        assert check_briefly(pid).codes == ["outside-plan"]
+        repin_briefly(pid)
         assert all(mask == [cpus[1]] for mask in masks(pid).values())
-        assert check(pid).codes == []
+        assert check_briefly(pid).codes == []
 
 
 def test_the_reserve_is_kept_and_the_thread_count_is_admitted(cpus):
     options = f"--engine openmp --reserve 1 --cpus {cpus[0]},{cpus[1]}"
     with running(launched(options, stand_in("--spin", *cpus))) as pid:
-        assert "cannot change a thread count" in repin(pid)
-        assert [thread["mask"] for thread in check(pid).threads] == [str(cpus[0])] * 2
+        assert "cannot change a thread count" in repin_briefly(pid)
+        assert [thread["mask"] for thread in check_briefly(pid).threads] == [str(cpus[0])] * 2
 
 
 def test_a_whole_server_on_one_cpu_keeps_its_worker_and_frees_its_helpers(cpus):
     one = f"--mask {cpus[0]} --spin any"
     tree = stand_in("--child", f"--title VLLM::Worker {one}", *one.split())
     with running(launched(f"--engine vllm --ranks 1 --cpus {cpus[0]},{cpus[1]}", tree)) as pid:
-        repin(pid)
-        assert [thread["mask"] for thread in check(pid).threads][1] == str(cpus[0])
+        repin_briefly(pid)
+        assert [thread["mask"] for thread in check_briefly(pid).threads][1] == str(cpus[0])
         assert masks(pid)[pid] == cpus
 
 
 def test_a_server_placed_by_hand_is_left_where_it_is(cpus):
     with running(stand_in("--child", f"--title VLLM::Worker --mask {cpus[1]} --spin any")) as pid:
         before = masks(pid)
-        assert repin(pid).endswith("nothing to change")
+        assert repin_briefly(pid).endswith("nothing to change")
         assert masks(pid) == before
 
 
 def test_an_idle_server_is_told_to_come_back_under_load(cpus):
     with running(stand_in("--mask", cpus[0], "--sleepers", 3)) as pid:
-        assert "run repin again under load nothing to change" in repin(pid)
+        assert "run repin again under load nothing to change" in repin_briefly(pid)
 
 
 def test_threads_that_exit_meanwhile_are_normal(cpus):
     with running(launched(f"--cpus {cpus[1]}", stand_in("--mask", cpus[0], "--churn", "--spin", "any"))) as pid:
-        repin(pid)
+        repin_briefly(pid)
         assert os.sched_getaffinity(pid) == {cpus[1]}
 
 
@@ -128,7 +128,7 @@ def test_a_refused_move_is_not_claimed(cpus):
     setpriv = [need_program("setpriv", "apt-get install util-linux"), "--bounding-set=-all", "--inh-caps=-all"]
     with running(stand_in("--spin", cpus[0], cpus[0])) as pid:
         before = masks(pid)
-        done = run("repin", pid, prefix=setpriv, check=False)
+        done = run("repin", *BRIEFLY, pid, prefix=setpriv, check=False)
         assert masks(pid) == before
     assert done.returncode == 1
     assert "1 thread did not get the planned CPUs" in done.stdout and done.stdout.endswith("nothing was changed\n")
