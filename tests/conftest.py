@@ -18,9 +18,13 @@ MARKERS = {
     "docker": "needs a Docker engine",
 }
 MARKER_OF_FOLDER = {"kernel": "kernel", "real_engines": "engine"}
+# Under `-n 3 --dist loadgroup` one worker runs each group in order. Its tests would take each other's ports or CPUs.
+GROUP_OF_FILE = {"test_bench.py": "ports", "test_nginx.py": "ports", "test_check.py": "cpus", "test_repin.py": "cpus"}
 
 
 def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        _require_plain_and_grouped(config.option)
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
     config.pluginmanager.register(guest.plugin(config))
@@ -28,7 +32,16 @@ def pytest_configure(config):
         config.pluginmanager.register(SkipsFail())
 
 
+def _require_plain_and_grouped(option):
+    """The kernel tests share one guest, and an engine or a container needs the machine to itself."""
+    plain = [f"not {name}" for name in MARKERS]
+    if option.dist != "loadgroup" or not set(plain) <= set(option.markexpr.split(" and ")):
+        raise pytest.UsageError(f'-n is for the plain tests: add --dist loadgroup -m "{" and ".join(plain)}"')
+
+
 def pytest_itemcollected(item):
+    if (group := GROUP_OF_FILE.get(item.path.name)) and item.config.pluginmanager.hasplugin("xdist"):
+        item.add_marker(pytest.mark.xdist_group(group))
     if marker := MARKER_OF_FOLDER.get(item.path.parent.name):
         item.add_marker(marker)
     if {"vllm_cpu", "llama_cpp"} & set(getattr(item, "fixturenames", ())):
