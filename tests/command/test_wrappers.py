@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from numalaunch.command.wrappers import see_through
-from numalaunch.engines.registry import recognise
+from numalaunch.engines.registry import is_engine
 from support.machines import TWO_NODES
 from support.planning import plan
 
@@ -55,8 +55,8 @@ def test_wrappers_are_seen_through(command):
 def test_words_are_split_as_a_real_shell_splits_them(words):
     env, parameters = {"SPACED": " p  q ", "EMPTY": ""}, ["sh", "first one", "second"]
     real = subprocess.run(["/bin/sh", "-c", f"printf '%s\\0' {words}", *parameters], env=env, capture_output=True)
-    target = see_through(["sh", "-c", f"vllm {words}", *parameters], env, recognise)
-    assert list(target.words[1:]) == real.stdout.decode().split("\0")[:-1]
+    program = see_through(["sh", "-c", f"vllm {words}", *parameters], env, is_engine)
+    assert list(program.words[1:]) == real.stdout.decode().split("\0")[:-1]
 
 
 @pytest.mark.parametrize(

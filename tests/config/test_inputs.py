@@ -4,7 +4,6 @@ import pytest
 
 from numalaunch.config.arguments import parse_run
 from numalaunch.model.errors import LaunchError
-from numalaunch.model.options import OPTIONS, Options
 from support.machines import LAPTOP, TWO_NODES
 from support.planning import plan, refusal, resolved
 
@@ -13,10 +12,6 @@ def settings(tmp_path, content):
     path = tmp_path / "settings.yaml"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return f"--settings {path}"
-
-
-def test_every_option_has_a_field():
-    assert {name.replace("-", "_") for name in OPTIONS} == set(Options.__annotations__) - {"given"}
 
 
 @pytest.mark.parametrize(
@@ -66,7 +61,7 @@ def test_bad_command_lines(argv, words):
     ],
 )
 def test_forgiving_values(name, text, value):
-    assert getattr(resolved(LAPTOP, "./app", {f"NUMALAUNCH_{name}": text}).options, name.lower()) == value
+    assert getattr(resolved(LAPTOP, "./app", {f"NUMALAUNCH_{name}": text}).job.options, name.lower()) == value
 
 
 @pytest.mark.parametrize(
@@ -166,7 +161,7 @@ def test_bad_files_are_named(tmp_path, content, words):
     ],
 )
 def test_replica_auto(env, replica):
-    assert resolved(LAPTOP, "--replica auto ./app", env).options.replica == replica
+    assert resolved(LAPTOP, "--replica auto ./app", env).job.options.replica == replica
 
 
 @pytest.mark.parametrize("name", ["LOCAL_RANK", "SLURM_LOCALID"])

@@ -80,7 +80,7 @@ def test_the_record_holds_the_plan_and_no_secret():
     with subprocess.Popen(command, **how) as server:
         server.stdout.readline()
         record = launch_record.find(server.pid)
-        assert (record.plan["affinity"], record.options) == (str(cpu), {"cpus": str(cpu)})
+        assert (str(record.plan.affinity), record.options) == (str(cpu), {"cpus": str(cpu)})
         assert server.pid in launch_record.launched_pids()
         with open(record.path) as file:
             assert "hunter2" not in file.read()

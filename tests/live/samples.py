@@ -3,10 +3,9 @@
 import itertools
 from dataclasses import replace
 
+from numalaunch.launch.run import record_of
 from numalaunch.live.observation import Pages, Process, Server, Thread
-from numalaunch.live.recorded import launch_of
 from numalaunch.model.cpuset import CpuSet
-from numalaunch.system.launch_record import LaunchRecord
 from numalaunch.system.probe import probe
 from support.machines import ids
 from support.planning import resolved
@@ -48,17 +47,7 @@ def worker(*groups, **fields):
 def record(shape, line, env=None):
     """What launching `numalaunch LINE` on that machine would record."""
     found = resolved(shape, line, env)
-    options, workload = found.options, found.workload
-    return LaunchRecord(
-        1,
-        found.plan.outline(),
-        found.machine.cpuset,
-        found.machine.allowed,
-        {name: given.text for name, given in options.given.items()},
-        workload.reserve if options.reserve is None else options.reserve,
-        options.span or workload.span,
-        own_list=bool(workload.own_list),
-    )
+    return record_of(found.plan, found).replace(pid=1)
 
 
 def server(shape, *processes, launch=None, neighbours="", **fields):
@@ -68,7 +57,7 @@ def server(shape, *processes, launch=None, neighbours="", **fields):
         processes[0].pid,
         processes,
         probe(shape.reader()),
-        launch and launch_of(launch),
+        launch,
         idle={cpu: float(cpu not in used) for cpu in shape.online},
         memory_nodes=CpuSet(node for node in shape.nodes if shape.gib.get(node, 64)),
         **fields,

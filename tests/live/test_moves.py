@@ -7,10 +7,9 @@ import pytest
 
 from live.samples import MIB, asleep, pinned, process, record, server, stack, threads, worker
 from numalaunch.live.moves import plan_moves
-from numalaunch.live.observation import Pages, union
-from numalaunch.live.recorded import launch_of, with_launch
-from numalaunch.live.replan import replan
-from numalaunch.model.cpuset import CpuSet
+from numalaunch.live.observation import Pages
+from numalaunch.live.replan import record_after, replan
+from numalaunch.model.cpuset import CpuSet, union
 from numalaunch.model.errors import LaunchError
 from support.machines import GPU_HOST, LAPTOP, SMT_VM, TWO_NODES, ids
 
@@ -23,12 +22,12 @@ class Repinned:
 
     def __init__(self, shape, *processes, launch=None, **fields):
         sample = server(shape, *processes, launch=launch, **fields)
-        self.plan = replan(sample, launch)
+        self.plan = replan(sample)
         self.moves = plan_moves(sample, self.plan)
         self.processes = [self._moved(each) for each in processes]
-        self.record = launch and with_launch(launch, self.plan)
+        self.record = launch and record_after(launch, self.plan, sample.machine)
         again = server(shape, *self.processes, launch=self.record, **fields)
-        second = plan_moves(again, replan(again, self.record))
+        second = plan_moves(again, replan(again))
         assert (second.masks, second.pages) == ({}, ())
 
     def _moved(self, each):
@@ -161,10 +160,20 @@ def test_pages_stay_when_the_cpuset_forbids_the_near_node():
     assert done.moves.pages == () and "cpuset.mems lacks node 0" in done.limits
 
 
-def test_a_damaged_record_is_refused():
-    damaged = record(LAPTOP, "app")
-    with pytest.raises(LaunchError, match="is damaged"):
-        launch_of(damaged.replace(plan={**damaged.plan, "ranks": [{"cpus": 3}]}))
+def test_the_memory_nodes_that_chose_the_cpus_at_launch_choose_them_again():
+    launch = record(TWO_NODES.but(cpuset="0-7,16-23"), VLLM, {"CPU_VISIBLE_MEMORY_NODES": "1"})
+    assert str(Repinned(TWO_NODES, worker(threads("0-31", 7)), launch=launch).plan.affinity) == "16-31"
+
+
+def test_an_engine_that_must_be_pinned_stays_pinned_under_a_quota():
+    launch = record(NODE_0.but(quota=4), "sglang serve --device cpu")
+    assert str(Repinned(NODE_1.but(quota=4), process(asleep("16-31")), launch=launch).plan.ranks[0].cpus) == "16-18"
+
+
+def test_ranks_that_no_longer_have_a_core_each_are_still_brought_inside():
+    launch = record(NODE_0, f"{VLLM} -tp 2")
+    done = Repinned(TWO_NODES.but(cpuset="20"), worker(threads("20")), worker(threads("20")), launch=launch)
+    assert (done.plan.pinned, str(done.plan.affinity)) == (False, "20")
 
 
 @pytest.mark.parametrize("seed", range(200))

@@ -1,10 +1,13 @@
 """The /proc files of kernels other than this one, and the rates that two readings give."""
 
+import os
+
 import pytest
 
 from numalaunch.live import procfs
 from numalaunch.live.counters import Reading, Task, idle_between, rates, throttling_between
-from numalaunch.live.procfs import Schedule, Stat
+from numalaunch.live.procfs import Schedule
+from numalaunch.system.tasks import Stat, parse_stat
 
 KIB = 1 << 10
 
@@ -12,11 +15,13 @@ KIB = 1 << 10
 @pytest.mark.parametrize(("name", "shown"), [(b"a) S 1 (b", "a) S 1 (b"), (b"", ""), (b"x\n\x1b\xff", "x??\ufffd")])
 def test_a_name_cannot_shift_the_fields_after_it(name, shown):
     line = b"7 (" + name + b") R " + b" ".join(b"%d" % field for field in range(4, 53))
-    assert procfs.parse_stat(line) == Stat(shown, "R", kernel=False, ticks=14 + 15, started=22, cpu=39)
+    assert parse_stat(os.fsdecode(line)) == Stat(
+        shown, "R", 4, kernel=False, ticks=14 + 15, started=22, resident_pages=24, cpu=39
+    )
 
 
 def test_empty_and_zeroed_files_mean_unknown():
-    assert [procfs.parse_stat(b""), procfs.parse_schedstat(b""), procfs.parse_schedstat(b"0 0 0\n")] == [None] * 3
+    assert [parse_stat(""), procfs.parse_schedstat(""), procfs.parse_schedstat("0 0 0\n")] == [None] * 3
 
 
 @pytest.mark.parametrize(
@@ -33,7 +38,7 @@ def test_empty_and_zeroed_files_mean_unknown():
     ],
 )
 def test_pages(line, kind, kib, policy_nodes):
-    pages = procfs.parse_numa_maps(f"7f00 {line}\n7f10 local\n".encode())
+    pages = procfs.parse_numa_maps(f"7f00 {line}\n7f10 local\n")
     assert {name: counts for name, counts in pages.by_kind().items() if counts} == {
         kind: {node: size * KIB for node, size in kib.items()}
     }
@@ -41,13 +46,13 @@ def test_pages(line, kind, kib, policy_nodes):
 
 
 def test_cpu_ids_survive_an_offline_cpu():
-    first = procfs.parse_cpu_times(b"cpu 9 9 9 9\ncpu0 0 0 0 0 0 0 0 0 0 0\ncpu2 0 0 0 0 0 0 0 0 0 0\nintr 5")
-    last = procfs.parse_cpu_times(b"cpu0 80 0 20 0 0 0 0 0 80 0\ncpu2 25 0 0 70 5 0 0 0 0 0\ncpu3 1 1 1 1")
+    first = procfs.parse_cpu_times("cpu 9 9 9 9\ncpu0 0 0 0 0 0 0 0 0 0 0\ncpu2 0 0 0 0 0 0 0 0 0 0\nintr 5")
+    last = procfs.parse_cpu_times("cpu0 80 0 20 0 0 0 0 0 80 0\ncpu2 25 0 0 70 5 0 0 0 0 0\ncpu3 1 1 1 1")
     assert idle_between(first, last) == {0: 0.0, 2: 0.75}
 
 
 def task(at, state, ticks=0, schedule=None):
-    return Task(1, 1, at, Stat("", state, False, ticks, 0, 0), schedule and Schedule(*schedule))
+    return Task(1, 1, at, Stat("", state, 0, False, ticks, 0, 0, 0), schedule and Schedule(*schedule))
 
 
 @pytest.mark.parametrize(

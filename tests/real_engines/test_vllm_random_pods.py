@@ -23,7 +23,7 @@ def random_pod(seed):
     return sorted(cores + [core + 120 for core in cores]), Parallel(tp=rng.choice([1, 1, 2]))
 
 
-def is_sound(workers, host, cpus):
+def is_correct(workers, host, cpus):
     """Workers have cores of their own in the pod, local memory, and at least half of the best node-local share."""
     cores = [host.core_of[cpu] for worker in workers for cpu in worker.cpus or ()]
     cores_by_node = Counter(host.node_of[core] for core in {host.core_of[cpu] for cpu in cpus})
@@ -36,9 +36,9 @@ def is_sound(workers, host, cpus):
     )
 
 
-def default_is_sound(vllm_version, host, cpus, parallel):
+def default_is_correct(vllm_version, host, cpus, parallel):
     try:
-        return is_sound(start_vllm(vllm_version, host, cpus, {}, parallel), host, cpus)
+        return is_correct(start_vllm(vllm_version, host, cpus, {}, parallel), host, cpus)
     except AssertionError as refusal:
         assert "NUMA nodes" in str(refusal)
         return False
@@ -53,13 +53,13 @@ def pods(pod):
     ]
 
 
-def test_every_pod_is_sound_with_the_launcher_and_not_without(pod, pods, vllm_version):
+def test_every_pod_is_correct_with_the_launcher_and_not_without(pod, pods, vllm_version):
     host = Host.read(pod("0-239"))
     for seed, (cpus, parallel, planned) in enumerate(pods):
         workers = start_vllm(vllm_version, host, cpu_ids(planned["affinity"]), planned_env(planned), parallel)
         assert workers == planned_workers(planned), f"seed {seed}"
-        assert is_sound(workers, host, cpus), f"seed {seed}"
+        assert is_correct(workers, host, cpus), f"seed {seed}"
 
-    by_default = sum(default_is_sound(vllm_version, host, cpus, parallel) for cpus, parallel, _ in pods)
-    print(f"vLLM {vllm_version}: sound in {by_default} of {PODS} pods by default, and in all with numalaunch")
+    by_default = sum(default_is_correct(vllm_version, host, cpus, parallel) for cpus, parallel, _ in pods)
+    print(f"vLLM {vllm_version}: correct in {by_default} of {PODS} pods by default, and in all with numalaunch")
     assert 0 < by_default < PODS, "the criterion no longer tells good bindings from bad"

@@ -7,7 +7,7 @@ import pytest
 from numalaunch.config.arguments import parse_run
 from numalaunch.model.errors import LaunchError
 from numalaunch.render.explain import as_document
-from numalaunch.resolve.resolution import resolve
+from numalaunch.resolve.resolution import read_invocation, resolve
 
 
 class Planned(dict):
@@ -30,7 +30,8 @@ class Planned(dict):
 def resolved(shape, line, env=None, reader=None, **keywords):
     """`line` is what follows `numalaunch` on a command line."""
     flags, command = parse_run(shlex.split(line))
-    return resolve(flags, command, env or {}, reader or shape.reader(), **keywords)
+    reader = reader or shape.reader()
+    return resolve(read_invocation(flags, command, env or {}, reader.live), reader, **keywords)
 
 
 def plan(shape, line="vllm serve m", env=None, reader=None):

@@ -156,3 +156,15 @@ def test_binding_flags_are_added_only_where_they_work(tmp_path, version, numactl
 @pytest.mark.parametrize("line", [store_line({}), "--store-cores 1 vllm serve m", "--store-cores half ./app"])
 def test_store_cores_that_nothing_takes_are_reported(line):
     assert plan(GPU_HOST, line).warnings == ["store-cores-not-bound"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_ucms_file_keeps_its_text(tmp_path, encoding):
+    (tmp_path / "ucm.yaml").write_bytes("ucm_connectors: [{name: caf\u00e9}]".encode(encoding))
+    [text] = resolved(GPU_HOST, store_line({"UCM_CONFIG_FILE": f"{tmp_path}/ucm.yaml"})).plan.files.values()
+    assert yaml.safe_load(text)["ucm_connectors"][0]["name"] == "caf\u00e9"
+
+
+def test_ucms_file_in_another_code_page_is_refused_as_ucm_would(tmp_path):
+    (tmp_path / "ucm.yaml").write_bytes("ucm_connectors: [{name: caf\u00e9}]".encode("cp1252"))
+    assert "save it as UTF-8" in refusal(GPU_HOST, store_line({"UCM_CONFIG_FILE": f"{tmp_path}/ucm.yaml"}))

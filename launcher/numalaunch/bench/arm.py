@@ -13,7 +13,7 @@ import aiohttp
 from ..model.errors import LaunchError
 from ..model.phrases import quoted
 from ..model.redact import redact_text
-from ..replicas.supervisor import Process, Supervisor
+from ..replicas.supervisor import KeptProcess, Supervisor
 from .load import get
 from .progress import Progress
 
@@ -45,7 +45,7 @@ class Arm:
             status, _ = await get(session, f"{url}/v1/models")
         return status == 200
 
-    async def wait_until(self, ready: Callable[[], Awaitable[bool]], process: Process, progress: Progress) -> None:
+    async def wait_until(self, ready: Callable[[], Awaitable[bool]], process: KeptProcess, progress: Progress) -> None:
         deadline = time.monotonic() + self.start_timeout
         pause = 0.05
         with progress.step(f"starting {process.label}") as step:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
+from ..model.codec import plan_document
 from ..replicas.interpreter import module_command
 from ..system import launch_record
-from .result import Finding, Inspection
+from .result import Inspection, StoredFinding
 from .tasks import run_program
 
 _SAMPLE_SECONDS = "2"
@@ -23,7 +24,9 @@ async def inspect(pids: Mapping[str, int]) -> Inspection:
     _, output, errors = await run_program([*command, *map(str, pids.values())], _PATIENCE)
     records = {name: (pid, launch_record.find(pid)) for name, pid in pids.items()}
     # A record of an ancestor would be that of the bench itself.
-    plans = {name: record.plan for name, (pid, record) in records.items() if record and record.pid == pid}
+    plans = {
+        name: plan_document(record.plan) for name, (pid, record) in records.items() if record and record.pid == pid
+    }
     try:
         report = json.loads(output)
         findings = [_finding(entry, pids) for entry in report["findings"]]
@@ -34,7 +37,7 @@ async def inspect(pids: Mapping[str, int]) -> Inspection:
     return {"findings": findings, "not_checked": None, "plans": plans}
 
 
-def _finding(entry: Mapping[str, object], pids: Mapping[str, int]) -> Finding:
+def _finding(entry: Mapping[str, object], pids: Mapping[str, int]) -> StoredFinding:
     about = entry.get("pids")
     return {
         "code": str(entry["code"]),

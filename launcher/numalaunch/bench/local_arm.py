@@ -29,7 +29,7 @@ _SYSTEM_FOLDERS = "/usr/sbin:/usr/local/sbin:/sbin"
 @dataclass
 class LocalArm(Arm):
     nginx_path: str = NGINX
-    engine: str = ""
+    keeps_connections: bool = True
     port: int = 0
     replica_ports: dict[str, int] = field(default_factory=dict)
 
@@ -53,7 +53,7 @@ class LocalArm(Arm):
         # Started by root, nginx's workers run as nobody, and put large bodies here.
         folder.chmod(0o711)
         addresses = {name: f"127.0.0.1:{port}" for name, port in self.replica_ports.items()}
-        (folder / "nginx.conf").write_text(nginx.for_loopback(addresses, self.engine, self.port))
+        (folder / "nginx.conf").write_text(nginx.for_loopback(addresses, self.keeps_connections, self.port))
         return [self.nginx_path, "-e", "stderr", "-p", f"{folder}/", "-c", "nginx.conf", "-g", "daemon off;"]
 
 

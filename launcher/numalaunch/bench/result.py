@@ -48,7 +48,7 @@ class Figures(_Served):
     rounds: list[RoundFigures]
 
 
-class Finding(TypedDict):
+class StoredFinding(TypedDict):
     code: str
     level: str
     message: str
@@ -59,7 +59,7 @@ class Finding(TypedDict):
 class Inspection(TypedDict):
     """`findings` is None when `check` did not look, and `not_checked` then says why."""
 
-    findings: list[Finding] | None
+    findings: list[StoredFinding] | None
     not_checked: str | None
     plans: dict[str, Any]
 
@@ -78,7 +78,7 @@ class Comparison(TypedDict):
     within_noise: bool | None
 
 
-class Host(TypedDict):
+class HostFacts(TypedDict):
     cpu: str
     cpus: str
     cores: int
@@ -97,7 +97,7 @@ class Result(TypedDict):
     ratio: float | None
     mode: str
     target: str
-    host: Host | None
+    host: HostFacts | None
     load: dict[str, Any]
     comparisons: list[Comparison]
     arms: list[ArmResult]

@@ -14,7 +14,7 @@ from .arm import Arm
 from .load import open_session
 from .output import Output
 from .progress import Progress
-from .result import DEFAULT, KIND, PLANNED, SCHEMA, ArmResult, Comparison, Host, Result
+from .result import DEFAULT, KIND, PLANNED, SCHEMA, ArmResult, Comparison, HostFacts, Result
 from .samples import Load
 from .stats import compare
 from .trial import Trial
@@ -27,7 +27,7 @@ class Bench:
     arms: Sequence[Arm]
     mode: str
     target: str
-    host: Host | None
+    host: HostFacts | None
     load: Load
     interleave: bool
     api_key: str | None

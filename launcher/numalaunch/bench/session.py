@@ -14,14 +14,14 @@ from ..model.phrases import quoted
 from . import report, result
 from .output import REPORT, RESULT, Output
 from .progress import Progress
-from .setup import Request, prepare
+from .setup import BenchRequest, prepare
 from .table import print_result
 
 _SOME_FAILED = 1
 _SPARE_FILES = 256
 
 
-def measure(request: Request, out: str | None, force: bool, as_json: bool) -> int:
+def measure(request: BenchRequest, out: str | None, force: bool, as_json: bool) -> int:
     output = Output.at(out, force)
     bench = prepare(request, output, Progress(quiet="quiet" in request.flags))
     _allow_connections(request.load.concurrency)

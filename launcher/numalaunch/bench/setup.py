@@ -9,29 +9,30 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..config.settings import gather
+from ..config.settings import read_flags
 from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.errors import LaunchError
-from ..model.options import Given
+from ..model.options import OPTIONS, Given
 from ..model.phrases import quoted
 from ..model.redact import redact_command, redact_text
 from ..replicas.ports import choose_ports
 from ..replicas.secrets import secrets_in, server_key
-from ..replicas.shares import fill, plan_replicas, replica_name, require_command, warnings_of
+from ..replicas.shares import fill, plan_replicas, read_replicas, replica_name, require_command, warnings_of
 from ..replicas.supervisor import Supervisor
+from ..resolve.resolution import read_job
 from ..system.probe import probe
 from ..system.reader import LiveReader
 from . import compose_arm, local_arm
 from .arm import Arm, base_url
 from .output import Output
 from .progress import Progress
-from .result import Host
+from .result import HostFacts
 from .runner import Bench
 from .samples import Load
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchRequest:
     command: Sequence[str]
     flags: Mapping[str, Given]
     env: Mapping[str, str]
@@ -48,7 +49,7 @@ class Request:
     api_key: str | None
 
 
-def prepare(request: Request, output: Output, progress: Progress) -> Bench:
+def prepare(request: BenchRequest, output: Output, progress: Progress) -> Bench:
     _require_one_target(request)
     command, env = request.command, request.env
     if request.url is not None:
@@ -60,8 +61,7 @@ def prepare(request: Request, output: Output, progress: Progress) -> Bench:
         command, env = project.command, project.env
         arms = _compose_arms(project, request, output)
     else:
-        cpus = gather(request.flags, env)[0].cpus
-        arms = _local_arms(request, cpus, output, progress)
+        arms, cpus = _local_arms(request, output, progress)
         mode, target, host = "local", shlex.join(redact_command(command)), _host(cpus)
     key = request.api_key or (server_key(command, env) if mode != "url" else None)
     if key and not (key.isascii() and key.isprintable()):
@@ -80,7 +80,7 @@ def parse_extra_body(text: str | None) -> dict[str, object]:
     return fields
 
 
-def _require_one_target(request: Request) -> None:
+def _require_one_target(request: BenchRequest) -> None:
     for_local = {"a command": request.command, "--replicas": request.replicas, "--arm": request.own_arms}
     for_local |= {"--nginx": request.nginx, **{f"--{name}": given.text for name, given in request.flags.items()}}
     for_local.pop("--quiet", None)
@@ -98,31 +98,37 @@ def _require_one_target(request: Request) -> None:
         raise LaunchError(f"{chosen} does not go with {' or '.join(extra)}; leave one of them out")
 
 
-def _local_arms(request: Request, cpus: CpuSet | None, output: Output, progress: Progress) -> list[Arm]:
+def _local_arms(request: BenchRequest, output: Output, progress: Progress) -> tuple[list[Arm], CpuSet]:
+    """The arms, and the CPUs that confine them all, if any do."""
     command, count = request.command, request.replicas or 1
     if not any("{port}" in word for word in command):
         raise LaunchError("the command has no {port}; put it where each replica's port goes, as in --port {port}")
     local_arm.require_program(command[0], "the command")
     nginx_path = local_arm.find_nginx(request.nginx)
-    prefixes = local_arm.prefixes(request.flags, request.own_arms, count)
+    flags = read_flags(request.flags, request.env)
+    prefixes = local_arm.prefixes(
+        {name: given for name, given in flags.items() if name != "replica"}, request.own_arms, count
+    )
     ports = _ports(request, len(prefixes), 1 + count)
-    commands = [fill(command, index, port) for index, port in enumerate(ports[0][1:])]
-    plans = plan_replicas(request.flags, commands, request.env, LiveReader())
+    env = {name: value for name, value in request.env.items() if name != OPTIONS["settings"].variable}
+    subjects, reader = read_replicas(flags, command, env, count, live=True), LiveReader()
+    machine = probe(reader, affinity=subjects[0].before.affinity)
+    plans = plan_replicas(machine, subjects, lambda subject: read_job(subject, reader))
     for note in warnings_of(plans):
         progress.warn(f"{note.message} [{note.code}]")
     # --cpus narrows every arm, or the default would have more of the machine than the plan.
-    confined = plans[0].placement.allowed if cpus else NO_CPUS
+    confined = plans[0].allowed if "cpus" in flags else NO_CPUS
     arms: list[Arm] = []
     for (name, before), (port, *replica_ports) in zip(prefixes.items(), ports, strict=True):
         by_name = {replica_name(index): replica_port for index, replica_port in enumerate(replica_ports)}
         words = {replica_name(i): fill([*before[i], *command], i, replica_ports[i]) for i in range(count)}
-        supervisor = _supervisor(name, request, output, list(words.values()), request.env, confined)
+        supervisor = _supervisor(name, request, output, list(words.values()), env, confined)
         shared = name, _loopback(port), supervisor, words, request.health_path, request.start_timeout
-        arms.append(local_arm.LocalArm(*shared, nginx_path, plans[0].engine, port, by_name))
-    return arms
+        arms.append(local_arm.LocalArm(*shared, nginx_path, subjects[0].engine.keeps_connections, port, by_name))
+    return arms, confined
 
 
-def _compose_arms(project: compose_arm.Project, request: Request, output: Output) -> list[Arm]:
+def _compose_arms(project: compose_arm.Project, request: BenchRequest, output: Output) -> list[Arm]:
     arms: list[Arm] = []
     for name, (port,) in zip(compose_arm.ARMS, _ports(request, len(compose_arm.ARMS), 1), strict=True):
         document = project.for_arm(name, port)
@@ -136,7 +142,7 @@ def _compose_arms(project: compose_arm.Project, request: Request, output: Output
     return arms
 
 
-def _ports(request: Request, arms: int, each: int) -> list[list[int]]:
+def _ports(request: BenchRequest, arms: int, each: int) -> list[list[int]]:
     """Arms that run one after another can share the ports that the user named."""
     if request.port and not request.interleave:
         return [choose_ports(each, request.port)] * arms
@@ -146,7 +152,7 @@ def _ports(request: Request, arms: int, each: int) -> list[list[int]]:
 
 def _supervisor(
     arm: str,
-    request: Request,
+    request: BenchRequest,
     output: Output,
     commands: Sequence[Sequence[str]],
     env: Mapping[str, str],
@@ -160,7 +166,7 @@ def _loopback(port: int) -> str:
     return f"http://127.0.0.1:{port}"
 
 
-def _host(cpus: CpuSet | None) -> Host:
+def _host(cpus: CpuSet | None) -> HostFacts:
     reader = LiveReader()
     machine = probe(reader, only=cpus)
     return {

@@ -71,5 +71,5 @@ def command(
         return session.show_saved(saved, out, force, as_json)
     given["extra_body"] = setup.parse_extra_body(given["extra_body"])
     load = Load(**{name: given.pop(name) for name in Load.__dataclass_fields__})
-    request = setup.Request(given.pop("server"), flags, true_environment(), load, **given)
+    request = setup.BenchRequest(given.pop("server"), flags, true_environment(), load, **given)
     return session.measure(request, out, force, as_json)

@@ -4,8 +4,9 @@ import json
 
 import click
 
-from ..live import arguments
-from ..live.findings import CODES, Report
+from ..live import arguments, report_json, report_prometheus, report_text
+from ..live.check import check
+from ..live.findings import CODES
 from ..model.errors import LaunchError
 from ..model.options import Given
 from .common import wants_colour
@@ -38,12 +39,7 @@ def command(
     numbers = [Given(text, "the PID argument").parse(arguments.pid) for text in pids]
     seconds = Given(interval, "--interval").parse(arguments.interval)
     chosen = Given(",".join(only), "--only").parse(arguments.codes) if only else CODES
-    codes = tuple(code for code in CODES if code in chosen)
-    arguments.require_psutil("check")
-    from ..live import judge, report_json, report_prometheus, report_text, sampler, targets
-
-    servers = sampler.sample(targets.find_targets(numbers), seconds, codes)
-    report = Report(servers, judge.judge(servers, codes), seconds, codes)
+    report = check(numbers, seconds, chosen)
     if as_json:
         text = json.dumps(report_json.as_document(report), indent=2)
     elif prometheus:

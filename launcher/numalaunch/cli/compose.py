@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from ..deploy.compose import PLACEMENTS, Request, compose
+from ..deploy.compose import PLACEMENTS, ComposeRequest, compose
 from ..deploy.compose_file import COMPOSE
-from ..deploy.cpusets import open_host
 from ..launch.process import say, true_environment
 from ..model.options import OPTIONS, Given
 from ..model.parsers import choice
 from ..replicas import values
+from ..system.snapshot import open_machine
 from .common import TAKES_COMMAND, launch_options, machine_option, option
 
 _EPILOG = """\b
@@ -50,8 +50,8 @@ def command(
     out: str, force: bool, machine: str | None, flags: dict[str, Given], server: tuple[str, ...], **given: Any
 ) -> None:
     """Write a Compose stack: replicas on their own cores, behind nginx."""
-    request = Request(server, flags, **given)
-    composed = compose(request, true_environment(), open_host(machine))
+    request = ComposeRequest(server, flags, **given)
+    composed = compose(request, true_environment(), open_machine(machine))
     composed.write(Path(out), force)
     for note in composed.notes:
         say(f"numalaunch: {note.level}: {note.message} [{note.code}]")

@@ -7,7 +7,7 @@ import click
 from ..launch.process import true_environment
 from ..model.options import Given
 from ..render.explain import as_document, explain
-from ..resolve.resolution import resolve
+from ..resolve.resolution import read_invocation, resolve
 from ..system.snapshot import open_machine
 from .common import TAKES_COMMAND, launch_options, machine_option, wants_colour
 
@@ -25,7 +25,8 @@ Examples:
 @click.argument("server", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND...]")
 def command(as_json: bool, machine: str | None, flags: dict[str, Given], server: tuple[str, ...]) -> None:
     """Show where a command would run, and start nothing."""
-    resolution = resolve(flags, server, true_environment(), open_machine(machine), thorough=not as_json)
+    reader = open_machine(machine)
+    resolution = resolve(read_invocation(flags, server, true_environment(), reader.live), reader, thorough=not as_json)
     if as_json:
         click.echo(json.dumps(as_document(resolution.plan), indent=2))
     else:

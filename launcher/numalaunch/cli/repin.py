@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from ..live import arguments
+from ..live import arguments, repin, repin_text
 from ..model.options import Given
 from .common import wants_colour
 
@@ -19,9 +19,6 @@ def command(pid: str | None, dry_run: bool, interval: str) -> int:
     """Move a live server's threads and pages onto a fresh plan."""
     pids = [] if pid is None else [Given(pid, "the PID argument").parse(arguments.pid)]
     seconds = Given(interval, "--interval").parse(arguments.interval)
-    arguments.require_psutil("repin")
-    from ..live import repin, repin_text
-
     outcome = repin.repin(pids, seconds, dry_run)
     click.echo(repin_text.as_text(outcome, colour=wants_colour()).encode())
     return int(bool(outcome.failures))

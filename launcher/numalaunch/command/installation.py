@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
-    from .program import Target
+    from .program import Program
 
 _HEAD_BYTES = 1 << 16
 
@@ -35,11 +35,11 @@ class Release(Value):
         return cls(tuple(natural(part) or 0 for part in [*leading.split("."), "", ""][:3]), build.lower())
 
 
-class Host:
+class Installation:
     """With `live` off, as under --machine, nothing counts as installed and every tool as present."""
 
-    def __init__(self, target: Target, live: bool) -> None:
-        self._target, self._live = target, live
+    def __init__(self, program: Program, live: bool) -> None:
+        self._program, self._live = program, live
         self._packages: dict[str, str] | None = None
         self._script: list[str | None] = []
 
@@ -59,7 +59,7 @@ class Host:
 
     def names_a_program(self) -> bool:
         """Whether the command has a program among its arguments, and so is probably a wrapper."""
-        return any(word.endswith((".sh", ".py")) or self._which(word) for word in self._target.words[1:])
+        return any(word.endswith((".sh", ".py")) or self._which(word) for word in self._program.words[1:])
 
     def may_set_memory_policy(self) -> bool:
         if not self._live:
@@ -74,26 +74,26 @@ class Host:
 
     def libraries(self) -> list[str]:
         """The names of the files beside the program and in its prefix's lib."""
-        program = self._which(self._target.words[0]) if self._live and self._target.words else None
-        folder = os.path.dirname(os.path.realpath(program)) if program else None
+        path = self._which(self._program.words[0]) if self._live and self._program.words else None
+        folder = os.path.dirname(os.path.realpath(path)) if path else None
         return [*_listing(folder), *_listing(f"{folder}/../lib")] if folder else []
 
     @property
     def script(self) -> str | None:
         """The start of the script that the command runs: "" for a compiled program, None if it cannot be read."""
-        target = self._target
-        if target.kind in ("code", "text"):
-            return target.words[0]
-        if target.kind == "module" or not target.words:
+        program = self._program
+        if program.kind in ("code", "text"):
+            return program.words[0]
+        if program.kind == "module" or not program.words:
             return None
         if not self._script:
-            head = _head(self._which(target.words[0]) if target.kind == "program" else target.path(target.words[0]))
+            head = _head(self._which(program.words[0]) if program.kind == "program" else program.path(program.words[0]))
             self._script.append("" if head and "\0" in head else head)
         return self._script[0]
 
     def config(self, path: str, source: str) -> dict[Any, Any]:
-        path = self._target.path(path)
-        shell_text = self._target.shell_text
+        path = self._program.path(path)
+        shell_text = self._program.shell_text
         may_be_rewritten = shell_text.count(os.path.basename(path)) > 1
         if may_be_rewritten or (not os.path.isfile(path) and (shell_text or os.path.exists(path))):
             raise Unreadable(path)
@@ -104,12 +104,12 @@ class Host:
         return load_mapping(path, source)
 
     def scratch_folder(self) -> str:
-        folders = (self._target.env.get("TMPDIR", ""), "/tmp", "/dev/shm")
+        folders = (self._program.env.get("TMPDIR", ""), "/tmp", "/dev/shm")
         return next((folder for folder in folders if os.path.isabs(folder) and os.access(folder, os.W_OK)), "/tmp")
 
     def weight_bytes(self, model: str) -> int:
         """The size of local weights; 0 for a model that a hub holds."""
-        path = self._target.path(model)
+        path = self._program.path(model)
         folder, name = os.path.split(path)
         if os.path.isfile(path):
             stem, split, _ = name.rpartition("-00001-of-")
@@ -125,32 +125,32 @@ class Host:
         except OSError:
             return 0
 
-    def _which(self, program: str) -> str | None:
-        folders = [""] if "/" in program else self._target.env.get("PATH", os.defpath).split(":")
-        paths = (self._target.path(os.path.join(folder, program)) for folder in folders)
+    def _which(self, name: str) -> str | None:
+        folders = [""] if "/" in name else self._program.env.get("PATH", os.defpath).split(":")
+        paths = (self._program.path(os.path.join(folder, name)) for folder in folders)
         return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
     def _site_folders(self) -> Iterator[str]:
-        target = self._target
-        yield from (target.path(folder) for folder in target.env.get("PYTHONPATH", "").split(":") if folder)
-        program = self._which(target.python or (target.words[0] if target.words else "python3"))
-        interpreter = None if target.python else self._interpreter(program)
-        if not (target.python or interpreter):
+        program = self._program
+        yield from (program.path(folder) for folder in program.env.get("PYTHONPATH", "").split(":") if folder)
+        script = self._which(program.python or (program.words[0] if program.words else "python3"))
+        interpreter = None if program.python else self._interpreter(script)
+        if not (program.python or interpreter):
             interpreter = self._which("python3")
-        for path in dict.fromkeys(filter(None, (program, interpreter))):
+        for path in dict.fromkeys(filter(None, (script, interpreter))):
             prefix = os.path.dirname(os.path.dirname(os.path.abspath(path)))
             yield from _sites_under(prefix)
             config = _head(f"{prefix}/pyvenv.cfg")
             if config and "include-system-site-packages = true" not in config:
                 return
-        if python := interpreter or program:
+        if python := interpreter or script:
             prefix = os.path.dirname(os.path.dirname(os.path.realpath(python)))
-            for base in (f"{target.env.get('HOME', '')}/.local", f"{prefix}/local", prefix):
+            for base in (f"{program.env.get('HOME', '')}/.local", f"{prefix}/local", prefix):
                 yield from _sites_under(base)
 
-    def _interpreter(self, program: str | None) -> str | None:
+    def _interpreter(self, script: str | None) -> str | None:
         """The Python that a script's first lines name, also behind env or pip's /bin/sh trampoline."""
-        head = _head(program, 1024) or ""
+        head = _head(script, 1024) or ""
         words = " ".join(head[2:].split("\n")[:2]).split() if head.startswith("#!") else []
         names = (word.strip("'\"") for word in words)
         return next((self._which(name) for name in names if name.rpartition("/")[2].startswith("python")), None)

@@ -8,18 +8,20 @@ from ..model.value import Value
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
 
     from ..model.options import Given
 
 SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh")
 
 
-class Target(Value):
+class Program(Value):
     """The command behind its wrappers. `words[0]` is a program, or what `kind` says."""
 
     words: tuple[str, ...]
     env: Mapping[str, str]
+    # The whole command, wrappers included.
+    typed: tuple[str, ...] = ()
     # "program"; or Python's "module", "file" or "code"; or a shell's "script" file or unreadable "text".
     kind: str = "program"
     python: str = ""
@@ -39,9 +41,14 @@ class Target(Value):
             return ""
         return self.words[0] if self.kind == "module" else self.words[0].rpartition("/")[2]
 
-    def with_variables(self, changes: Mapping[str, str | None]) -> Target:
+    def with_variables(self, changes: Mapping[str, str | None]) -> Program:
         env = {name: value for name, value in {**self.env, **changes}.items() if value is not None}
         return self.replace(env=env, overrides=self.overrides | set(changes))
 
+    def with_arguments(self, args: Sequence[str]) -> tuple[str, ...]:
+        """The whole command, with the program's arguments replaced."""
+        return (*self.typed[: len(self.typed) - len(self.words) + 1], *args)
+
     def path(self, relative: str) -> str:
+        """A path as the program will find it, from the launcher's folder."""
         return os.path.join(self.cwd, relative)

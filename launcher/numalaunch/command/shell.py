@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .program import Target
+from .program import Program
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ class _Opaque(Exception):
     pass
 
 
-def simple_commands(shell: Target, text: str, parameters: Sequence[str]) -> list[Target]:
+def simple_commands(shell: Program, text: str, parameters: Sequence[str]) -> list[Program]:
     """The commands of a text, each with its environment and folder. None at all if the text is opaque."""
     try:
         return list(_Script(shell, text, parameters).commands())
@@ -30,7 +30,7 @@ def simple_commands(shell: Target, text: str, parameters: Sequence[str]) -> list
 class _Script:
     """A list of simple commands, with quotes, variables, redirections, pipes, cd and export."""
 
-    def __init__(self, shell: Target, text: str, parameters: Sequence[str]) -> None:
+    def __init__(self, shell: Program, text: str, parameters: Sequence[str]) -> None:
         self.state = shell.replace(shell_text=f"{shell.shell_text}\n{text}")
         self.text, self.at = text, 0
         self.parameters = list(parameters) or [shell.words[0]]
@@ -38,7 +38,7 @@ class _Script:
         self.variables_known = True
         self.separator = ";"
 
-    def commands(self) -> Iterator[Target]:
+    def commands(self) -> Iterator[Program]:
         conditional = False
         while self.at < len(self.text):
             before = self.separator
@@ -119,7 +119,8 @@ class _Script:
                 self.at = self.text.index('"', self.at + 1) + 1
                 self._require_known()
                 for index, parameter in enumerate(self.parameters[1:]):
-                    fields += [None] * (index > 0)
+                    if index:
+                        fields.append(None)
                     add(parameter)
                 continue
             letter = self._next()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from ..config.arguments import parse_run
-from .program import SHELLS, Target
+from .program import SHELLS, Program
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,30 +38,30 @@ _UV_VALUED = (
 )
 
 
-def see_through(command: Sequence[str], env: Mapping[str, str], is_engine: Callable[[Target], object]) -> Target:
-    return unwrap(Target(tuple(command), env), is_engine)
+def see_through(command: Sequence[str], env: Mapping[str, str], is_engine: Callable[[Program], object]) -> Program:
+    return _unwrap(Program(tuple(command), env, tuple(command)), is_engine)
 
 
-def find_engine(target: Target, is_engine: Callable[[Target], object]) -> Target:
+def find_engine(program: Program, is_engine: Callable[[Program], object]) -> Program:
     """Look among the arguments of an unknown wrapper, such as `conda run`, for an engine that the user has named."""
-    if target.kind != "program" or is_engine(target):
-        return target
-    tails = (unwrap(target.replace(words=target.words[start:]), is_engine) for start in range(1, _MAX_WRAPPERS))
-    return next(filter(is_engine, tails), target)
+    if program.kind != "program" or is_engine(program):
+        return program
+    tails = (_unwrap(program.replace(words=program.words[start:]), is_engine) for start in range(1, _MAX_WRAPPERS))
+    return next(filter(is_engine, tails), program)
 
 
-def unwrap(target: Target, is_engine: Callable[[Target], object], budget: int = _MAX_WRAPPERS) -> Target:
+def _unwrap(program: Program, is_engine: Callable[[Program], object], budget: int = _MAX_WRAPPERS) -> Program:
     for left in range(budget, 0, -1):
-        if target.kind == "program" and target.name in SHELLS:
-            return _through_shell(target, is_engine, left // 2)
-        inner = _unwrap_once(target)
+        if program.kind == "program" and program.name in SHELLS:
+            return _through_shell(program, is_engine, left // 2)
+        inner = _unwrap_once(program)
         if inner is None or not inner.words:
             break
-        target = inner
-    return target
+        program = inner
+    return program
 
 
-def _through_shell(shell: Target, is_engine: Callable[[Target], object], budget: int) -> Target:
+def _through_shell(shell: Program, is_engine: Callable[[Program], object], budget: int) -> Program:
     args = list(shell.words[1:])
     inline = False
     while args and args[0][:1] in ("-", "+"):
@@ -75,31 +75,31 @@ def _through_shell(shell: Target, is_engine: Callable[[Target], object], budget:
         return shell.replace(words=tuple(args), kind="script")
     from .shell import simple_commands
 
-    commands = [unwrap(command, is_engine, budget) for command in simple_commands(shell, args[0], args[1:])]
+    commands = [_unwrap(command, is_engine, budget) for command in simple_commands(shell, args[0], args[1:])]
     servers = [command for command in commands if is_engine(command) or command.inner_flags is not None] or commands
     return servers[0] if len(servers) == 1 else shell.replace(words=tuple(args), kind="text")
 
 
-def _unwrap_once(target: Target) -> Target | None:
-    name, args = target.name, target.words[1:]
+def _unwrap_once(program: Program) -> Program | None:
+    name, args = program.name, program.words[1:]
     if name in ("numalaunch", "numalaunch.pyz"):
         parsed = parse_run(args)
         if parsed is None:
             return None
-        flags = {**(target.inner_flags or {}), **parsed[0]}
-        following = target.inner_words or len(args) - (args[0] == "run")
-        return target.replace(words=parsed[1], kind="program", python="", inner_flags=flags, inner_words=following)
-    if target.kind != "program":
+        flags = {**(program.inner_flags or {}), **parsed[0]}
+        following = program.inner_words or len(args) - (args[0] == "run")
+        return program.replace(words=parsed[1], kind="program", python="", inner_flags=flags, inner_words=following)
+    if program.kind != "program":
         return None
     if name in _PLAIN_WRAPPERS:
         valued, operands = _PLAIN_WRAPPERS[name]
-        return target.replace(words=_split_options(args, valued)[1][operands:])
+        return program.replace(words=_split_options(args, valued)[1][operands:])
     if name == "env":
-        return _through_env(target)
+        return _through_env(program)
     if name == "uv":
-        return _through_uv(target)
+        return _through_uv(program)
     if name.rstrip("0123456789.t") in ("python", "pypy"):
-        return _through_python(target)
+        return _through_python(program)
     return None
 
 
@@ -120,45 +120,45 @@ def _split_options(args: Sequence[str], valued: str) -> tuple[list[tuple[str, st
     return options, tuple(args[at:])
 
 
-def _through_env(target: Target) -> Target | None:
-    options, words = _split_options(target.words[1:], "-u --unset -C --chdir -S --split-string -a --argv0")
+def _through_env(program: Program) -> Program | None:
+    options, words = _split_options(program.words[1:], "-u --unset -C --chdir -S --split-string -a --argv0")
     for flag, value in options:
         if flag in ("-", "-i", "--ignore-environment"):
-            target = target.replace(env={}, clears_env=True)
+            program = program.replace(env={}, clears_env=True)
         elif flag in ("-u", "--unset"):
-            target = target.with_variables({value: None})
+            program = program.with_variables({value: None})
         elif flag in ("-C", "--chdir"):
-            target = target.replace(cwd=target.path(value))
+            program = program.replace(cwd=program.path(value))
         elif flag in ("-S", "--split-string"):
-            return target.replace(words=("sh", "-c", f'{value} "$@"', "env", *words))
+            return program.replace(words=("sh", "-c", f'{value} "$@"', "env", *words))
     count = next((index for index, word in enumerate(words) if "=" not in word), len(words))
-    return target.with_variables(dict(word.partition("=")[::2] for word in words[:count])).replace(words=words[count:])
+    return program.with_variables(dict(word.partition("=")[::2] for word in words[:count])).replace(words=words[count:])
 
 
-def _through_uv(target: Target) -> Target | None:
-    before, words = _split_options(target.words[1:], _UV_VALUED)
+def _through_uv(program: Program) -> Program | None:
+    before, words = _split_options(program.words[1:], _UV_VALUED)
     if words[:1] != ("run",):
         return None
     after, words = _split_options(words[1:], _UV_VALUED)
     options = dict(before + after)
-    target = target.replace(cwd=target.path(options.get("--directory", "")))
-    project = os.path.join(options.get("--project", ""), target.env.get("UV_PROJECT_ENVIRONMENT", ".venv"))
-    env = {**target.env, "PATH": f"{target.path(project)}/bin:{target.env.get('PATH', '')}"}
+    program = program.replace(cwd=program.path(options.get("--directory", "")))
+    project = os.path.join(options.get("--project", ""), program.env.get("UV_PROJECT_ENVIRONMENT", ".venv"))
+    env = {**program.env, "PATH": f"{program.path(project)}/bin:{program.env.get('PATH', '')}"}
     if "-m" in options or "--module" in options:
         words = ("python", "-m", *words)
     elif words and words[0].endswith(".py"):
         words = ("python", *words)
-    return target.replace(words=words, env=env)
+    return program.replace(words=words, env=env)
 
 
-def _through_python(target: Target) -> Target | None:
-    python, *args = target.words
+def _through_python(program: Program) -> Program | None:
+    python, *args = program.words
     while args and args[0].startswith("-") and args[0] != "-":
         word = args.pop(0)
         letters = "" if word.startswith("--") else word[1:].lstrip("bBdEiIOPqRsSuvx")
         if letters[:1] in ("m", "c"):
             words = (letters[1:], *args) if letters[1:] else tuple(args)
-            return target.replace(words=words, python=python, kind="module" if letters[0] == "m" else "code")
+            return program.replace(words=words, python=python, kind="module" if letters[0] == "m" else "code")
         if letters in ("W", "X") or word == "--check-hash-based-pycs":
             args = args[1:]
-    return target.replace(words=tuple(args), python=python, kind="file")
+    return program.replace(words=tuple(args), python=python, kind="file")

@@ -1,4 +1,4 @@
-"""Gather the options from flags, NUMALAUNCH_* variables and the settings file, in that order of precedence."""
+"""Read the options from flags, NUMALAUNCH_* variables and the settings file, in that order of precedence."""
 
 from __future__ import annotations
 
@@ -12,27 +12,26 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-# A process's index on its host, and the number of processes there. The innermost kind of launcher comes first.
-_LOCAL_RANKS = (
-    ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    ("MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
-)
 
-
-def gather(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[Options, list[Note]]:
+def read_options(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[Options, list[Note]]:
     from_env = {name: given for name, option in OPTIONS.items() if (given := variable(env, option.variable))}
     options = Options().filled_from(flags).filled_from(from_env)
     if options.settings:
         options = options.filled_from(_read_settings(options.settings, options.given["settings"].source))
     notes = _misspelt_variables(env)
     if isinstance(options.replica, str):
-        found = _local_rank(env)
+        from .local_rank import local_rank
+
+        found = local_rank(env)
         options = options.replace(replica=found or (0, 1))
         if not found:
             notes.append(info("no-replica-variables", "--replica auto found no torchrun, Slurm or MPI rank; using 0/1"))
     return options, notes
+
+
+def read_flags(flags: Mapping[str, Given], env: Mapping[str, str]) -> dict[str, Given]:
+    """The options of every source as flags, to hand on to launchers that should not read the sources again."""
+    return {name: given for name, given in read_options(flags, env)[0].given.items() if name != "settings"}
 
 
 def _read_settings(path: str, source: str) -> dict[str, Given]:
@@ -64,51 +63,3 @@ def _misspelt_variables(env: Mapping[str, str]) -> list[Note]:
                 message = f"{name} is not an option and is ignored; the nearest is {OPTIONS[meant].variable}"
                 notes.append(warning("unknown-variable", message))
     return notes
-
-
-def _local_rank(env: Mapping[str, str]) -> tuple[int, int] | None:
-    for index_name, count_name in _LOCAL_RANKS:
-        if (index := variable(env, index_name)) and (count := variable(env, count_name)):
-            return _checked(index, count.parse(parsers.whole(1)), count)
-    if found := _slurm_rank(env):
-        return found
-    for index_name, count_name in _LOCAL_RANKS:
-        if index := variable(env, index_name):
-            raise _no_count(index, count_name)
-    return None
-
-
-def _slurm_rank(env: Mapping[str, str]) -> tuple[int, int] | None:
-    index = variable(env, "SLURM_LOCALID")
-    if index is None or (env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env):
-        return None  # a batch script has an index too, but is no replica
-    if tasks := variable(env, "SLURM_STEP_TASKS_PER_NODE") or variable(env, "SLURM_TASKS_PER_NODE"):
-        host = variable(env, "SLURM_NODEID")
-        host_index = host.parse(parsers.whole(0)) if host else 0
-        return _checked(index, tasks.parse(lambda text: _tasks_on_host(text, host_index)), tasks)
-    one_host = env.get("SLURM_NNODES", env.get("SLURM_JOB_NUM_NODES")) == "1"
-    tasks = variable(env, "SLURM_NTASKS_PER_NODE") or (variable(env, "SLURM_NTASKS") if one_host else None)
-    if tasks is None:
-        raise _no_count(index, "SLURM_STEP_TASKS_PER_NODE")
-    return _checked(index, tasks.parse(parsers.whole(1)), tasks)
-
-
-def _no_count(index: Given, count_name: str) -> LaunchError:
-    return LaunchError(f"--replica auto found {index} but no {count_name}; set that, or write --replica I/N")
-
-
-def _checked(index: Given, count: int, count_given: Given) -> tuple[int, int]:
-    number = index.parse(parsers.whole(0))
-    if number >= count:
-        raise LaunchError(f"{index} is not below {count_given}; write --replica I/N instead of auto")
-    return number, count
-
-
-def _tasks_on_host(text: str, host: int) -> int:
-    """Slurm writes `2(x3),1` for two tasks on each of three hosts and one on the fourth."""
-    for part in text.split(","):
-        tasks, _, times = part.strip().removesuffix(")").partition("(x")
-        host -= parsers.whole(1)(times or "1")
-        if host < 0:
-            return parsers.whole(1)(tasks)
-    raise ValueError("it has no entry for SLURM_NODEID; write --replica I/N instead of auto")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import unicodedata
+from json import detect_encoding
 from typing import Any
 
 import yaml
+from yaml.reader import ReaderError
 
 from ..model.errors import LaunchError
 
@@ -20,10 +21,10 @@ _NULL = "tag:yaml.org,2002:null"
 
 def load_mapping(path: str, source: str) -> dict[Any, Any]:
     """An engine's file, with the types that the engine's own yaml.safe_load gives."""
-    text = _read(path, source)
+    data = _read(path, source)
     try:
-        _check_size(text, path)
-        document = yaml.load(text, _LOADER)
+        _check_size(data, path)
+        document = yaml.load(data, _LOADER)
         repr(document)  # raises for a number too long to print
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # tags such as !!bool raise their own
         raise _invalid(path, source, error) from None
@@ -37,7 +38,9 @@ def load_text_pairs(path: str, source: str) -> list[tuple[str, str | None, int]]
 
     Values stay text because YAML's own types misread them: `no` as false, `010` as 8 and `1:30` as 90.
     """
-    text = unicodedata.normalize("NFKC", _read(path, source)).replace("\t", " ")
+    data = _read(path, source)
+    # Keys and values are ASCII, so a byte of another code page can only spoil a comment.
+    text = unicodedata.normalize("NFKC", data.decode(detect_encoding(data), "replace")).replace("\t", " ")
     try:
         _check_size(text, path)
         documents = [node for node in yaml.compose_all(text, _LOADER) if node.tag != _NULL]
@@ -64,7 +67,7 @@ def _text(node: yaml.Node) -> str | None:
     return None
 
 
-def _read(path: str, source: str) -> str:
+def _read(path: str, source: str) -> bytes:
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -73,13 +76,10 @@ def _read(path: str, source: str) -> str:
         raise LaunchError(f"cannot read {path} from {source}: {reason}; check the path") from None
     if len(data) > MAX_BYTES:
         raise LaunchError(f"{path} from {source} is over 1 MiB; name a YAML file that holds only settings")
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    return data
 
 
-def _check_size(text: str, path: str) -> None:
+def _check_size(text: str | bytes, path: str) -> None:
     """Measure the document as if its aliases were written out, before anything is built from it."""
     values = 0
     open_collections: list[tuple[str | None, int]] = []
@@ -100,6 +100,8 @@ def _check_size(text: str, path: str) -> None:
 
 
 def _invalid(path: str, source: str, error: Exception) -> LaunchError:
+    if isinstance(error, ReaderError):
+        return LaunchError(f"{path} from {source} is not UTF-8 text at byte {error.position}; save it as UTF-8")
     mark = getattr(error, "problem_mark", None)
     where = f" at line {mark.line + 1}" if mark else ""
     return LaunchError(f"{path} from {source} is not valid YAML{where}; write one `key: value` on each line")

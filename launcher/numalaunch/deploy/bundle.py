@@ -28,7 +28,7 @@ def build_zipapp() -> bytes:
     if __spec__ and isinstance(__spec__.loader, zipimport.zipimporter):
         return Path(__spec__.loader.archive).read_bytes()
     members = {name: data for package in (*OWN_PACKAGES, *LIBRARIES) for name, data in _package_files(package)}
-    members["__main__.py"] = members.pop("numalaunch/deploy/zipapp_main.py")
+    members["__main__.py"] = members.pop("numalaunch/zipapp_main.py")
     members["licenses/numalaunch.txt"] = _own_licence()
     members.update({f"licenses/{name}.txt": licence(name) for name in LIBRARIES.values()})
     return SHEBANG + _archive(members)

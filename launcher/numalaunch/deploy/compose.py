@@ -8,19 +8,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..command.installation import Host
-from ..command.wrappers import see_through
-from ..config.settings import gather
-from ..engines.registry import engine_for, recognise
+from ..config.settings import read_flags
+from ..engines.base import Engine
 from ..model.errors import LaunchError
-from ..model.options import Given, Options
+from ..model.options import Given
 from ..model.phrases import quoted
 from ..model.plan import Note, info, warning
 from ..model.redact import redact_command
 from ..replicas import nginx
 from ..replicas.folder import require_absent, write_files
 from ..replicas.secrets import flag_value
-from ..replicas.shares import fill, replica_name, require_command, warnings_of
+from ..replicas.shares import fill, read_replicas, replica_name, require_command, warnings_of
 from ..replicas.values import port
 from ..system.reader import Reader
 from . import compose_file
@@ -29,13 +27,11 @@ from .compose_file import CACHE_PATH, COMPOSE, NGINX_CONFIG, NGINX_SCRIPT, ZIPAP
 from .cpusets import Share, divide
 
 PLACEMENTS = ("planned", "static", "default")
-_ENGINE_PORTS = {"sglang": 30000, "llamacpp": 8080}
-_USUAL_PORT = 8000
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[?::1\]?")
 
 
 @dataclass(frozen=True)
-class Request:
+class ComposeRequest:
     command: Sequence[str]
     flags: Mapping[str, Given]
     replicas: int
@@ -64,31 +60,32 @@ class Composed:
         write_files(folder, self.files, private=[COMPOSE] if self.has_secret else [])
 
 
-def compose(request: Request, own_env: Mapping[str, str], reader: Reader) -> Composed:
+def compose(request: ComposeRequest, own_env: Mapping[str, str], reader: Reader) -> Composed:
     """Of `own_env` only the launch options count: the containers will have none of its other variables."""
     require_command(request.command)
     _require_utf8([*request.command, *request.env, *request.volume, request.cache or ""])
-    flags = {name: given for name, given in gather(request.flags, own_env)[0].given.items() if name != "settings"}
-    env = _parse_env(request.env)
+    flags, env = read_flags(request.flags, own_env), _parse_env(request.env)
     seen = {name: own_env.get(name, "") if value is None else value for name, value in env.items()}
-    engine = _engine_of(request.command, flags, seen)
+    # The image brings its own engine, so none that is installed here counts.
+    subjects = read_replicas(flags, request.command, seen, request.replicas, live=False)
+    engine = subjects[0].engine
     server_port = request.server_port or _port_of(request.command, seen, engine)
-    command, engine_env, notes = _reachable(request.command, seen, engine)
-    commands = [fill(command, index, server_port) for index in range(request.replicas)]
-    shares, needed = ([], {}) if request.placement == "default" else divide(flags, commands, seen, reader)
+    added, engine_env, notes = _reachable(request.command, seen, engine)
+    engine_env |= {name: f"{CACHE_PATH}/{folder}" for name, folder in engine.cache_folders.items()}
+    shares, needed = ([], {}) if request.placement == "default" else divide(flags, subjects, reader)
     for name, value in needed.items():
         notes.append(warning("cache-size", f"set {name}={value}, since the ranks share memory; --env changes that"))
-    replicas = [_replica(request.placement, share) for share in shares]
-    replicas = replicas or [Replica(replica_name(index), words) for index, words in enumerate(commands)]
+    replicas = []
+    for index in range(request.replicas):
+        words = shares[index].inner.command if request.placement == "static" else request.command
+        command = fill([*words, *added], index, server_port)
+        replicas.append(
+            _replica(request.placement, shares[index], command) if shares else Replica(replica_name(index), command)
+        )
     stack = _stack(request, server_port, {"HF_TOKEN": None, **engine_env, **env, **needed})
     has_secret = any(redact_command(words) != list(words) for words in (request.command, request.env))
     notes += [*warnings_of(share.outer for share in shares), *_caveats(request, shares, has_secret)]
     return Composed(_files(stack, replicas, engine), shares, notes, has_secret)
-
-
-def _engine_of(command: Sequence[str], flags: Mapping[str, Given], env: Mapping[str, str]) -> str:
-    target = see_through(command, env, recognise)
-    return engine_for(target, Host(target, live=False), Options().filled_from(flags).engine).name
 
 
 def _require_utf8(words: Sequence[str]) -> None:
@@ -125,55 +122,52 @@ def _words_of(command: Sequence[str]) -> list[str]:
     return list(command)
 
 
-def _port_of(command: Sequence[str], env: Mapping[str, str], engine: str) -> int:
-    text, source = flag_value(_words_of(command), "--port"), "the command's --port"
-    if text is None and engine == "llamacpp":
-        text, source = env.get("LLAMA_ARG_PORT"), "LLAMA_ARG_PORT"
-    if not text or text == "{port}":
-        return _ENGINE_PORTS.get(engine, _USUAL_PORT)
+def _setting(command: Sequence[str], flag: str, env: Mapping[str, str], variable: str) -> Given | None:
+    if (text := flag_value(_words_of(command), flag)) is not None:
+        return Given(text, f"the command's {flag}") if text else None
+    return Given(env[variable], variable) if env.get(variable) else None
+
+
+def _port_of(command: Sequence[str], env: Mapping[str, str], engine: Engine) -> int:
+    given = _setting(command, "--port", env, engine.port_variable)
+    if given is None or given.text == "{port}":
+        return engine.port
     try:
-        return port(text)
+        return port(given.text)
     except ValueError:
-        raise LaunchError(f"{Given(text, source)} is no port; name the server's port with --server-port") from None
+        raise LaunchError(f"{given} is no port; name the server's port with --server-port") from None
 
 
 def _reachable(
-    command: Sequence[str], env: Mapping[str, str], engine: str
-) -> tuple[Sequence[str], dict[str, str], list[Note]]:
-    """SGLang and llama.cpp listen on loopback unless told otherwise, where nginx cannot reach them."""
-    host = flag_value(_words_of(command), "--host")
-    source = "the command's --host"
-    if host is None and engine == "llamacpp":
-        host, source = env.get("LLAMA_ARG_HOST"), "LLAMA_ARG_HOST"
-    if host and _LOOPBACK.fullmatch(host):
+    command: Sequence[str], env: Mapping[str, str], engine: Engine
+) -> tuple[list[str], dict[str, str], list[Note]]:
+    """The arguments and variables that let nginx reach a server which would listen on loopback."""
+    host = _setting(command, "--host", env, engine.host_variable)
+    if host and _LOOPBACK.fullmatch(host.text):
         raise LaunchError(
-            f"{Given(host, source)} hides a replica from nginx, which is in another container; "
+            f"{host} hides a replica from nginx, which is in another container; "
             "write 0.0.0.0. Only nginx's port is published"
         )
-    if engine == "llamacpp":
-        listen = {} if host else {"LLAMA_ARG_HOST": "0.0.0.0"}
-        return command, {**listen, "LLAMA_CACHE": f"{CACHE_PATH}/llama.cpp"}, []
-    if engine != "sglang" or host:
-        return command, {}, []
+    if host or not engine.listens_on_loopback:
+        return [], {}, []
+    if engine.host_variable:
+        return [], {engine.host_variable: "0.0.0.0"}, []
     if _words_of(command) != list(command):
-        return command, {}, [warning("unreachable", "SGLang listens on loopback; make sure it gets --host 0.0.0.0")]
-    return (
-        [*command, "--host", "0.0.0.0"],
-        {},
-        [info("added-host", "added --host 0.0.0.0, so that nginx reaches SGLang")],
-    )
+        return [], {}, [warning("unreachable", f"{engine.name} listens on loopback; make sure it gets --host 0.0.0.0")]
+    return ["--host", "0.0.0.0"], {}, [info("added-host", f"added --host 0.0.0.0, so that nginx reaches {engine.name}")]
 
 
-def _replica(placement: str, share: Share) -> Replica:
+def _replica(placement: str, share: Share, command: Sequence[str]) -> Replica:
+    inner = share.inner
     if placement == "planned":
-        return Replica(share.name, share.inner.typed_command, share.cpuset, share.options, gpus=share.gpus)
-    if share.inner.files:
+        return Replica(share.name, command, share.cpuset, share.options, gpus=share.gpus)
+    if inner.files:
         raise LaunchError("this plan needs a file that the launcher writes at start; leave out --placement static")
-    variables = {name: value for name, value in share.inner.env.items() if value is not None}
-    return Replica(share.name, share.inner.command, share.cpuset, variables=variables, gpus=share.gpus)
+    variables = {name: value for name, value in inner.env.items() if value is not None}
+    return Replica(share.name, command, share.cpuset, variables=variables, gpus=share.gpus)
 
 
-def _stack(request: Request, server_port: int, env: Mapping[str, str | None]) -> Stack:
+def _stack(request: ComposeRequest, server_port: int, env: Mapping[str, str | None]) -> Stack:
     return Stack(
         placement=request.placement,
         image=request.image,
@@ -188,22 +182,22 @@ def _stack(request: Request, server_port: int, env: Mapping[str, str | None]) ->
     )
 
 
-def _caveats(request: Request, shares: Sequence[Share], has_secret: bool) -> list[Note]:
+def _caveats(request: ComposeRequest, shares: Sequence[Share], has_secret: bool) -> list[Note]:
     notes = list({note.message: note for share in shares for note in share.notes}.values())
     if has_secret:
         message = f"{COMPOSE} holds a secret, so only you may read it; --env NAME passes one on without storing it"
         notes.append(warning("stored-secret", message))
-    if request.placement == "static" and any(share.inner.placement.memory.policy != "none" for share in shares):
+    if request.placement == "static" and any(share.inner.memory.policy != "none" for share in shares):
         notes.append(info("no-memory-policy", "without the launcher no memory policy is set"))
     return notes
 
 
-def _files(stack: Stack, replicas: Sequence[Replica], engine: str) -> dict[str, bytes]:
+def _files(stack: Stack, replicas: Sequence[Replica], engine: Engine) -> dict[str, bytes]:
     addresses = {replica.name: f"{replica.name}:{stack.server_port}" for replica in replicas}
     heading = "# Written by `numalaunch compose`. Start it with `docker compose up`.\n"
     return {
         COMPOSE: (heading + compose_file.dump(compose_file.build(stack, replicas))).encode(),
-        NGINX_CONFIG: nginx.for_containers(addresses, engine).encode(),
+        NGINX_CONFIG: nginx.for_containers(addresses, engine.keeps_connections).encode(),
         NGINX_SCRIPT: nginx.START_SCRIPT.encode(),
         **({ZIPAPP: build_zipapp()} if stack.placement == "planned" else {}),
     }

@@ -7,51 +7,81 @@ from ..model.options import variable
 from ..model.parsers import clean, natural
 from ..model.phrases import quoted
 from ..model.plan import Workload, warning
-from .registry import recognise
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Mapping, Sequence
 
-    from ..command.installation import Host
-    from ..command.program import Target
+    from ..command.installation import Installation
+    from ..command.program import Program
     from ..model.machine import Machine
     from ..model.options import Options
     from ..model.plan import Placement, Translation
 
 OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_HW_SUBSET")
-_STARTS_AN_ENGINE = tuple(
-    phrase
-    for engine, module in (("vllm", "entrypoints"), ("sglang", "launch_server"))
-    for phrase in (f"import {engine}", f"from {engine}", f"{engine} serve", f"{engine}.{module}")
-)
 
 
 class Engine:
-    name: str
-    # Whether each replica takes the first visible devices, as a server does, or the one of its local rank.
-    takes_first_devices = True
+    """The class holds an engine's facts, and an instance reads one command of it. No method changes the instance."""
 
-    def __init__(self, target: Target, host: Host) -> None:
-        self.target, self.host, self.env = target, host, target.env
+    name: str
+    # The programs and Python modules that start it, and the phrases that show it in a script.
+    programs: tuple[str, ...] = ()
+    script_phrases: tuple[str, ...] = ()
+    # The defaults of --reserve and --span.
+    reserve = 0
+    span = "all"
+    # How it titles its processes where it runs helpers beside its workers, and how it titles those workers.
+    process_title = ""
+    worker_title = ""
+    # Where it listens without --host and --port, and the variables that stand for those flags.
+    port = 8000
+    listens_on_loopback = False
+    port_variable = ""
+    host_variable = ""
+    key_variables: tuple[str, ...] = ()
+    # Whether a proxy may send a second request over one connection.
+    keeps_connections = True
+    # Variables that name a download folder of its own, each with a name for that folder inside a shared cache.
+    cache_folders: Mapping[str, str] = {}
+
+    def __init__(self, program: Program, installation: Installation) -> None:
+        self.program, self.installation, self.env = program, installation, program.env
+
+    @classmethod
+    def recognises(cls, program: Program) -> bool:
+        """Whether this command starts the engine's server."""
+        return program.name in cls.programs
+
+    @classmethod
+    def is_enabled(cls, program: Program, installation: Installation) -> bool:
+        """For a plugin, which shares its command with its host: whether it will take over."""
+        return True
+
+    @classmethod
+    def plain_workload(cls, ranks: int) -> Workload:
+        """What it needs whatever its command says."""
+        return Workload(ranks, cls.reserve, cls.span)
 
     def set_to_cpu(self) -> bool:
         """Whether the engine will leave the machine's accelerators alone."""
         return False
 
-    def device_indices(self) -> list[int] | None:
-        """The visible device of each rank, where it is not device i for rank i."""
-        return None
-
     def workload(self, options: Options, accelerated: bool) -> Workload:
+        """What this command needs."""
         raise NotImplementedError
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload) -> Translation:
+    def device_indices(self, workload: Workload, options: Options) -> Sequence[int] | None:
+        """The visible device of each rank of any replica. None gives the devices to all replicas' ranks in turn."""
+        return range(workload.ranks)
+
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+        """The variables and arguments that put the server on a placement of that workload."""
         raise NotImplementedError
 
-    def preset(self, name: str) -> int | None:
-        """A thread count that the user set. OpenMP's may go on with the counts of nested teams."""
-        return natural(clean(self.env.get(name, "")).partition(",")[0].strip()) or None
+    def preset(self, name: str) -> int:
+        """A thread count that the user set, or 0. OpenMP's may go on with the counts of nested teams."""
+        return natural(clean(self.env.get(name, "")).partition(",")[0].strip()) or 0
 
     def counts(self, names: Iterable[str], threads: int) -> dict[str, str | None]:
         """Each preset count is kept if it fits, else lowered."""
@@ -62,38 +92,39 @@ class Engine:
         return counts
 
     def removed(self, names: Iterable[str]) -> dict[str, str | None]:
+        """The changes that unset these variables."""
         return {name: None for name in names if name in self.env}
 
     def can_edit_command(self) -> bool:
-        return recognise(self.target) is not None and not self.target.shell_text
+        return self.recognises(self.program) and not self.program.shell_text
 
     def is_set(self, name: str) -> bool:
         return variable(self.env, name) is not None
 
-    def script_starts_an_engine(self) -> bool:
-        """Also where a wrapper that is not known, such as numactl or a profiler, has one among its arguments."""
-        script = " ".join([self.host.script or "", *self.target.words])
-        return any(phrase in script for phrase in _STARTS_AN_ENGINE)
+    def script_shows(self, phrases: Iterable[str]) -> bool:
+        """Also where a wrapper that is not known, such as numactl or a profiler, has them among its arguments."""
+        script = " ".join([self.installation.script or "", *self.program.words])
+        return any(phrase in script for phrase in phrases)
 
     def is_shell_script(self) -> bool:
-        if self.target.kind != "program":
-            return self.target.kind in ("script", "text")
-        script = self.host.script
+        if self.program.kind != "program":
+            return self.program.kind in ("script", "text")
+        script = self.installation.script
         if script is None:
-            return self.target.name.endswith(".sh")
+            return self.program.name.endswith(".sh")
         return bool(script) and "python" not in script.partition("\n")[0]
 
     def hides_ranks(self, has_rank_flag: bool) -> bool:
         """Whether the command is something other than the engine, which may start it with flags of its own."""
-        if not self.target.words or recognise(self.target) or has_rank_flag:
+        if not self.program.words or self.recognises(self.program) or has_rank_flag:
             return False
-        if self.host.script == "":
-            return self.target.name in SHELLS or self.host.names_a_program()
-        return self.host.script is None or self.is_shell_script() or self.script_starts_an_engine()
+        if self.installation.script == "":
+            return self.program.name in SHELLS or self.installation.names_a_program()
+        return self.installation.script is None or self.is_shell_script() or self.script_shows(self.script_phrases)
 
     def left_alone(self, why: str = "") -> Workload:
         """For a command whose workers cannot be counted: a wrong count would crash the server or slow it."""
-        what = quoted(self.target.name) if self.target.name else "the inline script"
+        what = quoted(self.program.name) if self.program.name else "the inline script"
         message = (
             f"{why or f'{what} hides how many workers it starts'}, so it starts unchanged; "
             "set --engine and --ranks (or NUMALAUNCH_ENGINE and NUMALAUNCH_RANKS)"

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from ..command.installation import Unreadable
 from ..model import parsers
 from ..model.options import Given, variable
 from ..model.plan import OwnList
 from .base import Engine
+from .flags import Flags
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Mapping, Sequence
 
+    from ..command.installation import Installation
+    from ..command.program import Program
     from ..model.cpuset import CpuSet
     from ..model.plan import Placement, Workload
 
@@ -19,8 +23,29 @@ _UNSET = ("auto", "all")
 
 class BindingEngine(Engine):
     bind_variable: str
+    # The flags that it reads, as Flags takes them, and those among them that count workers.
+    spellings: Mapping[str, str]
+    sizes: Mapping[str, str]
+
+    def __init__(self, program: Program, installation: Installation) -> None:
+        super().__init__(program, installation)
+        self.unreadable = ""
+        if not self.recognises(program):
+            # Another program's flags are its own, unless they are spelt exactly as the engine's sizes.
+            self.flags = Flags(program.words[1:], self.sizes, prefixes=False)
+            return
+        self.flags = Flags(program.words[1:], self.spellings)
+        try:
+            self.flags.read_config(installation)
+        except Unreadable as path:
+            self.unreadable = f"{path} cannot be read yet"
+
+    def count_is_hidden(self) -> bool:
+        """Whether the command does not show how many workers it starts."""
+        return bool(self.unreadable) or self.hides_ranks(any(map(self.flags.get, self.sizes)))
 
     def own_groups(self) -> list[CpuSet]:
+        """The groups of the list that the user wrote, if there is one."""
         given = variable(self.env, self.bind_variable)
         if given is None or self._keyword() in (*_UNSET, "nobind"):
             return []

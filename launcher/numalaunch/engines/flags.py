@@ -6,14 +6,12 @@ from ..model import parsers
 from ..model.cpuset import MAX_ID
 from ..model.errors import LaunchError
 from ..model.options import Given
-from .registry import recognise
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
-    from ..command.installation import Host
-    from ..command.program import Target
+    from ..command.installation import Installation
 
 _SWITCHED_OFF = "false"
 
@@ -34,21 +32,14 @@ class Flags:
             if word.startswith("-"):
                 self._read(index, word)
 
-    @classmethod
-    def of(cls, target: Target, spellings: Mapping[str, str], sizes: Mapping[str, str]) -> Flags:
-        """Another program's flags are its own, unless they are spelt exactly as the engine's parallel sizes."""
-        args = target.words[1:]
-        return cls(args, spellings) if recognise(target) else cls(args, sizes, prefixes=False)
-
-    def with_config(self, host: Host) -> Flags:
+    def read_config(self, installation: Installation) -> None:
         """Take the flags that the command lacks from `--config FILE`. The engines never load `--config=FILE`."""
-        if self._prefixes and "--config" in self.args[:-1]:
+        if "--config" in self.args[:-1]:
             path = self.args[self.args.index("--config") + 1]
-            for key, value in host.config(path, "--config").items():
+            for key, value in installation.config(path, "--config").items():
                 name = self._name(f"--{key}")
                 if name and name not in self._positions and value is not None:
                     self._values[name] = Given(_as_argument(value), f"{path}, key {key}")
-        return self
 
     def get(self, name: str) -> Given | None:
         return self._values.get(name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..model.phrases import quoted
 from ..model.plan import Translation, Workload, info
 from .base import Engine
+from .registry import all_engines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,23 +31,25 @@ _NUMEXPR_LIMIT = 64  # NumExpr's default for NUMEXPR_MAX_THREADS; it reports an 
 
 class Generic(Engine):
     name = "generic"
-    takes_first_devices = False
+
+    def device_indices(self, workload: Workload, options: Options) -> None:
+        """As under torchrun, where a process takes the device of its local rank."""
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
         workload = Workload(options.ranks or 1, preset_threads=self.preset("OMP_NUM_THREADS"))
         if options.ranks or options.engine:
             return workload
-        if self.target.name in _PROCESS_LAUNCHERS:
-            return self.left_alone(f"{self.target.name} starts processes of its own (wrap each with --replica auto)")
-        if self.script_starts_an_engine():
+        if self.program.name in _PROCESS_LAUNCHERS:
+            return self.left_alone(f"{self.program.name} starts processes of its own (wrap each with --replica auto)")
+        if self.script_shows(phrase for engine in all_engines() for phrase in engine.script_phrases):
             return self.left_alone()
-        if not self.target.words or self.host.script == "":
+        if not self.program.words or self.installation.script == "":
             return workload
-        what = quoted(self.target.name) if self.target.name else "the inline script"
+        what = quoted(self.program.name) if self.program.name else "the inline script"
         note = info("opaque-command", f"if {what} starts an engine, set --engine and --ranks")
         return workload.replace(notes=(note,), uses_all_devices=accelerated and self.is_shell_script())
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = min(rank.threads for rank in placement.ranks)
         # A library's own preset may be above OpenMP's, as long as it fits the CPUs.
         room = max(threads, min(len(rank.cpus) for rank in placement.ranks))
@@ -58,3 +61,6 @@ class Generic(Engine):
                 **self.counts(["NUMEXPR_NUM_THREADS"], numexpr_room),
             }
         )
+
+
+ENGINE = Generic

@@ -6,12 +6,11 @@ from ..model.parsers import clean, natural
 from ..model.plan import Translation, Workload, warning
 from .base import Engine
 from .flags import Flags
-from .registry import recognise
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..command.installation import Host
-    from ..command.program import Target
+    from ..command.installation import Installation
+    from ..command.program import Program
     from ..model.machine import Machine
     from ..model.options import Options
     from ..model.plan import Placement
@@ -23,30 +22,37 @@ _GPU_BACKENDS = ("libggml-cuda", "libggml-hip", "libggml-cann", "libggml-vulkan"
 
 class LlamaCpp(Engine):
     name = "llamacpp"
+    programs = ("llama-server", "llama-cli", "llama-completion")
+    span = "socket"
+    port = 8080
+    listens_on_loopback = True
+    port_variable = "LLAMA_ARG_PORT"
+    host_variable = "LLAMA_ARG_HOST"
+    key_variables = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY")
+    keeps_connections = False  # it closes one after a stream, unannounced
+    cache_folders = {"LLAMA_CACHE": "llama.cpp"}
 
-    def __init__(self, target: Target, host: Host) -> None:
-        super().__init__(target, host)
-        self.flags = Flags(target.words[1:] if recognise(target) else (), _SPELLINGS, prefixes=False)
+    def __init__(self, program: Program, installation: Installation) -> None:
+        super().__init__(program, installation)
+        self.flags = Flags(program.words[1:] if self.recognises(program) else (), _SPELLINGS, prefixes=False)
 
     def set_to_cpu(self) -> bool:
         if self._setting("device", "DEVICE") == "none" or self._setting("gpu-layers", "N_GPU_LAYERS") == "0":
             return True
-        backends = [name for name in self.host.libraries() if name.startswith("libggml")]
+        backends = [name for name in self.installation.libraries() if name.startswith("libggml")]
         return bool(backends) and not any(name.startswith(_GPU_BACKENDS) for name in backends)
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
         model = self._setting("model", "MODEL")
-        return Workload(
-            options.ranks or 1,
-            span="socket",
+        return self.plain_workload(options.ranks or 1).replace(
             preset_threads=natural(self.flags.text("threads")) or self.preset(_THREADS),
             two_threads_above=1.25,
             uses_all_devices=True,
             interleaves=True,
-            weight_bytes=self.host.weight_bytes(model) if model and not accelerated else 0,
+            weight_bytes=self.installation.weight_bytes(model) if model and not accelerated else 0,
         )
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = min(rank.threads for rank in placement.ranks)
         translation = Translation({_THREADS: str(threads)})
         given = self.flags.get("threads")
@@ -57,3 +63,6 @@ class LlamaCpp(Engine):
 
     def _setting(self, flag: str, name: str) -> str:
         return self.flags.text(flag) or clean(self.env.get(f"LLAMA_ARG_{name}", ""))
+
+
+ENGINE = LlamaCpp

@@ -9,6 +9,7 @@ from .generic import Generic
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..model.machine import Machine
+    from ..model.options import Options
     from ..model.plan import Placement, Workload
 
 _LONGEST_VALUE = 4000  # Intel's runtime cuts a longer one
@@ -17,8 +18,8 @@ _LONGEST_VALUE = 4000  # Intel's runtime cuts a longer one
 class OpenMp(Generic):
     name = "openmp"
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload) -> Translation:
-        counts = super().translate(placement, machine, workload)
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+        counts = super().translate(placement, machine, workload, options)
         if not placement.pinned:
             return Translation({**counts.env, **self.removed(OPENMP_BINDING)})
         places = ",".join(
@@ -33,3 +34,6 @@ class OpenMp(Generic):
             env = {**counts.env, **self.removed(OPENMP_BINDING), "OMP_PLACES": places, "OMP_PROC_BIND": "close"}
             return Translation(env, "engine")
         return counts.replace(notes=(warning("binding-bypassed", f"threads are not pinned: {problem}"),))
+
+
+ENGINE = OpenMp

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from ..command.installation import Unreadable
 from ..model import parsers
 from ..model.cpuset import CpuSet
 from ..model.plan import Note, Translation, Workload, warning
+from ..model.value import Value
 from .base import OPENMP_BINDING
 from .binding import BindingEngine
-from .flags import Flags
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from ..command.installation import Host
-    from ..command.program import Target
+    from ..command.program import Program
     from ..model.machine import Machine
     from ..model.options import Options
     from ..model.plan import Placement
@@ -26,83 +24,105 @@ _SPELLINGS = {**_SIZES, **dict.fromkeys(_OTHERS, ""), "model-path": "--model"}
 _OWN_AFFINITY = "SGLANG_SET_CPU_AFFINITY"
 
 
+class _Sizes(Value):
+    """Tensor-, pipeline- and data-parallel sizes, over so many hosts."""
+
+    tp: int
+    pp: int = 1
+    dp: int = 1
+    hosts: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.dp * max(1, self.tp * self.pp // self.hosts)
+
+
 class Sglang(BindingEngine):
     name = "sglang"
+    programs = ("sglang", "sglang.cli.main", "sglang.launch_server")
+    script_phrases = ("import sglang", "from sglang", "sglang serve", "sglang.launch_server")
+    reserve = 1
+    span = "socket"
+    process_title = "sglang::"
+    worker_title = "sglang::scheduler"
+    port = 30000
+    listens_on_loopback = True
     bind_variable = "SGLANG_CPU_OMP_THREADS_BIND"
+    spellings, sizes = _SPELLINGS, _SIZES
 
-    def __init__(self, target: Target, host: Host) -> None:
-        super().__init__(target, host)
-        self.flags = Flags.of(target, _SPELLINGS, _SIZES)
-        self.unreadable = ""
-        try:
-            self.flags.with_config(host)
-        except Unreadable as path:
-            self.unreadable = f"{path} cannot be read yet"
-        self.tp, self.pp, self.hosts = map(self.flags.count, ("tp-size", "pp-size", "nnodes"))
-        self.dp = 1 if self.flags.is_on("enable-dp-attention") else self.flags.product(*_SIZES) // (self.tp * self.pp)
-        self.ranks = self.dp * max(1, self.tp * self.pp // self.hosts)
-        release = host.release("sglang")
-        # Until 0.5.19 the list has exactly one group for each tensor-parallel rank, on all hosts together.
-        self.by_tp_rank = release is not None and (0, 1) < release.number < (0, 5, 19)
+    @classmethod
+    def recognises(cls, program: Program) -> bool:
+        serves = program.name == "sglang.launch_server" or program.words[1:2] == ("serve",)
+        return program.name in cls.programs and serves
 
     def set_to_cpu(self) -> bool:
         return self.flags.text("device") == "cpu" or parsers.is_true(self.env.get("SGLANG_USE_CPU_ENGINE", ""))
 
-    def device_indices(self) -> list[int]:
-        first, step = self.flags.count("base-gpu-id", 0, least=0), self.flags.count("gpu-id-step")
-        return list(range(first, min(first + step * self.ranks, 1 << 16), step))
+    def device_indices(self, workload: Workload, options: Options) -> list[int]:
+        return self._gpu_ids(workload.ranks)
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
-        counted = options.ranks
-        if not counted and (self.unreadable or self.hides_ranks(any(map(self.flags.get, _SIZES)))):
-            counted = 0 if accelerated else len(self.own_groups())
-            if not counted:
-                return self.left_alone(self.unreadable)
-        if counted and counted != self.ranks:
-            self.tp, self.pp, self.dp, self.hosts, self.ranks = counted, 1, 1, 1, counted
+        sizes = self._sizes(options, accelerated)
+        if not options.ranks and self.count_is_hidden() and (accelerated or not self.own_groups()):
+            return self.left_alone(self.unreadable)
         if accelerated:
-            return Workload(self.ranks, reserve=1, span="socket")
+            return self.plain_workload(sizes.ranks)
+        positions = self._positions(sizes)
         notes: tuple[Note, ...] = ()
-        if self.by_tp_rank and len(self._positions()) < self.ranks:
+        if self._lists_by_tp_rank() and len(positions) < sizes.ranks:
             message = "before 0.5.19, SGLang's data- and pipeline-parallel workers share the same CPUs; upgrade it"
             notes = (warning("binding-bypassed", message),)
         model = self.flags.text("model-path")
-        return Workload(
-            len(self._positions()),
-            reserve=1,
-            span="socket",
+        return self.plain_workload(len(positions)).replace(
             implied=self.implied_pin(),
-            own_list=self.own_list(self._positions()),
+            own_list=self.own_list(positions),
             lockstep=True,
             must_pin="SGLang on CPU cannot run unpinned, so it is pinned to CPUs that others may use; give it a cpuset",
             interleaves=True,
             rebinds_memory=True,
-            weight_bytes=self.host.weight_bytes(model) // (self.tp * self.pp) if model else 0,
+            weight_bytes=self.installation.weight_bytes(model) // (sizes.tp * sizes.pp) if model else 0,
             notes=notes,
         )
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         env: dict[str, str | None] = {_OWN_AFFINITY: "0"} if self.is_set(_OWN_AFFINITY) else {}
         if workload.accelerated:
-            wanted = any(rank.store for rank in placement.ranks) and self.device_indices()[-1] < self.ranks
+            wanted = any(rank.store for rank in placement.ranks) and self._gpu_ids(workload.ranks)[-1] < workload.ranks
             if not wanted or self.flags.get("numa-node") or not self.can_edit_command():
                 return Translation(env)
             return Translation(
                 env, args=(*self.flags.args, "--numa-node", *(str(min(r.nodes)) for r in placement.ranks))
             )
-        positions = self._positions()
-        env[self.bind_variable] = self.bind_list(
-            placement, workload, positions, self.tp if self.by_tp_rank else positions[-1] + 1
-        )
+        sizes = self._sizes(options, accelerated=False)
+        positions = self._positions(sizes)
+        length = sizes.tp if self._lists_by_tp_rank() else positions[-1] + 1
+        env[self.bind_variable] = self.bind_list(placement, workload, positions, length)
         env.update(self.removed(OPENMP_BINDING))
         return Translation(env, "engine", notes=tuple(_memory_overrides(placement, machine)))
 
-    def _positions(self) -> list[int]:
-        if not self.by_tp_rank:
-            return self.device_indices()
-        local = max(1, self.tp // max(1, self.hosts // self.pp))
-        first = self.flags.count("node-rank", 0, least=0) * local % self.tp
-        return list(range(first, min(self.tp, first + local)))
+    def _sizes(self, options: Options, accelerated: bool) -> _Sizes:
+        tp, pp, hosts = map(self.flags.count, ("tp-size", "pp-size", "nnodes"))
+        dp = 1 if self.flags.is_on("enable-dp-attention") else self.flags.product(*_SIZES) // (tp * pp)
+        sizes = _Sizes(tp, pp, dp, hosts)
+        counted = options.ranks or (len(self.own_groups()) if not accelerated and self.count_is_hidden() else 0)
+        return _Sizes(counted) if counted and counted != sizes.ranks else sizes
+
+    def _gpu_ids(self, ranks: int) -> list[int]:
+        first, step = self.flags.count("base-gpu-id", 0, least=0), self.flags.count("gpu-id-step")
+        return list(range(first, min(first + step * ranks, 1 << 16), step))
+
+    def _lists_by_tp_rank(self) -> bool:
+        """Until 0.5.19 the list has exactly one group for each tensor-parallel rank, on all hosts together."""
+        release = self.installation.release("sglang")
+        return release is not None and (0, 1) < release.number < (0, 5, 19)
+
+    def _positions(self, sizes: _Sizes) -> list[int]:
+        """Where this host's groups stand in the list."""
+        if not self._lists_by_tp_rank():
+            return self._gpu_ids(sizes.ranks)
+        local = max(1, sizes.tp // max(1, sizes.hosts // sizes.pp))
+        first = self.flags.count("node-rank", 0, least=0) * local % sizes.tp
+        return list(range(first, min(sizes.tp, first + local)))
 
 
 def _memory_overrides(placement: Placement, machine: Machine) -> Iterator[Note]:
@@ -116,3 +136,6 @@ def _memory_overrides(placement: Placement, machine: Machine) -> Iterator[Note]:
                 f"SGLang binds the memory of rank {index} to nodes {bound}, of which it should not use {foreign}; "
                 "pass --span node",
             )
+
+
+ENGINE = Sglang

@@ -2,43 +2,50 @@
 
 from __future__ import annotations
 
-from ..command.installation import Unreadable
 from ..model.options import variable
 from ..model.parsers import clean
 from ..model.plan import Translation, Workload
-from .base import Engine
-from .vllm_flags import has_rank_flag, layout_of, read_flags
+from .vllm import Vllm
+from .vllm_flags import layout_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ..command.installation import Installation
+    from ..command.program import Program
     from ..model.machine import Machine
     from ..model.options import Options
     from ..model.plan import Placement
 
 # The plugin was renamed at 2.0, and its variable with it.
+_PLUGINS = ("vllm_spyre", "sendnn_inference")
 _COUNTS = ("SENDNN_INFERENCE_NUM_CPUS", "VLLM_SPYRE_NUM_CPUS")
 
 
-class Spyre(Engine):
+class Spyre(Vllm):
     name = "spyre"
+    reserve = 0
+    span = "all"
+    process_title = ""  # vLLM's titles do not show the plugin
+
+    @classmethod
+    def is_enabled(cls, program: Program, installation: Installation) -> bool:
+        enabled = program.env.get("VLLM_PLUGINS", "spyre")
+        return any(map(installation.release, _PLUGINS)) and ("spyre" in enabled or "sendnn" in enabled)
 
     def set_to_cpu(self) -> bool:
         return True  # a GPU beside the Spyre cards is not this server's
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
-        try:
-            flags = read_flags(self.target, self.host)
-            hidden = self.hides_ranks(has_rank_flag(flags))
-        except Unreadable:
-            flags, hidden = read_flags(self.target, self.host, config=False), True
-        if hidden and not options.ranks:
+        if not options.ranks and self.count_is_hidden():
             return self.left_alone()
-        self.layout = layout_of(flags, options.ranks)
         own = (given for name in _COUNTS if (given := variable(self.env, name)) and clean(given.text) != "0")
         implied = {"num-cpus": given} if (given := next(own, None)) else {}
-        return Workload(self.layout.ranks, implied=implied, interleaves=True)
+        return Workload(layout_of(self.flags, options.ranks).ranks, implied=implied, interleaves=True)
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         # The plugin divides by the workers of one engine, and every data-parallel engine reads the same count.
-        count = min(rank.threads for rank in placement.ranks) * self.layout.world
+        count = min(rank.threads for rank in placement.ranks) * layout_of(self.flags, options.ranks).world
         return Translation(dict.fromkeys(_COUNTS, str(count)))
+
+
+ENGINE = Spyre

@@ -5,20 +5,15 @@ from __future__ import annotations
 from ..model.value import Value
 from .flags import Flags
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..command.installation import Host
-    from ..command.program import Target
-
-_SIZES = {
+SIZES = {
     "tensor-parallel-size": "-tp",
     "pipeline-parallel-size": "-pp",
     "prefill-context-parallel-size": "-pcp",
     "data-parallel-size": "-dp",
     "data-parallel-size-local": "-dpl",
 }
-_SPELLINGS = {
-    **_SIZES,
+SPELLINGS = {
+    **SIZES,
     "data-parallel-rank": "-dpn",
     "data-parallel-backend": "-dpb",
     "data-parallel-external-lb": "-dpe",
@@ -49,15 +44,6 @@ class Layout(Value):
     @property
     def ranks(self) -> int:
         return self.engines * max(1, self.world // self.hosts)
-
-
-def read_flags(target: Target, host: Host, *, config: bool = True) -> Flags:
-    flags = Flags.of(target, _SPELLINGS, _SIZES)
-    return flags.with_config(host) if config else flags
-
-
-def has_rank_flag(flags: Flags) -> bool:
-    return any(map(flags.get, _SIZES))
 
 
 def layout_of(flags: Flags, ranks: int | None = None) -> Layout:

@@ -6,13 +6,12 @@ import copy
 import hashlib
 import json
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..command.installation import Unreadable
-from ..model.plan import Note, Placement, Translation, Workload, warning
-
-if TYPE_CHECKING:
-    from .vllm import Vllm
+from ..command.installation import Installation, Unreadable
+from ..model.plan import Placement, Translation, warning
+from .flags import Flags
+from .vllm_flags import Layout
 
 _FLAG = "kv-transfer-config"
 _FILE_KEY = "UCM_CONFIG_FILE"
@@ -22,74 +21,75 @@ class _Undeliverable(Exception):
     pass
 
 
-def with_store_cores(engine: Vllm, translation: Translation, placement: Placement, workload: Workload) -> Translation:
-    if not engine.can_edit_command():
-        note = _note("store", "a command inside a script cannot be edited; put numalaunch directly before vllm")
-        return translation.replace(notes=(*translation.notes, note))
+def with_store_cores(
+    translation: Translation, placement: Placement, flags: Flags, installation: Installation
+) -> Translation:
     try:
-        translation = _to_ucm(engine, translation, sorted(cpu for rank in placement.ranks for cpu in rank.store))
+        return _to_ucm(translation, flags, installation, sorted(cpu for rank in placement.ranks for cpu in rank.store))
     except _Undeliverable as reason:
-        translation = translation.replace(notes=(*translation.notes, _note("store", str(reason))))
-    if not workload.accelerated:
-        return translation
-    if obstacle := _binding_obstacle(engine):
-        return translation.replace(notes=(*translation.notes, _note("worker", obstacle)))
-    flags = (
+        return not_bound(translation, "store", str(reason))
+
+
+def with_worker_cores(translation: Translation, placement: Placement, flags: Flags) -> Translation:
+    added = (
         "--numa-bind",
         "--numa-bind-nodes",
         *(str(min(rank.nodes)) for rank in placement.ranks),
         "--numa-bind-cpus",
         *(str(rank.cpus) for rank in placement.ranks),
     )
-    return translation.replace(args=(*(translation.args or engine.flags.args), *flags), enforced_by="engine")
+    return translation.replace(args=(*(translation.args or flags.args), *added), enforced_by="engine")
 
 
-def _note(kind: str, reason: str) -> Note:
-    return warning(f"{kind}-cores-not-bound", f"nothing holds the {kind} threads to their cores: {reason}")
+def not_bound(translation: Translation, kind: str, reason: str) -> Translation:
+    """With a warning about the "store" or "worker" threads."""
+    note = warning(f"{kind}-cores-not-bound", f"nothing holds the {kind} threads to their cores: {reason}")
+    return translation.replace(notes=(*translation.notes, note))
 
 
-def _binding_obstacle(engine: Vllm) -> str:
-    if any(map(engine.flags.get, ("numa-bind", "numa-bind-nodes", "numa-bind-cpus"))):
+def binding_obstacle(flags: Flags, installation: Installation, version: tuple[int, ...], layout: Layout) -> str:
+    """Why vLLM's per-GPU binding flags would not work here, if they would not."""
+    if any(map(flags.get, ("numa-bind", "numa-bind-nodes", "numa-bind-cpus"))):
         return "the command has --numa-bind flags of its own; remove them"
-    if engine.version < (0, 20):
+    if version < (0, 20):
         return "vLLM has per-GPU binding flags only from 0.20; upgrade it"
-    if engine.version < (0, 23) and engine.layout.world > 1:
+    if version < (0, 23) and layout.world > 1:
         # There EngineCore is bound to the first list, and numactl then refuses the other workers' CPUs.
         return "before 0.23, --numa-bind-cpus fails with several workers in an engine; upgrade vLLM"
-    if engine.host.release("vllm_ascend"):
+    if installation.release("vllm_ascend"):
         return "vllm-ascend chooses its own CPUs inside the process mask"
-    if not engine.host.has_program("numactl"):
+    if not installation.has_program("numactl"):
         return "vLLM binds workers through numactl; install it"
-    if engine.version < (0, 24) and not engine.host.may_set_memory_policy():
+    if version < (0, 24) and not installation.may_set_memory_policy():
         return "before 0.24, vLLM's binding fails without memory-policy calls; add the SYS_NICE capability"
     return ""
 
 
-def _to_ucm(engine: Vllm, translation: Translation, cores: list[int]) -> Translation:
+def _to_ucm(translation: Translation, flags: Flags, installation: Installation, cores: list[int]) -> Translation:
     try:
-        config = json.loads(engine.flags.text(_FLAG))
+        config = json.loads(flags.text(_FLAG))
     except (ValueError, RecursionError):
         config = None
     extra = config.get("kv_connector_extra_config") if isinstance(config, dict) else None
-    if not isinstance(extra, dict) or _FLAG in engine.flags.dotted:
+    if not isinstance(extra, dict) or _FLAG in flags.dotted:
         raise _Undeliverable(f"pass UCM's kv_connector_extra_config in one JSON value of --{_FLAG}")
     files = {}
     if _FILE_KEY in extra:
         from ..config.yamlfile import dump
 
         try:
-            document = engine.host.config(str(extra[_FILE_KEY]), _FILE_KEY)
+            document = installation.config(str(extra[_FILE_KEY]), _FILE_KEY)
         except Unreadable as path:
             raise _Undeliverable(f"{path} is not a regular file; name one in {_FILE_KEY}") from None
         text = dump(_with_cores(document, cores))
         name = f"numalaunch-ucm-{os.getuid()}-{hashlib.sha256(text.encode()).hexdigest()[:16]}.yaml"
-        extra[_FILE_KEY] = os.path.join(engine.host.scratch_folder(), name)
+        extra[_FILE_KEY] = os.path.join(installation.scratch_folder(), name)
         files[extra[_FILE_KEY]] = text
     else:
         config["kv_connector_extra_config"] = _with_cores(extra, cores)
     return translation.replace(
         env={**translation.env, "VLLM_CPU_AFFINITY": "0"},  # at 1, UCM overwrites the list
-        args=engine.flags.replaced(_FLAG, json.dumps(config, separators=(",", ":"))),
+        args=flags.replaced(_FLAG, json.dumps(config, separators=(",", ":"))),
         files=files,
     )
 

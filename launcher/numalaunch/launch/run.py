@@ -10,10 +10,11 @@ from ..model.errors import LaunchError
 from ..model.options import OPTIONS
 from ..model.phrases import plural
 from ..model.plan import Memory, Note, warning
-from ..resolve.nesting import text_of
-from ..resolve.resolution import refuse_if_strict, resolve
+from ..resolve.planning import refuse_if_strict
+from ..resolve.resolution import read_invocation, resolve
 from ..system import launch_record
 from ..system.files import remove, write_whole
+from ..system.launch_record import LaunchRecord
 from ..system.reader import LiveReader
 from .process import execute, say
 
@@ -33,16 +34,18 @@ _POLICY_REMEDIES = {
 
 
 def run(flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    """Plan for this command, apply the plan and become the command."""
     if not command:
         raise LaunchError("no command to run; write it after --, as in: numalaunch -- vllm serve MODEL")
-    resolution = resolve(flags, command, env, LiveReader())
-    if resolution.handover is not None:
-        execute(resolution.handover.command, resolution.handover.env)
-    plan = _apply_memory(_apply_affinity(resolution.plan), resolution.before.outer_set_policy)
-    refuse_if_strict(plan.notes, resolution.options)
+    invocation = read_invocation(flags, command, env, live=True)
+    if invocation.delegation:
+        execute(invocation.delegation.command, invocation.delegation.env)
+    resolution = resolve(invocation, LiveReader())
+    plan = _apply_memory(_apply_affinity(resolution.plan), resolution.before.outer)
+    refuse_if_strict(plan.notes, resolution.job.options)
     plan = _write_files(plan, resolution)
     _report(plan, resolution)
-    record = launch_record.write(_record(plan, resolution))
+    record = launch_record.write(record_of(plan, resolution))
     try:
         execute(plan.command, {name: value for name, value in {**env, **plan.env}.items() if value is not None})
     finally:
@@ -51,9 +54,9 @@ def run(flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, st
 
 
 def _apply_affinity(plan: Plan) -> Plan:
-    wanted = plan.placement.affinity
+    wanted = plan.affinity
     if not hasattr(os, "sched_setaffinity"):
-        if not plan.placement.pinned and len(wanted) == os.cpu_count():
+        if not plan.pinned and len(wanted) == os.cpu_count():
             return plan
         note = warning("affinity-refused", "this system cannot hold a process to CPUs; use --num-cpus")
         return _noted(plan.replace(enforced_by="none"), note)
@@ -71,9 +74,9 @@ def _apply_affinity(plan: Plan) -> Plan:
     return _noted(plan.replace(enforced_by=enforced_by), warning("affinity-refused", message), affinity=held)
 
 
-def _apply_memory(plan: Plan, undo_outer: bool) -> Plan:
-    wanted = plan.placement.memory
-    if wanted.policy == "none" and not undo_outer:
+def _apply_memory(plan: Plan, outer: LaunchRecord | None) -> Plan:
+    wanted = plan.memory
+    if wanted.policy == "none" and (outer is None or outer.plan.memory.policy == "none"):
         return plan
     try:
         from numalaunch_native import Numa
@@ -96,18 +99,18 @@ def _write_files(plan: Plan, resolution: Resolution) -> Plan:
             write_whole(path, text.encode(), 0o600)
         except OSError as error:
             note = warning("store-cores-not-bound", f"cannot write {path} ({error.strerror}); set a writable TMPDIR")
-            refuse_if_strict([note], resolution.options)
-            enforced_by = "mask" if resolution.workload.accelerated else plan.enforced_by
+            refuse_if_strict([note], resolution.job.options)
+            enforced_by = "mask" if resolution.job.workload.accelerated else plan.enforced_by
             return _noted(plan.replace(command=plan.typed_command, files={}, enforced_by=enforced_by), note)
     return plan
 
 
 def _noted(plan: Plan, note: Note, **placed: object) -> Plan:
-    return plan.replace(notes=(*plan.notes, note), placement=plan.placement.replace(**placed))
+    return plan.replace(notes=(*plan.notes, note), **placed)
 
 
 def _report(plan: Plan, resolution: Resolution) -> None:
-    options = resolution.options
+    options = resolution.job.options
     if options.verbose:
         from ..render.explain import explain
 
@@ -122,8 +125,7 @@ def _report(plan: Plan, resolution: Resolution) -> None:
 
 
 def _rank_lines(plan: Plan) -> Iterator[str]:
-    placement = plan.placement
-    for index, rank in enumerate(placement.ranks):
+    for index, rank in enumerate(plan.ranks):
         threads = plural(rank.threads, "thread")
         if plan.enforced_by == "engine":
             parts = [f"{threads} on CPUs {rank.cpus.brief()}"]
@@ -132,25 +134,30 @@ def _rank_lines(plan: Plan) -> Iterator[str]:
             ]
         else:
             where = "within" if plan.enforced_by == "mask" else "not pinned, on"
-            parts = [f"{threads} {where} CPUs {placement.affinity.brief()}"]
-        parts += [f"near {rank.device}"] * bool(rank.device)
-        parts += [f"memory {placement.memory}"] * (placement.memory.policy != "none")
+            parts = [f"{threads} {where} CPUs {plan.affinity.brief()}"]
+        if rank.device:
+            parts.append(f"near {rank.device}")
+        if plan.memory.policy != "none":
+            parts.append(f"memory {plan.memory}")
         yield f"{plan.engine} rank {index}: {', '.join(parts)}"
 
 
-def _record(plan: Plan, resolution: Resolution) -> launch_record.LaunchRecord:
-    options, workload, before = resolution.options, resolution.workload, resolution.before
-    names = [name for name in options.given if name != "settings"]
-    inherited = [name for name in names if options.given[name].source == OPTIONS[name].variable]
-    return launch_record.LaunchRecord(
+def record_of(plan: Plan, resolution: Resolution) -> LaunchRecord:
+    """The record of this process, once `plan` has been applied to it."""
+    job, texts = resolution.job, resolution.job.options.as_texts()
+    given = {name: job.options.given[name] for name in texts}
+    return LaunchRecord(
         os.getpid(),
-        plan.outline(),
+        plan,
+        job.workload,
+        texts,
+        job.devices,
         resolution.machine.cpuset,
         resolution.machine.allowed,
-        {name: text_of(options, name) for name in names},
-        workload.reserve if options.reserve is None else options.reserve,
-        options.span or workload.span,
-        flags=[name for name in names if name not in inherited and options.given[name] != workload.implied.get(name)],
-        env_before={name: before.env.get(name) for name in plan.env},
-        own_list=workload.own_list is not None and plan.placement.pinned,
+        flags=tuple(
+            name
+            for name, each in given.items()
+            if each.source != OPTIONS[name].variable and each != job.workload.implied.get(name)
+        ),
+        env_before={name: resolution.before.env.get(name) for name in plan.env},
     )

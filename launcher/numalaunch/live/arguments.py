@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-
 from ..model import parsers
-from ..model.errors import LaunchError
 from ..model.phrases import nearest
 from .findings import CODES
 
@@ -33,14 +30,3 @@ def codes(text: str) -> tuple[str, ...]:
     if unknown or not names:
         raise ValueError(f"the nearest finding is {nearest([*unknown, ''][0], CODES)}; choose from {', '.join(CODES)}")
     return tuple(names)
-
-
-def require_psutil(command: str) -> None:
-    """psutil has compiled code, so the zipapp cannot carry it."""
-    try:
-        import psutil  # noqa: F401
-    except ImportError as error:
-        raise LaunchError(
-            f"{command} needs psutil, which {sys.executable} cannot import ({error}); install it with"
-            f" `{sys.executable} -m pip install psutil`, or run this file with the engine's own Python"
-        ) from None

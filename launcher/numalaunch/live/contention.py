@@ -7,11 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..model.cpuset import CpuSet
+from ..model.cpuset import CpuSet, union
 from ..model.machine import cpus_of
 from ..model.phrases import plural
 from .findings import Finding
-from .observation import Server, Thread, union
+from .observation import Server, Thread
 from .phrases import cpus_named
 
 # In CPUs: how much more than its CPUs a group must ask for, and how long it must wait in all.
@@ -62,15 +62,15 @@ def _stacked_by_masks(server: Server) -> Iterator[_Stack]:
     free_cores, free_cpus = server.compute_room - server.with_siblings(taken), server.compute_room - taken
     for cpus, threads in _confined_groups(server.busy):
         own = [thread for thread in threads if thread.tid in pooled]
-        on_reserve = server.launch is not None and cpus <= server.launch.reserved
-        if crowded(own, len(cpus)):
+        on_reserve = server.plan is not None and cpus <= server.plan.reserved
+        if _crowded(own, len(cpus)):
             # A pool on too few CPUs is wrong even while a neighbour happens to fill the others.
             if spare := free_cores - cpus or free_cpus - cpus:
                 yield _Stack(cpus, threads, spare)
             continue
         # On one core the helpers starve the worker. On several they are only sharing what was left for them.
         workers = [thread for thread in threads if thread.tid in computing]
-        too_tight = workers if len(server.cores_in(cpus)) == 1 else crowded(workers, len(cpus) + HELPERS_PER_RANK)
+        too_tight = workers if len(server.cores_in(cpus)) == 1 else _crowded(workers, len(cpus) + HELPERS_PER_RANK)
         if too_tight and not on_reserve and (spare := _idle_cores(server, server.room - server.with_siblings(cpus))):
             yield _Stack(cpus, threads, spare)
 
@@ -81,7 +81,7 @@ def _confined_groups(threads: Sequence[Thread]) -> Iterator[tuple[CpuSet, list[T
     for cpus in sorted(left, key=len):
         inner = [mask for mask in left if mask <= cpus]
         members = [thread for mask in inner for thread in left[mask]]
-        if crowded(members, len(cpus)):
+        if _crowded(members, len(cpus)):
             yield cpus, members
             left = {mask: group for mask, group in left.items() if mask not in inner}
 
@@ -96,18 +96,18 @@ def _stacked_by_scheduler(server: Server, threads: list[Thread]) -> Iterator[_St
         if not thread.moved and not idle.isdisjoint(thread.mask):
             by_cpu[thread.cpu].append(thread)
     for cpu, group in by_cpu.items():
-        if crowded(group, 1):
+        if _crowded(group, 1):
             yield _Stack(CpuSet([cpu]), group, idle & union(thread.mask for thread in group))
 
 
 def too_many_threads(server: Server) -> Iterator[Finding]:
     quota, cpus = server.machine.quota, server.compute_room
     capacity = min(len(cpus), math.ceil(quota or len(cpus)))
-    ranks = max(1, len(server.launch.ranks) if server.launch else 0)
+    ranks = max(1, len(server.plan.ranks) if server.plan else 0)
     threads = server.pooled
-    if not crowded(threads, capacity):
+    if not _crowded(threads, capacity):
         threads = server.computing
-        if not crowded(threads, capacity + HELPERS_PER_RANK * ranks):
+        if not _crowded(threads, capacity + HELPERS_PER_RANK * ranks):
             return
     limit = f"a quota of {plural(quota, 'CPU')}" if quota and capacity < len(cpus) else plural(capacity, "CPU")
     yield Finding(
@@ -126,8 +126,8 @@ def idle_cores(server: Server) -> Iterator[Finding]:
     given = _given_cpus(server)
     cores = len(server.cores_in(given))
     usable = min(cores, int(server.machine.quota or cores))
-    if server.launch and server.launch.ranks:
-        usable = min(usable, sum(rank.threads for rank in server.launch.ranks))
+    if server.plan and server.plan.ranks:
+        usable = min(usable, sum(rank.threads for rank in server.plan.ranks))
     idle = _idle_cores(server, given)
     threads = server.computing
     if (
@@ -185,7 +185,7 @@ def replicas_overlap(servers: Sequence[Server]) -> Iterator[Finding]:
     contested: dict[tuple[int, ...], list[Thread]] = defaultdict(list)
     for cpus, threads in _connected_groups(thread for server in servers for thread in server.computing):
         pids = tuple(sorted({owners[thread.tid] for thread in threads}))
-        if len(pids) > 1 and crowded(threads, len(cpus)):
+        if len(pids) > 1 and _crowded(threads, len(cpus)):
             contested[pids] += threads
     for pids, threads in contested.items():
         claims = (union(thread.mask for thread in threads if owners[thread.tid] == pid) for pid in pids)
@@ -210,7 +210,7 @@ def _connected_groups(threads: Iterable[Thread]) -> list[tuple[CpuSet, list[Thre
     return groups
 
 
-def crowded(threads: Sequence[Thread], cpus: int) -> bool:
+def _crowded(threads: Sequence[Thread], cpus: int) -> bool:
     """They would wait for each other even with these CPUs to themselves, so no neighbour is to blame."""
     demand, wait = sum(thread.demand for thread in threads), sum(thread.wait for thread in threads)
     return demand >= cpus + CROWDED_BY and wait >= CROWDED_BY

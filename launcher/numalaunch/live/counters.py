@@ -11,9 +11,10 @@ from functools import lru_cache
 from ..model.cpuset import CpuSet
 from ..model.parsers import natural
 from ..system.reader import Reader
+from ..system.tasks import Stat, read_stat, thread_ids
 from . import procfs
 from .observation import Thread, Throttling
-from .procfs import Schedule, Stat
+from .procfs import Schedule
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Reading:
     tasks: dict[tuple[int, int], Task]
     # Periods, throttled periods and throttled seconds, by cpu.stat file.
     quotas: dict[str, tuple[int, int, float]]
+    # Descendants that were left out.
+    strays: tuple[int, ...] = ()
 
 
 def take_reading(reader: Reader, pids: Iterable[int], cpu_folders: Sequence[str]) -> Reading:
@@ -41,18 +44,18 @@ def take_reading(reader: Reader, pids: Iterable[int], cpu_folders: Sequence[str]
     quotas = {path: _read_quota(reader, path) for path in (f"{folder}/cpu.stat" for folder in cpu_folders)}
     tasks = {}
     for pid in pids:
-        for tid in procfs.thread_ids(pid):
-            stat = procfs.read_stat(pid, tid)
+        for tid in thread_ids(reader, pid):
+            stat = read_stat(reader, pid, tid)
             if stat and stat.state not in "ZX":
-                schedule = procfs.parse_schedstat(procfs.read_optional(f"/proc/{pid}/task/{tid}/schedstat"))
+                schedule = procfs.parse_schedstat(reader.text(f"/proc/{pid}/task/{tid}/schedstat") or "")
                 tasks[tid, stat.started] = Task(pid, tid, time.monotonic(), stat, schedule)
     return Reading(at, tasks, quotas)
 
 
-def threads_between(first: Reading, last: Reading, throttled: bool) -> list[Thread]:
+def threads_between(reader: Reader, first: Reading, last: Reading, throttled: bool) -> list[Thread]:
     threads = []
     for key, task in last.tasks.items():
-        if mask := read_mask(task.tid):
+        if mask := read_mask(reader, task.tid):
             earlier = first.tasks.get(key) or _unborn(task, first.at)
             run, wait = rates(earlier, task, throttled)
             stat = task.stat
@@ -86,8 +89,8 @@ def throttling_between(first: Reading, last: Reading) -> Throttling | None:
     return max(found, key=lambda throttling: throttling.stalled, default=None)
 
 
-def read_cpu_times() -> dict[int, tuple[int, int]]:
-    return procfs.parse_cpu_times(procfs.read_optional("/proc/stat"))
+def read_cpu_times(reader: Reader) -> dict[int, tuple[int, int]]:
+    return procfs.parse_cpu_times(reader.text("/proc/stat") or "")
 
 
 def idle_between(first: dict[int, tuple[int, int]], last: dict[int, tuple[int, int]]) -> dict[int, float]:
@@ -98,12 +101,10 @@ def idle_between(first: dict[int, tuple[int, int]], last: dict[int, tuple[int, i
     }
 
 
-def read_mask(tid: int) -> CpuSet | None:
+def read_mask(reader: Reader, tid: int) -> CpuSet | None:
     """None once the thread has exited."""
-    try:
-        return _shared(frozenset(os.sched_getaffinity(tid)))
-    except OSError:
-        return None
+    cpus = reader.mask(tid)
+    return _shared(cpus) if cpus else None
 
 
 @lru_cache(maxsize=1024)
@@ -113,7 +114,7 @@ def _shared(cpus: frozenset[int]) -> CpuSet:
 
 
 def _unborn(task: Task, at: float) -> Task:
-    return Task(task.pid, task.tid, at, task.stat._replace(state="S", ticks=0, cpu=-1), Schedule(0.0, 0.0))
+    return Task(task.pid, task.tid, at, task.stat.replace(state="S", ticks=0, cpu=-1), Schedule(0.0, 0.0))
 
 
 def _read_quota(reader: Reader, path: str) -> tuple[int, int, float]:

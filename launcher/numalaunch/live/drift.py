@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..model.cpuset import NO_CPUS, CpuSet
+from ..model.cpuset import NO_CPUS, CpuSet, union
 from ..model.machine import nodes_of
 from ..model.phrases import plural
+from ..model.plan import Plan
 from .findings import Finding
-from .observation import Launch, Process, Server, Thread, union
+from .observation import Process, Server, Thread
 from .phrases import cpus_named, nodes_named, size
 
 REMOTE_SHARE = 0.25
@@ -19,15 +20,15 @@ def cpuset_changed(server: Server) -> Iterator[Finding]:
     launch, now = server.launch, server.machine.cpuset
     if not launch or now is None:
         return
-    usable = CpuSet(node.id for node in server.machine.nodes.values() if node.usable)
-    if launch.pinned:
-        moved = now != launch.cpuset if launch.cpuset else not launch.affinity <= now
+    plan = launch.plan
+    if plan.pinned:
+        moved = now != launch.cpuset if launch.cpuset else not plan.affinity <= now
     else:
         # A shared pool is resized whenever a pod with exclusive CPUs comes or goes.
-        moved = now != launch.cpuset and len(now) < min(len(launch.affinity), sum(r.threads for r in launch.ranks))
-    lost = launch.memory.nodes - usable
+        moved = now != launch.cpuset and len(now) < min(len(plan.affinity), sum(r.threads for r in plan.ranks))
+    lost = plan.memory.nodes - server.machine.usable_nodes
     if moved or lost:
-        before = launch.cpuset or launch.affinity
+        before = launch.cpuset or plan.affinity
         changes = [f"went from {cpus_named(before)} to {cpus_named(now)}"] if moved else []
         changes += [f"no longer allows memory on {nodes_named(lost)}"] if lost else []
         yield Finding(
@@ -41,11 +42,12 @@ def cpuset_changed(server: Server) -> Iterator[Finding]:
 
 def outside_plan(server: Server) -> Iterator[Finding]:
     launch = server.launch
-    if not launch or not launch.pinned:
+    if not launch or not launch.plan.pinned:
         return
-    strays = {thread.tid: thread for thread in server.active if not thread.mask <= launch.affinity}
-    cpus = union(thread.mask for thread in strays.values()) - launch.affinity
-    for thread, extra in _outside_their_ranks(server, launch):
+    plan = launch.plan
+    strays = {thread.tid: thread for thread in server.active if not thread.mask <= plan.affinity}
+    cpus = union(thread.mask for thread in strays.values()) - plan.affinity
+    for thread, extra in _outside_their_ranks(server, plan):
         strays[thread.tid] = thread
         cpus |= extra
     if strays:
@@ -54,18 +56,18 @@ def outside_plan(server: Server) -> Iterator[Finding]:
             (server.pid,),
             f"{plural(len(strays), 'working thread')} may run on {cpus_named(cpus)}, which the plan did not give"
             f" {'it' if len(strays) == 1 else 'them'}",
-            {"cpus": str(cpus), "affinity": str(launch.affinity), "tids": sorted(strays)},
+            {"cpus": str(cpus), "affinity": str(plan.affinity), "tids": sorted(strays)},
             f"run `numalaunch repin {launch.pid}`; if it comes back, look for what else sets the server's affinity",
         )
 
 
-def _outside_their_ranks(server: Server, launch: Launch) -> Iterator[tuple[Thread, CpuSet]]:
+def _outside_their_ranks(server: Server, plan: Plan) -> Iterator[tuple[Thread, CpuSet]]:
     """Where the engine pins its ranks, a worker's pool must keep to one rank's cores."""
-    if launch.enforced_by != "engine" or not launch.ranks:
+    if plan.enforced_by != "engine" or not plan.ranks:
         return
-    areas = [server.with_siblings(rank.cpus | rank.store) for rank in launch.ranks]
+    areas = [server.with_siblings(rank.cpus | rank.store) for rank in plan.ranks]
     if server.accelerated:
-        areas = [area | rank.reserved for area, rank in zip(areas, launch.ranks, strict=True)]
+        areas = [area | rank.reserved for area, rank in zip(areas, plan.ranks, strict=True)]
     for worker in server.workers(len(areas)):
         misfits = ([(t, t.mask - area) for t in worker.pool if not t.mask <= area] for area in areas)
         yield from min(misfits, key=len)
@@ -102,12 +104,12 @@ def home_nodes(server: Server, process: Process) -> CpuSet:
     cores = server.cores_in(union(thread.mask for thread in process.active or process.threads))
     with_memory = server.memory_nodes or CpuSet(machine.nodes)
     near = union(machine.nearest(node, with_memory) for node in nodes_of(cores))
-    return near and near | chosen_nodes(server, process)
+    return near and near | _chosen_nodes(server, process)
 
 
-def chosen_nodes(server: Server, process: Process) -> CpuSet:
+def _chosen_nodes(server: Server, process: Process) -> CpuSet:
     """Nodes that the user named, and memory without CPUs (HBM, CXL) that a policy asks for."""
-    launch, nodes = server.launch, server.machine.nodes
+    nodes = server.machine.nodes
     asked = process.pages.policy_nodes if process.pages else NO_CPUS
     chosen = CpuSet(node for node in asked if node in nodes and not nodes[node].cpus)
-    return chosen | launch.memory.nodes if launch and launch.nodes_named else chosen
+    return chosen | server.named_nodes

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .observation import Gap, Server
+from .observation import Server
 
 CODES = (
     "cpuset-changed",
@@ -33,11 +33,21 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Gap:
+    """Something that the sample could not see."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
 class Report:
     servers: tuple[Server, ...]
     findings: tuple[Finding, ...]
     interval: float
     codes: tuple[str, ...] = CODES
+    # Each with its server's PID.
+    gaps: tuple[tuple[int, Gap], ...] = ()
 
     def status_of(self, server: Server) -> str:
         if any(server.pid in finding.pids for finding in self.findings):
@@ -48,10 +58,6 @@ class Report:
     def status(self) -> str:
         statuses = set(map(self.status_of, self.servers))
         return next(status for status in ("warning", "healthy", "idle") if status in statuses)
-
-    @property
-    def gaps(self) -> list[tuple[int, Gap]]:
-        return [(server.pid, gap) for server in self.servers for gap in server.gaps]
 
     @property
     def proven(self) -> bool:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..model.cpuset import CpuSet
+from ..model.cpuset import CpuSet, union
 from ..model.machine import nodes_of
 from ..model.phrases import plural
-from ..model.plan import Rank
+from ..model.plan import Plan, Rank
 from .contention import IDLE_CPU, stacked_threads, too_many_threads
 from .drift import home_nodes
-from .observation import Launch, Process, Server, Thread, union
+from .observation import Process, Server, Thread
 from .phrases import cpus_named, nodes_named
 from .replan import compute_threads, have_own_cores, rank_processes
 
@@ -30,14 +30,14 @@ class PageMove:
 
 @dataclass(frozen=True)
 class Moves:
-    """`masks` holds, by thread id, only the masks that change. `limits` are what no move can mend."""
+    """`masks` holds, by thread id, only the masks that change. `limits` are what no move can repair."""
 
     masks: Mapping[int, CpuSet]
     pages: tuple[PageMove, ...]
     limits: tuple[str, ...]
 
 
-def plan_moves(server: Server, plan: Launch) -> Moves:
+def plan_moves(server: Server, plan: Plan) -> Moves:
     stacked = {thread.tid for thread in stacked_threads(server)}
     limits = list(_general_limits(server, plan))
     if plan.pinned and not server.accelerated:
@@ -51,7 +51,7 @@ def plan_moves(server: Server, plan: Launch) -> Moves:
     return Moves(changed, tuple(pages), tuple(limits))
 
 
-def _general_limits(server: Server, plan: Launch) -> Iterator[str]:
+def _general_limits(server: Server, plan: Plan) -> Iterator[str]:
     if server.is_idle:
         yield "no thread was at work, so none gets a core of its own; run repin again under load"
     elif server.accelerated:
@@ -66,7 +66,7 @@ def _settled_workers(server: Server) -> set[int]:
     return {thread.tid for thread in threads} if have_own_cores(server, threads) else set()
 
 
-def _masks_by_rank(server: Server, plan: Launch, stacked: set[int], limits: list[str]) -> dict[int, CpuSet]:
+def _masks_by_rank(server: Server, plan: Plan, stacked: set[int], limits: list[str]) -> dict[int, CpuSet]:
     """Helper processes get the whole mask, as at launch. A rank's other threads stay put while they are on its CPUs."""
     masks = dict.fromkeys((thread.tid for thread in server.threads), plan.affinity)
     for rank, processes in _matched(server, plan):
@@ -89,7 +89,7 @@ def _masks_by_rank(server: Server, plan: Launch, stacked: set[int], limits: list
     return masks
 
 
-def _matched(server: Server, plan: Launch) -> list[tuple[Rank, list[Process]]]:
+def _matched(server: Server, plan: Plan) -> list[tuple[Rank, list[Process]]]:
     """Give each worker the rank whose CPUs it is on, or else whose nodes hold its pages."""
     groups = rank_processes(server, plan.engine, len(plan.ranks))
 
@@ -139,10 +139,8 @@ def _page_move(server: Server, process: Process, masks: Mapping[int, CpuSet], li
     home = home_nodes(server, replace(process, threads=threads))
     if not process.pages or not home:
         return
-    launch, nodes, pages = server.launch, server.machine.nodes, process.pages
-    target = CpuSet(node for node in home if node in nodes and nodes[node].usable)
-    if launch and launch.nodes_named:
-        target = target & launch.memory.nodes or target
+    pages, usable = process.pages, home & server.machine.usable_nodes
+    target = usable & server.named_nodes or usable
     far = {node: size for node, size in pages.private.items() if node not in home}
     if sum(far.values()) >= max(_WORTH_MOVING_BYTES, _WORTH_MOVING_SHARE * sum(pages.private.values())):
         if target:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..model.cpuset import NO_CPUS, CpuSet
+from ..engines.registry import all_engines
+from ..model.cpuset import NO_CPUS, CpuSet, union
 from ..model.machine import Core, Machine, cpus_of
-from ..model.plan import Memory, Rank
+from ..model.plan import Plan
+from ..system.launch_record import LaunchRecord
 
 ACTIVE_RUN = 0.1
 BUSY_DEMAND = 1 / 3
@@ -17,7 +19,7 @@ PEER_SHARE = 0.25
 # Behind a greedy neighbour, threads that only wake to poll wait a lot too. They hardly run, alone or together.
 LEAST_RUN, LEAST_TEAM_RUN = 0.02, 0.25
 # Process titles as the kernel keeps them, cut at 15 bytes.
-_WORKER_TITLES = ("VLLM::Worker", "sglang::schedul")
+_WORKER_TITLES = tuple(engine.worker_title[:15] for engine in all_engines() if engine.worker_title)
 
 
 @dataclass(frozen=True)
@@ -94,50 +96,36 @@ class Throttling:
 
 
 @dataclass(frozen=True)
-class Launch:
-    """The plan in force, from the record of the launch."""
-
-    pid: int
-    engine: str
-    pinned: bool
-    enforced_by: str
-    affinity: CpuSet
-    ranks: tuple[Rank, ...]
-    memory: Memory = field(default_factory=Memory)
-    cpuset: CpuSet | None = None
-    nodes_named: bool = False
-    replica: tuple[int, int] = (0, 1)
-
-    @property
-    def reserved(self) -> CpuSet:
-        return union(rank.reserved for rank in self.ranks)
-
-
-@dataclass(frozen=True)
-class Gap:
-    """Something that the sample could not see."""
-
-    code: str
-    message: str
-
-
-@dataclass(frozen=True)
 class Server:
     """One process tree. `machine.allowed` is its present cpuset, whatever the masks of its threads."""
 
     pid: int
     processes: tuple[Process, ...]
     machine: Machine
-    launch: Launch | None = None
+    launch: LaunchRecord | None = None
     throttling: Throttling | None = None
     # The idle fraction of each CPU, counting every process on the host.
     idle: Mapping[int, float] = field(default_factory=dict)
     memory_nodes: CpuSet = NO_CPUS
-    gaps: tuple[Gap, ...] = ()
+    # Whether the kernel keeps run-queue delays, and whether the server's cgroup is mounted here.
+    delays_seen: bool = True
+    cgroup_seen: bool = True
+    # Descendants in another cpuset, which the sample leaves out.
+    strays: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:
         return self.processes[0].name
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan in force, if numalaunch started the server."""
+        return self.launch.plan if self.launch else None
+
+    @property
+    def named_nodes(self) -> CpuSet:
+        """The memory nodes that the user chose at launch."""
+        return self.launch.plan.memory.nodes if self.launch and "mem-nodes" in self.launch.options else NO_CPUS
 
     @cached_property
     def threads(self) -> list[Thread]:
@@ -172,21 +160,21 @@ class Server:
 
     @property
     def accelerated(self) -> bool:
-        planned = self.launch is not None and any(rank.device for rank in self.launch.ranks)
+        planned = self.plan is not None and any(rank.device for rank in self.plan.ranks)
         return planned or any(process.accelerated for process in self.processes)
 
     @cached_property
     def room(self) -> CpuSet:
         """The CPUs that are this server's to use."""
         allowed = self.machine.allowed
-        return (self.launch.affinity & allowed or allowed) if self.launch else allowed
+        return (self.plan.affinity & allowed or allowed) if self.plan else allowed
 
     @cached_property
     def compute_room(self) -> CpuSet:
         """The part of its room that is meant for computing: not the reserve, nor the store's cores."""
         if not self.launch or self.accelerated or self.launch.cpuset != self.machine.cpuset:
             return self.room
-        return self.room & self.with_siblings(union(rank.cpus for rank in self.launch.ranks)) or self.room
+        return self.room & self.with_siblings(union(rank.cpus for rank in self.launch.plan.ranks)) or self.room
 
     @cached_property
     def core_of(self) -> dict[int, Core]:
@@ -213,7 +201,3 @@ def peers(threads: list[Thread]) -> list[Thread]:
         total, squares = sums.get(thread.mask, (0.0, 0.0))
         sums[thread.mask] = total + thread.run, squares + thread.run**2
     return [thread for thread in threads if thread.run * sums[thread.mask][0] >= PEER_SHARE * sums[thread.mask][1]]
-
-
-def union(sets: Iterable[CpuSet]) -> CpuSet:
-    return CpuSet(frozenset[int]().union(*set(sets)))

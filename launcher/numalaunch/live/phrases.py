@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..model.cpuset import CpuSet
+from ..model.cpuset import CpuSet, union
 from ..model.phrases import GIB, gibibytes, plural
+from ..model.plan import Plan
 from ..render.terminal import WIDTH
-from .observation import Launch, union
 
 
 def cpus_named(cpus: CpuSet) -> str:
@@ -24,17 +24,19 @@ def size(count: int) -> str:
     return f"{count >> 20} MiB" if count >> 20 else f"{count >> 10} KiB"
 
 
-def plan_line(launch: Launch | None) -> str:
-    if not launch:
+def plan_line(plan: Plan | None) -> str:
+    if not plan:
         return "plan: none recorded"
-    if not launch.ranks:
-        return f"plan: {launch.engine}, left as it is"
-    if not launch.pinned:
-        return f"plan: {launch.engine}, not pinned"
-    computing = cpus_named(union(rank.cpus for rank in launch.ranks))
-    parts = [launch.engine, f"{plural(len(launch.ranks), 'rank')} on {computing}"]
-    parts += [f"reserved {launch.reserved.brief()}"] * bool(launch.reserved)
-    parts += [f"memory {launch.memory}"] * (launch.memory.policy != "none")
+    if not plan.ranks:
+        return f"plan: {plan.engine}, left as it is"
+    if not plan.pinned:
+        return f"plan: {plan.engine}, not pinned"
+    computing = cpus_named(union(rank.cpus for rank in plan.ranks))
+    parts = [plan.engine, f"{plural(len(plan.ranks), 'rank')} on {computing}"]
+    if plan.reserved:
+        parts.append(f"reserved {plan.reserved.brief()}")
+    if plan.memory.policy != "none":
+        parts.append(f"memory {plan.memory}")
     return f"plan: {', '.join(parts)}"
 
 

@@ -5,27 +5,28 @@ from __future__ import annotations
 import errno
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
-from ..model.machine import UNKNOWN_NODE, Device
 from ..model.phrases import plural
+from ..model.plan import Plan
 from ..system import launch_record
-from ..system.devices.pci import pci_device
+from ..system.launch_record import LaunchRecord
 from ..system.reader import LiveReader
-from . import procfs
+from ..system.tasks import read_stat
 from .counters import read_mask
 from .migrate import migrate_private_pages
 from .moves import Moves, PageMove, plan_moves
-from .observation import Launch, Server, Thread
+from .observation import Server, Thread
 from .phrases import size
-from .recorded import with_launch
-from .replan import replan
-from .sampler import read_pages, sample
-from .targets import Target, find_targets, in_container
+from .reading import read_pages
+from .replan import record_after, replan
+from .sampler import sample
+from .trees import ProcessTree, find_trees, in_container
 
+_READER = LiveReader()
 _MOVED_ENOUGH = 0.75
 _MASK_REMEDIES = {
     errno.EPERM: "run as the server's user, or with CAP_SYS_NICE",
@@ -42,7 +43,7 @@ class Outcome:
     """`masks` and `migrated` hold what was read back, or under a dry run what would be asked for."""
 
     server: Server
-    plan: Launch
+    plan: Plan
     moves: Moves
     dry_run: bool
     masks: dict[int, CpuSet] = field(default_factory=dict)
@@ -52,51 +53,39 @@ class Outcome:
 
 
 def repin(pids: Sequence[int], interval: float, dry_run: bool) -> Outcome:
-    target = _sole_target(pids)
-    (server,) = sample([target], interval)
-    if server.launch and server.launch.pid != server.pid and len(server.launch.ranks) > 1:
+    """Sample one server, and move it onto the plan for its present cpuset."""
+    tree = _sole_tree(pids)
+    (server,) = sample(_READER, [tree], interval)
+    if server.launch and server.launch.pid != server.pid and len(server.launch.plan.ranks) > 1:
         raise LaunchError(
             f"process {server.pid} is one part of a server whose ranks are planned together;"
             f" run `numalaunch repin {server.launch.pid}`"
         )
-    plan = replan(server, target.record, list(_devices(server.launch)))
+    plan = replan(server)
     outcome = Outcome(server, plan, plan_moves(server, plan), dry_run)
     if dry_run:
         outcome.masks = dict(outcome.moves.masks)
         outcome.migrated = [(move, move.size) for move in outcome.moves.pages]
-        outcome.recorded = _needs_recording(outcome)
+        outcome.recorded = _new_record(outcome) is not None
         return outcome
     _set_masks(outcome)
     masks_held = not outcome.failures
     for move in outcome.moves.pages if masks_held else ():
         _migrate(outcome, move)
-    target.require_alive("while it was being repinned")
+    tree.require_alive(_READER, "while it was being repinned")
     if masks_held:
-        _record(outcome, target)
+        _record(outcome)
     return outcome
 
 
-def _sole_target(pids: Sequence[int]) -> Target:
-    if 1 in pids and not in_container():
+def _sole_tree(pids: Sequence[int]) -> ProcessTree:
+    if 1 in pids and not in_container(_READER):
         raise LaunchError("process 1 is this host's init, whose tree is the whole system; name the server's PID")
-    targets = find_targets(pids)
-    if len(targets) > 1:
-        listed = ", ".join(str(target.pid) for target in targets)
-        raise LaunchError(f"found {len(targets)} servers ({listed}), and repin takes one at a time; name its PID")
-    return targets[0]
-
-
-def _devices(launch: Launch | None) -> Iterator[Device]:
-    """A device that has no PCI address for a name is taken to be where its rank was put."""
-    for rank in launch.ranks if launch else ():
-        if rank.device:
-            known = pci_device(LiveReader(), rank.device)
-            if len(rank.nodes) > 1 and launch and len(launch.ranks) == 1:
-                yield from (Device(rank.device, node) for node in rank.nodes)
-            else:
-                yield (
-                    known if known.node != UNKNOWN_NODE else Device(rank.device, min(rank.nodes, default=UNKNOWN_NODE))
-                )
+    trees = find_trees(_READER, pids)
+    if len(trees) > 1:
+        listed = ", ".join(str(tree.pid) for tree in trees)
+        raise LaunchError(f"found {len(trees)} servers ({listed}), and repin takes one at a time; name its PID")
+    return trees[0]
 
 
 def _set_masks(outcome: Outcome) -> None:
@@ -112,7 +101,7 @@ def _set_masks(outcome: Outcome) -> None:
         except OSError as error:
             refusals[error.errno or 0] += 1
             continue
-        if held := read_mask(thread.tid):
+        if held := read_mask(_READER, thread.tid):
             outcome.masks[thread.tid] = held
             refusals[errno.EINVAL] += held != wanted[thread.tid]
     outcome.failures += [
@@ -125,7 +114,7 @@ def _set_masks(outcome: Outcome) -> None:
 
 def _is_same(thread: Thread) -> bool:
     """Its id may have gone to a stranger since the sample."""
-    stat = procfs.read_stat(thread.pid, thread.tid)
+    stat = read_stat(_READER, thread.pid, thread.tid)
     return stat is not None and stat.started == thread.started
 
 
@@ -141,7 +130,7 @@ def _migrate(outcome: Outcome, move: PageMove) -> None:
         remedy = _PAGE_REMEDIES.get(error.errno or 0, "restart the server through numalaunch")
         outcome.failures.append(f"cannot migrate the pages of process {pid} ({error.strerror}); {remedy}")
         return
-    pages = read_pages(pid)
+    pages = read_pages(_READER, pid)
     left = sum(pages.private.get(node, 0) for node in move.source) if pages else 0
     outcome.migrated.append((move, max(0, move.size - left)))
     if move.size - left < _MOVED_ENOUGH * move.size:
@@ -150,19 +139,22 @@ def _migrate(outcome: Outcome, move: PageMove) -> None:
         )
 
 
-def _needs_recording(outcome: Outcome) -> bool:
-    """A part of a server cannot speak for the whole."""
-    launch = outcome.server.launch
-    return launch is not None and launch.pid == outcome.server.pid and launch != outcome.plan
+def _new_record(outcome: Outcome) -> LaunchRecord | None:
+    """The record, if it changes. A part of a server cannot speak for the whole."""
+    server, launch = outcome.server, outcome.server.launch
+    if launch is None or launch.pid != server.pid:
+        return None
+    record = record_after(launch, outcome.plan, server.machine)
+    return record if record != launch else None
 
 
-def _record(outcome: Outcome, target: Target) -> None:
-    if target.record and _needs_recording(outcome):
+def _record(outcome: Outcome) -> None:
+    if record := _new_record(outcome):
         try:
-            launch_record.update(with_launch(target.record, outcome.plan))
+            launch_record.update(record)
             outcome.recorded = True
         except OSError as error:
             outcome.failures.append(
-                f"cannot write {target.record.path} ({error.strerror}), so check still compares with the old plan;"
+                f"cannot write {record.path} ({error.strerror}), so check still compares with the old plan;"
                 " run as the server's user"
             )

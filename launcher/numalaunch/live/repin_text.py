@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from ..model.phrases import plural
 from ..render.terminal import paragraph, styled, table
+from .findings import CODES
+from .gaps import gaps_in
 from .observation import Thread
 from .phrases import cpus_named, nodes_named, plan_line, size
 from .repin import Outcome
@@ -15,7 +17,7 @@ from .repin import Outcome
 def as_text(outcome: Outcome, *, colour: bool = False) -> str:
     server = outcome.server
     title = styled(f"server {server.pid} ({server.name}): may use {cpus_named(server.machine.allowed)}", "bold", colour)
-    notes = [*outcome.moves.limits, *(gap.message for gap in server.gaps)]
+    notes = [*outcome.moves.limits, *(gap.message for gap in gaps_in(server, CODES))]
     sections = [
         [title, paragraph(plan_line(outcome.plan))],
         list(_threads(outcome, colour)),
@@ -52,10 +54,15 @@ def _pages(outcome: Outcome) -> Iterator[str]:
 
 
 def _verdict(outcome: Outcome) -> str:
-    moved = [plural(len(outcome.masks), "thread")] * bool(outcome.masks)
-    moved += [f"{size(sum(count for _, count in outcome.migrated))} of pages"] * bool(outcome.migrated)
+    moved = []
+    if outcome.masks:
+        moved.append(plural(len(outcome.masks), "thread"))
+    if outcome.migrated:
+        moved.append(f"{size(sum(count for _, count in outcome.migrated))} of pages")
     move, record = ("would move", "would record") if outcome.dry_run else ("moved", "recorded")
-    done = [f"{move} {' and '.join(moved)}"] * bool(moved) + [f"{record} the new plan"] * outcome.recorded
+    done = [f"{move} {' and '.join(moved)}"] if moved else []
+    if outcome.recorded:
+        done.append(f"{record} the new plan")
     if not done:
         return "nothing was changed" if outcome.failures else "nothing to change"
     return ("dry run: " if outcome.dry_run else "") + "; ".join(done)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ..model.codec import plan_document
+from ..model.plan import Plan
 from .findings import Finding, Report
 from .observation import Pages, Process, Server, Thread
-from .recorded import outline_of
 
 SCHEMA = 1
+# A report holds no variable, and no path of the launch.
+_PLAN_FIELDS = ("engine", "pinned", "enforced_by", "replica", "affinity", "ranks", "memory")
 
 
 def as_document(report: Report) -> dict[str, object]:
@@ -40,9 +43,13 @@ def _server(server: Server, status: str) -> dict[str, object]:
         "status": status,
         "cpuset": str(server.machine.allowed),
         "quota": server.machine.quota,
-        "plan": outline_of(server.launch) if server.launch else None,
+        "plan": _plan(server.plan) if server.plan else None,
         "processes": [_process(server, process) for process in server.processes],
     }
+
+
+def _plan(plan: Plan) -> dict[str, object]:
+    return {name: value for name, value in plan_document(plan).items() if name in _PLAN_FIELDS}
 
 
 def _process(server: Server, process: Process) -> dict[str, object]:

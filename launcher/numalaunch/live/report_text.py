@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..model.cpuset import NO_CPUS
 from ..model.machine import Core
 from ..model.phrases import plural
-from ..render.cpumap import IDLE, Mark, render
+from ..render.cpumap import IDLE, Mark, draw_map
 from ..render.terminal import paragraph, styled, table
 from .findings import Report
 from .observation import Pages, Process, Server, Thread
@@ -58,7 +58,7 @@ def _server(report: Report, server: Server, colour: bool) -> Iterator[list[str]]
     yield [
         styled(title, "bold", colour),
         paragraph(_summary(server, report.interval)),
-        paragraph(plan_line(server.launch)),
+        paragraph(plan_line(server.plan)),
     ]
     yield _map(report, server, colour)
     resting = sorted((process for process in server.processes if not process.active), key=lambda p: -p.resident)
@@ -69,7 +69,9 @@ def _server(report: Report, server: Server, colour: bool) -> Iterator[list[str]]
         if process.pid not in unlisted
         for line in _process(server, process, colour)
     ]
-    yield lines + [f"and {len(unlisted)} more with no thread at work"] * bool(unlisted)
+    if unlisted:
+        lines.append(f"and {len(unlisted)} more with no thread at work")
+    yield lines
 
 
 def _summary(server: Server, interval: float) -> str:
@@ -84,7 +86,7 @@ def _map(report: Report, server: Server, colour: bool) -> list[str]:
         if finding.code in _CONTENTION and isinstance(tids := finding.evidence["tids"], list):
             waiting.update(tids)
     contested = {thread.cpu for thread in server.active if thread.tid in waiting}
-    reserved = server.launch.reserved if server.launch else NO_CPUS
+    reserved = server.plan.reserved if server.plan else NO_CPUS
 
     def mark(core: Core) -> Mark:
         if not contested.isdisjoint(core.cpus):
@@ -95,7 +97,7 @@ def _map(report: Report, server: Server, colour: bool) -> list[str]:
             return _OTHERS
         return IDLE if reserved.isdisjoint(core.cpus) else _RESERVED
 
-    return render(server.machine.nodes, server.machine.cores, mark, _LEGEND, colour=colour)
+    return draw_map(server.machine.nodes, server.machine.cores, mark, _LEGEND, colour=colour)
 
 
 def _process(server: Server, process: Process, colour: bool) -> Iterator[str]:
@@ -107,7 +109,8 @@ def _process(server: Server, process: Process, colour: bool) -> Iterator[str]:
         yield from grid([f"{thread.tid}@{thread.cpu}" for thread in threads])
         waiting = [thread for thread in threads if thread.wait >= _NOTABLE_WAIT]
         threads = sorted(waiting, key=lambda thread: -thread.wait)[: _MOST_ROWS // 4]
-        yield from [styled("  the longest waits:", "dim", colour)] * bool(threads)
+        if threads:
+            yield styled("  the longest waits:", "dim", colour)
     if threads:
         header = ("thread", "name", "CPU", "core", "node", "ran", "waited", "mask")
         yield from table(header, [_row(server, thread) for thread in threads], colour, "  ")

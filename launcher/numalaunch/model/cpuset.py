@@ -4,7 +4,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Set
+    from collections.abc import Iterable, Iterator, Set
 
 MAX_ID = 65535
 _LIST_FORM = "write ids and ranges such as 0-3,8 or, with a stride, 0-14:2"
@@ -86,6 +86,10 @@ class CpuSet(frozenset[int]):
 
 
 NO_CPUS = CpuSet()
+
+
+def union(sets: Iterable[CpuSet]) -> CpuSet:
+    return CpuSet(frozenset[int]().union(*set(sets)))
 
 
 def _parse_range(part: str) -> range:

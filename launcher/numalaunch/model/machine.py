@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
 UNKNOWN_NODE = -1
+FULL_CAPACITY = 1024  # the kernel's figure for a machine's fastest core
 
 
 class Core(Value):
@@ -18,7 +19,7 @@ class Core(Value):
     cpus: tuple[int, ...]
     node: int = 0
     cache: int | None = None
-    slow: bool = False
+    capacity: int = FULL_CAPACITY
 
 
 class Node(Value):
@@ -59,6 +60,10 @@ class Machine(Value):
     # Set only where the system gives a count but no CPU ids worth pinning to.
     core_count: int | None = None
     limits: tuple[Limit, ...] = ()
+
+    @property
+    def usable_nodes(self) -> CpuSet:
+        return CpuSet(node.id for node in self.nodes.values() if node.usable)
 
     def nearest(self, origin: int, candidates: Iterable[int]) -> CpuSet:
         """All the candidates at the least distance from a node; all of them when distances are unknown."""

@@ -10,13 +10,21 @@ from .value import Value
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
-    from typing import TypeVar
+    from typing import Any, TypeVar
 
     from .cpuset import CpuSet
 
     T = TypeVar("T")
 
-ENGINES = ("vllm", "sglang", "spyre", "llamacpp", "openmp", "generic")
+# Each is a module in engines/. The first to recognise a command gets it, so a plugin stands before its host.
+ENGINES = (
+    "spyre",
+    "vllm",
+    "sglang",
+    "llamacpp",
+    "openmp",
+    "generic",
+)
 SPANS = ("node", "socket", "all")
 
 
@@ -42,87 +50,97 @@ def variable(env: Mapping[str, str], name: str) -> Given | None:
 
 
 class Option(Value):
-    """An option without a metavar is a switch."""
+    """An option without a metavar is a switch. It takes its name from the field of Options that declares it."""
 
-    name: str
     metavar: str
     parser: Callable[[str], object]
     help: str
+    default: object = None
     choices: tuple[str, ...] = ()
+    name: str = ""
+
+    def __set_name__(self, owner: type, field: str) -> None:
+        name = field.replace("_", "-")
+        OPTIONS[name] = self.replace(name=name)
+        setattr(owner, field, self.default)
 
     @property
     def variable(self) -> str:
         return "NUMALAUNCH_" + self.name.upper().replace("-", "_")
 
 
-def _choice(name: str, choices: tuple[str, ...], help: str, **aliases: str) -> Option:
-    return Option(name, "NAME", parsers.choice(*choices, **aliases), help, choices)
+OPTIONS: dict[str, Option] = {}
 
 
-OPTIONS = {
-    option.name: option
-    for option in (
-        _choice("engine", ENGINES, "Whose variables to write. Default: from the command.", llamaserver="llamacpp"),
-        Option("ranks", "N", parsers.whole(1), "Workers on this host. Default: from the command."),
-        Option("reserve", "N", parsers.whole(0), "Cores per rank kept out of the bind list. Default: by engine."),
-        _choice("span", SPANS, "The most that one rank covers. Default: by engine."),
-        Option("cpus", "LIST", parsers.id_list, "Narrow the allowed CPUs, as in 0-3,8 or 0-14:2."),
-        Option("num-cpus", "N", parsers.cpu_budget, "A CPU budget that replaces detection: 4, 3.5 or 3500m."),
-        Option("pin", "NAME", parsers.pin, "auto pins unless the CPUs look shared.", ("auto", "always", "never")),
-        Option("threads-per-core", "N", parsers.whole(1), "SMT siblings that compute. Default: 1; 4 on SMT4 and up."),
-        _choice("core-type", ("auto", "performance", "all"), "Which cores of a hybrid chip compute."),
-        _choice(
-            "mem-policy",
-            ("auto", "bind", "preferred", "interleave", "none"),
-            "The memory policy that the server inherits.",
-            membind="bind",
-            no="none",
-            off="none",
-            false="none",
-        ),
-        Option("mem-nodes", "LIST", parsers.id_list, "Name the memory nodes, such as HBM or CXL. Default: nearest."),
-        Option("replica", "I/N", parsers.replica, "Take share I (from 0) of N; auto reads torchrun, Slurm and MPI."),
-        Option(
-            "device",
-            "NAME|PCI",
-            parsers.device,
-            "Place ranks near these accelerators, or near PCI addresses.",
-            parsers.DEVICE_KINDS,
-        ),
-        Option("store-cores", "N|half", parsers.store_cores, "Cores per rank for KV-store threads. Default: 0."),
-        Option("settings", "FILE", str, "A YAML file with these options as keys."),
-        Option("strict", "", parsers.switch, "Refuse the launch on a warning."),
-        Option("quiet", "", parsers.switch, "Print only warnings and errors."),
-        Option("verbose", "", parsers.switch, "Print the whole plan."),
-    )
-}
+def _option(
+    metavar: str, parser: Callable[[str], object], help: str, default: object = None, choices: tuple[str, ...] = ()
+) -> Any:
+    return Option(metavar, parser, help, default, choices)
+
+
+def _choice(choices: tuple[str, ...], help: str, default: str | None = None, **aliases: str) -> Any:
+    return Option("NAME", parsers.choice(*choices, **aliases), help, default, choices)
 
 
 class Options(Value):
     """The options after parsing. None leaves the choice to the engine or the machine."""
 
     given: Mapping[str, Given] = {}
-    engine: str | None = None
-    ranks: int | None = None
-    reserve: int | None = None
-    span: str | None = None
-    cpus: CpuSet | None = None
-    num_cpus: float | None = None
-    pin: str = "auto"
-    threads_per_core: int | None = None
-    core_type: str = "auto"
-    mem_policy: str = "auto"
-    mem_nodes: CpuSet | None = None
-    replica: tuple[int, int] = (0, 1)
-    device: str | tuple[str, ...] = "auto"
-    store_cores: int | str = 0
-    settings: str | None = None
-    strict: bool = False
-    quiet: bool = False
-    verbose: bool = False
+    engine: str | None = _choice(
+        ENGINES, "Whose variables to write. Default: from the command.", llamaserver="llamacpp"
+    )
+    ranks: int | None = _option("N", parsers.whole(1), "Workers on this host. Default: from the command.")
+    reserve: int | None = _option(
+        "N", parsers.whole(0), "Cores per rank kept out of the bind list. Default: by engine."
+    )
+    span: str | None = _choice(SPANS, "The most that one rank covers. Default: by engine.")
+    cpus: CpuSet | None = _option("LIST", parsers.id_list, "Narrow the allowed CPUs, as in 0-3,8 or 0-14:2.")
+    num_cpus: float | None = _option("N", parsers.cpu_budget, "A CPU budget that replaces detection: 4, 3.5 or 3500m.")
+    pin: str = _option("NAME", parsers.pin, "auto pins unless the CPUs look shared.", "auto", parsers.PIN_MODES)
+    threads_per_core: int | None = _option(
+        "N", parsers.whole(1), "SMT siblings that compute. Default: 1; 4 on SMT4 and up."
+    )
+    core_type: str = _choice(("auto", "performance", "all"), "Which cores of a hybrid chip compute.", "auto")
+    mem_policy: str = _choice(
+        ("auto", "bind", "preferred", "interleave", "none"),
+        "The memory policy that the server inherits.",
+        "auto",
+        membind="bind",
+        no="none",
+        off="none",
+        false="none",
+    )
+    mem_nodes: CpuSet | None = _option(
+        "LIST", parsers.id_list, "Name the memory nodes, such as HBM or CXL. Default: nearest."
+    )
+    replica: tuple[int, int] = _option(
+        "I/N", parsers.replica, "Take share I (from 0) of N; auto reads torchrun, Slurm and MPI.", (0, 1)
+    )
+    device: str | tuple[str, ...] = _option(
+        "NAME|PCI",
+        parsers.device,
+        "Place ranks near these accelerators, or near PCI addresses.",
+        "auto",
+        parsers.DEVICE_KINDS,
+    )
+    store_cores: int | str = _option(
+        "N|half", parsers.store_cores, "Cores per rank for KV-store threads. Default: 0.", 0
+    )
+    settings: str | None = _option("FILE", str, "A YAML file with these options as keys.")
+    strict: bool = _option("", parsers.switch, "Refuse the launch on a warning.", False)
+    quiet: bool = _option("", parsers.switch, "Print only warnings and errors.", False)
+    verbose: bool = _option("", parsers.switch, "Print the whole plan.", False)
 
     def filled_from(self, layer: Mapping[str, Given]) -> Options:
         """Take from a layer of lower precedence the options that are still unset."""
-        new = {name: given for name, given in layer.items() if name not in self.given}
-        values = {name.replace("-", "_"): given.parse(OPTIONS[name].parser) for name, given in new.items()}
-        return self.replace(given={**self.given, **new}, **values)
+        return self.overridden_by({name: given for name, given in layer.items() if name not in self.given})
+
+    def overridden_by(self, layer: Mapping[str, Given]) -> Options:
+        values = {name.replace("-", "_"): given.parse(OPTIONS[name].parser) for name, given in layer.items()}
+        return self.replace(given={**self.given, **layer}, **values)
+
+    def as_texts(self) -> dict[str, str]:
+        """The given options for another process to read: `auto` replicas, lists and the settings file worked out."""
+        texts = {name: given.text for name, given in self.given.items() if name != "settings"}
+        worked_out = {"replica": "{}/{}".format(*self.replica), "cpus": str(self.cpus)}
+        return {name: worked_out.get(name, text) for name, text in texts.items()}

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 DEVICE_KINDS = ("auto", "cpu", "cuda", "rocm", "ascend")
+PIN_MODES = ("auto", "always", "never")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 _DASHES = dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2014\u2212"), "-")
@@ -67,7 +68,7 @@ def is_true(text: str) -> bool:
 def pin(text: str) -> str:
     if text.lower() in _TRUTH:
         return "always" if switch(text) else "never"
-    return choice("auto", "always", "never")(text)
+    return choice(*PIN_MODES)(text)
 
 
 def id_list(text: str) -> CpuSet:

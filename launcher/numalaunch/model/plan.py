@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .cpuset import NO_CPUS, CpuSet
+from .cpuset import NO_CPUS, CpuSet, union
 from .value import Value
 
 TYPE_CHECKING = False
@@ -11,8 +11,6 @@ if TYPE_CHECKING:
 
     from .machine import Core, Limit
     from .options import Given
-
-SCHEMA = 1
 
 
 class Note(Value):
@@ -45,7 +43,8 @@ class Workload(Value):
     # The engine's own variables, as the options that they stand for.
     implied: Mapping[str, Given] = {}
     own_list: OwnList | None = None
-    preset_threads: int | None = None
+    # A thread count that the user set, or 0.
+    preset_threads: int = 0
     # When pinned, the engine starts one thread for each CPU of its list, whatever the preset.
     counts_from_list: bool = False
     # Under a quota above this and below 2, two throttled threads were measured to beat one.
@@ -97,13 +96,17 @@ class Placement(Value):
     """The planner's decision. `shares` holds the ranks of every replica, and `ranks` this one's."""
 
     pinned: bool
-    cores: tuple[Core, ...]
     allowed: CpuSet
     affinity: CpuSet
     ranks: tuple[Rank, ...]
-    shares: tuple[Rank, ...]
     memory: Memory = Memory()
+    cores: tuple[Core, ...] = ()
+    shares: tuple[Rank, ...] = ()
     notes: tuple[Note, ...] = ()
+
+    @property
+    def reserved(self) -> CpuSet:
+        return union(rank.reserved for rank in self.ranks)
 
 
 class Translation(Value):
@@ -114,46 +117,20 @@ class Translation(Value):
     enforced_by: str = "mask"
     # The engine has handed the store cores on, or has said why it could not.
     takes_store: bool = False
+    # The program's arguments, where they change.
     args: tuple[str, ...] | None = None
     files: Mapping[str, str] = {}
     notes: tuple[Note, ...] = ()
 
 
-class Plan(Value):
-    engine: str
-    placement: Placement
-    enforced_by: str
-    env: Mapping[str, str | None]
-    command: tuple[str, ...]
-    typed_command: tuple[str, ...]
-    files: Mapping[str, str]
-    replica: tuple[int, int]
-    limits: tuple[Limit, ...]
-    notes: tuple[Note, ...]
+class Plan(Placement):
+    """A placement, and how the server is put on it. codec.py writes and reads it."""
 
-    def outline(self) -> dict[str, object]:
-        """The JSON fields that cannot hold a secret: all but the command and the notes."""
-        placement = self.placement
-        return {
-            "schema": SCHEMA,
-            "engine": self.engine,
-            "pinned": placement.pinned,
-            "enforced_by": self.enforced_by,
-            "replica": {"index": self.replica[0], "count": self.replica[1]},
-            "allowed": str(placement.allowed),
-            "affinity": str(placement.affinity),
-            "ranks": [
-                {
-                    "cpus": str(rank.cpus),
-                    "reserved": str(rank.reserved),
-                    "store": str(rank.store),
-                    "nodes": str(rank.nodes),
-                    "threads": rank.threads,
-                    "device": rank.device,
-                }
-                for rank in placement.ranks
-            ],
-            "memory": {"policy": placement.memory.policy, "nodes": str(placement.memory.nodes)},
-            "env": dict(self.env),
-            "limits": [{"name": limit.name, "value": limit.value, "source": limit.source} for limit in self.limits],
-        }
+    engine: str = "generic"
+    enforced_by: str = "none"
+    replica: tuple[int, int] = (0, 1)
+    env: Mapping[str, str | None] = {}
+    limits: tuple[Limit, ...] = ()
+    command: tuple[str, ...] = ()
+    typed_command: tuple[str, ...] = ()
+    files: Mapping[str, str] = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..model.cpuset import NO_CPUS, CpuSet
+from ..model.cpuset import CpuSet, union
 from ..model.errors import LaunchError
 from ..model.machine import UNKNOWN_NODE, nodes_of
 from ..model.phrases import GIB, gibibytes, plural
@@ -19,59 +19,60 @@ if TYPE_CHECKING:
 _HEADROOM = 0.8  # of a rank's memory, what a suggested cache size leaves for the weights and the cache
 
 
-def place_memory(
-    placement: Placement, machine: Machine, workload: Workload, options: Options, devices: Sequence[Device]
-) -> Placement:
-    usable = CpuSet(node.id for node in machine.nodes.values() if node.usable)
+def with_memory_nodes(whole: Placement, machine: Machine, options: Options, ranks: int) -> Placement:
+    """Give each share of a replica with so many ranks the nodes nearest to its compute cores."""
+    usable = machine.usable_nodes
     if options.mem_nodes and not options.mem_nodes <= usable:
         raise LaunchError(
             f"{options.given['mem-nodes']} names node {options.mem_nodes - usable}, which has no memory that this "
             f"process may use; choose from {usable}"
         )
-    node_of = {cpu: core.node for core in placement.cores for cpu in core.cpus}
-    everywhere = nodes_of(placement.cores)
-    nearest = {home: _memory_near(home, machine, options.mem_nodes or NO_CPUS, usable) for home in everywhere}
+    node_of = {cpu: core.node for core in whole.cores for cpu in core.cpus}
+    nearest = {home: _memory_near(home, machine, options) for home in nodes_of(whole.cores)}
 
-    def homes(cpus: CpuSet) -> CpuSet:
-        return CpuSet(node_of[cpu] for cpu in cpus) or everywhere
+    def with_nodes(rank: Rank) -> Rank:
+        if options.mem_nodes and ranks == 1:
+            return rank.replace(nodes=options.mem_nodes)
+        return rank.replace(nodes=union(nearest[home] for home in {node_of[cpu] for cpu in rank.cpus} or nearest))
 
-    def nodes(cpus: CpuSet) -> CpuSet:
-        if options.mem_nodes and len(placement.ranks) == 1:
-            return options.mem_nodes
-        return CpuSet(node for home in homes(cpus) for node in nearest[home])
+    return whole.replace(ranks=tuple(map(with_nodes, whole.ranks)), shares=tuple(map(with_nodes, whole.shares)))
 
-    placement = placement.replace(
-        ranks=tuple(rank.replace(nodes=nodes(rank.cpus)) for rank in placement.ranks),
-        shares=tuple(rank.replace(nodes=nodes(rank.cpus)) for rank in placement.shares),
-    )
-    computing = CpuSet(cpu for rank in placement.ranks for cpu in rank.cpus)
+
+def with_memory_policy(
+    placement: Placement, machine: Machine, workload: Workload, options: Options, devices: Sequence[Device]
+) -> Placement:
+    """Choose the policy of one replica's process, and warn where its memory is far or too small."""
+    computing = union(rank.cpus for rank in placement.ranks) or placement.allowed
+    homes = nodes_of(core for core in placement.cores if not computing.isdisjoint(core.cpus))
+    nearest = {home: _memory_near(home, machine, options) for home in homes}
     notes = [
         warning(
             "remote-memory",
             f"node {home} has no memory that this process may use, so its CPUs use node {nearest[home]}; "
             f"allow node {home} in cpuset.mems, or use CPUs of node {nearest[home]}",
         )
-        for home in homes(computing)
-        if placement.pinned and not options.mem_nodes and home not in usable and home != UNKNOWN_NODE
+        for home in homes - machine.usable_nodes
+        if placement.pinned and not options.mem_nodes and home != UNKNOWN_NODE
     ]
     as_bound = placement
     if workload.crowds_first_node and not placement.pinned:
-        first = Rank(1, nodes=nearest[node_of[min(node_of)]])
+        first = Rank(1, nodes=nearest[min(placement.cores, key=lambda core: core.cpus[0]).node])
         as_bound = placement.replace(ranks=(first,) * len(placement.ranks), shares=(first,) * len(placement.shares))
     shortages = list(_node_shortages(as_bound, machine, workload))
     policy = options.mem_policy
     if policy == "auto":
-        policy = _automatic_policy(placement, machine, workload, options, devices, homes(computing))
+        policy = _automatic_policy(placement, machine, workload, options, devices, homes)
         if shortages and policy != "none" and not workload.rebinds_memory and not options.mem_nodes:
             policy = "none"  # a strict policy would kill a server that fits on the whole machine
-    memory = Memory() if policy == "none" else Memory(policy, options.mem_nodes or nodes(computing))
+    memory = Memory() if policy == "none" else Memory(policy, options.mem_nodes or union(nearest.values()))
     notes += [*shortages, *_limit_shortage(placement, machine, workload)]
     return placement.replace(memory=memory, notes=(*placement.notes, *notes))
 
 
-def _memory_near(home: int, machine: Machine, named: CpuSet, usable: CpuSet) -> CpuSet:
-    if named:
-        return machine.nearest(home, named)
+def _memory_near(home: int, machine: Machine, options: Options) -> CpuSet:
+    if options.mem_nodes:
+        return machine.nearest(home, options.mem_nodes)
+    usable = machine.usable_nodes
     if home in usable:
         return CpuSet([home])
     return machine.nearest(home, [node for node in usable if machine.nodes[node].cpus] or usable)

@@ -8,10 +8,10 @@ from ..model.machine import Core, cpus_of, nodes_of
 from ..model.options import Options
 from ..model.phrases import plural
 from ..model.plan import OwnList, Placement, Workload, info
-from .shares import carve, cores_within
+from .shares import cores_within, divide_share
 
 
-def keep(own: OwnList, cores: tuple[Core, ...], workload: Workload, options: Options) -> Placement:
+def place_own_list(own: OwnList, cores: tuple[Core, ...], workload: Workload, options: Options) -> Placement:
     allowed = cpus_of(cores)
     listed = _check(own, workload.ranks, allowed)
 
@@ -22,14 +22,14 @@ def keep(own: OwnList, cores: tuple[Core, ...], workload: Workload, options: Opt
     free = allowed - listed
     for group in own.groups:
         share = sorted(cores_within(cores, group), key=lambda core: core.cpus[0])
-        rank = carve(share, workload, options, options.reserve or 0, width=len(group))
+        rank = divide_share(share, workload, options, options.reserve or 0, width=len(group))
         reserved, store = (part | (with_siblings(part) & free) for part in (rank.reserved, rank.store))
         free -= reserved | store
         ranks.append(rank.replace(reserved=reserved, store=store))
     homes = nodes_of(cores_within(cores, listed))
     affinity = with_siblings(listed) if options.replica[1] > 1 else cpus_of(c for c in cores if c.node in homes)
     note = info("own-list", f"the bind list in {own.given.source} is kept")
-    return Placement(True, cores, allowed, affinity, tuple(ranks), tuple(ranks), notes=(note,))
+    return Placement(True, allowed, affinity, tuple(ranks), cores=cores, shares=tuple(ranks), notes=(note,))
 
 
 def _check(own: OwnList, ranks: int, allowed: CpuSet) -> CpuSet:

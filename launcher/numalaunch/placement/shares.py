@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     Cores = Sequence[Core]
 
 GOOD_ENOUGH = 0.8
+_SLOW_BELOW = 0.8
 
 
 def cores_within(cores: Iterable[Core], cpus: CpuSet) -> tuple[Core, ...]:
@@ -39,10 +40,11 @@ def cores_within(cores: Iterable[Core], cpus: CpuSet) -> tuple[Core, ...]:
 
 def split_by_speed(cores: Cores, core_type: str, count: int) -> tuple[Cores, Cores]:
     """The cores that compute, and the slow ones that are left to serve as the reserve."""
-    fast = [core for core in cores if not core.slow]
+    least = _SLOW_BELOW * max((core.capacity for core in cores), default=0)
+    fast = [core for core in cores if core.capacity >= least]
     enough = 4 * len(fast) >= len(cores) and len(fast) >= count
     if fast and (core_type == "performance" or (core_type == "auto" and enough)):
-        return fast, [core for core in cores if core.slow]
+        return fast, [core for core in cores if core.capacity < least]
     return cores, []
 
 
@@ -75,7 +77,9 @@ def share_near(machine: Machine, cores: Cores, homes: Sequence[int], most: int) 
     return [domains[index][slot * size : (slot + 1) * size] for _, (index, slot) in sorted(slots.items())]
 
 
-def carve(share: Cores, workload: Workload, options: Options, reserve: int, slow: Cores = (), width: int = 0) -> Rank:
+def divide_share(
+    share: Cores, workload: Workload, options: Options, reserve: int, slow: Cores = (), width: int = 0
+) -> Rank:
     """Cut a share into compute cores, then store cores, then reserved cores."""
     wanted = options.store_cores
     fixed_store = wanted if isinstance(wanted, int) else 0

@@ -27,7 +27,7 @@ def rank_mark(index: int) -> Mark:
     return Mark(_SYMBOLS[index % len(_SYMBOLS)], _RANK_STYLES[index % len(_RANK_STYLES)])
 
 
-def render(
+def draw_map(
     nodes: Mapping[int, Node],
     cores: Sequence[Core],
     mark: Callable[[Core], Mark],
@@ -50,7 +50,7 @@ def render(
         for start in range(0, len(cells), _ROW):
             row = cells[start : start + _ROW]
             drawn = "".join(
-                " " * (index > 0 and index % _GROUP == 0) + styled(cell.symbol, cell.style, colour)
+                (" " if index and index % _GROUP == 0 else "") + styled(cell.symbol, cell.style, colour)
                 for index, (_, cell) in enumerate(row)
             )
             cpus = styled(f"CPUs {cpus_of(core for core, _ in row).brief()}", "dim", colour)

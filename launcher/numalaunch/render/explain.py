@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import shlex
 
+from ..model.codec import plan_document
 from ..model.cpuset import CpuSet
 from ..model.machine import Core, Machine
 from ..model.phrases import plural
 from ..model.plan import Plan
 from ..model.redact import redact_command
-from .cpumap import IDLE, Mark, rank_mark, render
+from .cpumap import IDLE, Mark, draw_map, rank_mark
 from .terminal import paragraph, styled, table
 
 _RESERVED, _STORE = Mark("+", "yellow"), Mark("=", "red")
@@ -18,8 +19,9 @@ _ENFORCEMENT = {"engine": "each rank pinned", "mask": "held by the process mask"
 
 
 def as_document(plan: Plan) -> dict[str, object]:
+    """What `plan --json` prints."""
     return {
-        **plan.outline(),
+        **plan_document(plan),
         "command": redact_command(plan.command),
         "command_changed": plan.command != plan.typed_command,
         "files": list(plan.files),
@@ -28,15 +30,15 @@ def as_document(plan: Plan) -> dict[str, object]:
 
 
 def explain(plan: Plan, machine: Machine, *, colour: bool = False) -> str:
-    placement = plan.placement
-    replica = f"replica {plan.replica[0]}/{plan.replica[1]}, " * (plan.replica[1] > 1)
-    ranks = f"{plural(len(placement.ranks), 'rank')}, {_ENFORCEMENT[plan.enforced_by]}"
+    """What `plan` prints."""
+    replica = f"replica {plan.replica[0]}/{plan.replica[1]}, " if plan.replica[1] > 1 else ""
+    ranks = f"{plural(len(plan.ranks), 'rank')}, {_ENFORCEMENT[plan.enforced_by]}"
     limits = [(limit.name, _brief(limit.value), limit.source) for limit in plan.limits]
     sections = [
-        [styled(f"{plan.engine}: {replica}{ranks if placement.ranks else 'left as it is'}", "bold", colour)],
+        [styled(f"{plan.engine}: {replica}{ranks if plan.ranks else 'left as it is'}", "bold", colour)],
         _map(plan, machine, colour),
         _rank_table(plan, colour),
-        [f"process  CPUs {placement.affinity.brief()}", f"memory   {placement.memory}"],
+        [f"process  CPUs {plan.affinity.brief()}", f"memory   {plan.memory}"],
         table(("limit", "value", "from"), limits, colour),
         [f"unset {name}" if value is None else f"{name}={shell_word(value)}" for name, value in plan.env.items()],
         _command(plan),
@@ -54,24 +56,23 @@ def shell_word(word: str) -> str:
 
 
 def _map(plan: Plan, machine: Machine, colour: bool) -> list[str]:
-    placement = plan.placement
-    marks = {cpu: _OTHER_REPLICA for rank in placement.shares for cpu in (*rank.cpus, *rank.store, *rank.reserved)}
-    for index, rank in enumerate(placement.ranks):
+    marks = {cpu: _OTHER_REPLICA for rank in plan.shares for cpu in (*rank.cpus, *rank.store, *rank.reserved)}
+    for index, rank in enumerate(plan.ranks):
         for cpus, mark in ((rank.reserved, _RESERVED), (rank.store, _STORE), (rank.cpus, rank_mark(index))):
             marks.update(dict.fromkeys(cpus, mark))
 
     def mark_of(core: Core) -> Mark:
-        return next((marks[cpu] for cpu in core.cpus if cpu in marks), IDLE) if placement.pinned else _SHARED
+        return next((marks[cpu] for cpu in core.cpus if cpu in marks), IDLE) if plan.pinned else _SHARED
 
     legend = [
-        (rank_mark(0), "rank 0" if len(placement.ranks) == 1 else "rank 0, and so on"),
+        (rank_mark(0), "rank 0" if len(plan.ranks) == 1 else "rank 0, and so on"),
         (_STORE, "store"),
         (_RESERVED, "reserved"),
         (_OTHER_REPLICA, "another replica"),
         (IDLE, "idle"),
         (_SHARED, "shared"),
     ]
-    return render(machine.nodes, placement.cores, mark_of, legend, colour=colour)
+    return draw_map(machine.nodes, plan.cores, mark_of, legend, colour=colour)
 
 
 def _rank_table(plan: Plan, colour: bool) -> list[str]:
@@ -82,7 +83,7 @@ def _rank_table(plan: Plan, colour: bool) -> list[str]:
             *map(CpuSet.brief, (rank.cpus, rank.store, rank.reserved, rank.nodes)),
             rank.device,
         )
-        for index, rank in enumerate(plan.placement.ranks)
+        for index, rank in enumerate(plan.ranks)
     ]
     header = ("rank", "threads", "computes on", "store", "reserved", "nodes", "device")
     used = [column for column in range(len(header)) if any(row[column] for row in rows)]

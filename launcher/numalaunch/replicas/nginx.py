@@ -74,7 +74,7 @@ http {{
 """
 
 _NO_REUSE = """
-        # llama-server closes the connection after a stream, unannounced, which would fail the next request on it.
+        # This server closes the connection after a stream, unannounced, which would fail the next request on it.
         keepalive_requests 1;"""
 
 START_SCRIPT = f"""\
@@ -103,19 +103,21 @@ exec nginx -e stderr -c "$config" -g 'daemon off;'
 """
 
 
-def for_containers(addresses: Mapping[str, str], engine: str) -> str:
+def for_containers(addresses: Mapping[str, str], keeps_connections: bool) -> str:
     """For START_SCRIPT, which writes the names. Without them the header holds the replica's address."""
-    return _config(addresses, engine, ["include /tmp/nginx-replicas*.map;"], str(CONTAINER_PORT), "/tmp/", workers=2)
+    return _config(
+        addresses, keeps_connections, ["include /tmp/nginx-replicas*.map;"], str(CONTAINER_PORT), "/tmp/", workers=2
+    )
 
 
-def for_loopback(addresses: Mapping[str, str], engine: str, port: int) -> str:
+def for_loopback(addresses: Mapping[str, str], keeps_connections: bool, port: int) -> str:
     """Its paths are relative to the prefix that nginx is started with."""
     names = [f"{address} {name};" for name, address in addresses.items()]
-    return _config(addresses, engine, names, f"127.0.0.1:{port}", "", workers=1)
+    return _config(addresses, keeps_connections, names, f"127.0.0.1:{port}", "", workers=1)
 
 
 def _config(
-    addresses: Mapping[str, str], engine: str, names: list[str], listen: str, scratch: str, workers: int
+    addresses: Mapping[str, str], keeps_connections: bool, names: list[str], listen: str, scratch: str, workers: int
 ) -> str:
     servers = [f"server {address} max_fails=3 fail_timeout=2s;" for address in addresses.values()]
     return _CONFIG.format(
@@ -125,7 +127,7 @@ def _config(
         zone=1024 + 4 * len(addresses),
         servers=_indented(servers),
         names=_indented(names),
-        reuse=_NO_REUSE if engine == "llamacpp" else "",
+        reuse="" if keeps_connections else _NO_REUSE,
         listen=listen,
         header=REPLICA_HEADER,
     )

@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from ..engines.registry import all_engines
 from ..model.redact import HIDDEN, redact_command, redact_text
-
-_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY")
 
 
 def secrets_in(commands: Sequence[Sequence[str]], env: Mapping[str, str]) -> list[str]:
@@ -32,7 +31,10 @@ def scrub(text: str, secrets: Sequence[str]) -> str:
 
 def server_key(words: Sequence[str], env: Mapping[str, str]) -> str | None:
     """The API key that a server started like this will ask for."""
-    keys = (flag_value(words, "--api-key"), *(env.get(name) for name in _KEY_VARIABLES))
+    keys = (
+        flag_value(words, "--api-key"),
+        *(env.get(name) for engine in all_engines() for name in engine.key_variables),
+    )
     return next((key for key in keys if key), None)
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ..model.errors import LaunchError
+from ..model.machine import Machine
 from ..model.options import OPTIONS, Given
 from ..model.phrases import quoted
 from ..model.plan import Note, Plan
-from ..resolve.resolution import resolve
-from ..system.reader import Reader
+from ..resolve.planning import Job, make_plans, refuse_if_strict
+from ..resolve.resolution import Subject, read_invocation, read_subject
 
 
 def replica_name(index: int) -> str:
@@ -27,13 +29,29 @@ def require_command(command: Sequence[str]) -> None:
         raise LaunchError(f"{found}; write the server's whole command after --, as in -- vllm serve MODEL")
 
 
-def plan_replicas(
-    flags: Mapping[str, Given], commands: Sequence[Sequence[str]], env: Mapping[str, str], reader: Reader
-) -> list[Plan]:
-    return [
-        resolve({**flags, "replica": Given(f"{index}/{len(commands)}", "--replicas")}, command, env, reader).plan
-        for index, command in enumerate(commands)
-    ]
+def read_replicas(
+    flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str], count: int, live: bool
+) -> list[Subject]:
+    """Each replica's engine and options. No plan depends on a port, so `{port}` stays, and only `{replica}` differs."""
+    flags = {**flags, "replica": Given(f"0/{count}", "--replicas")}
+
+    def read(index: int) -> Subject:
+        return read_subject(
+            read_invocation(flags, [word.replace("{replica}", str(index)) for word in command], env, live)
+        )
+
+    return list(map(read, range(count))) if any("{replica}" in word for word in command) else [read(0)] * count
+
+
+def plan_replicas(machine: Machine, subjects: Sequence[Subject], job_of: Callable[[Subject], Job]) -> list[Plan]:
+    """Each replica's plan. Replicas of one subject share one division of the machine."""
+    plans = []
+    for subject, indices in itertools.groupby(range(len(subjects)), subjects.__getitem__):
+        job = job_of(subject)
+        for plan in make_plans(machine, job, indices):
+            plans.append(plan.replace(notes=(*subject.notes, *plan.notes)))
+            refuse_if_strict(plans[-1].notes, job.options)
+    return plans
 
 
 def as_words(flags: Mapping[str, Given]) -> list[str]:

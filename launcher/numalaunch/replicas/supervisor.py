@@ -25,7 +25,7 @@ _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass
-class Process:
+class KeptProcess:
     """A command under a keeper."""
 
     label: str
@@ -69,9 +69,9 @@ class Supervisor:
     env: Mapping[str, str]
     secrets: Sequence[str]
     cpus: Iterable[int] = ()
-    processes: dict[str, Process] = field(default_factory=dict)
+    processes: dict[str, KeptProcess] = field(default_factory=dict)
 
-    def start(self, name: str, command: Sequence[str], cleanup: Sequence[str] = ()) -> Process:
+    def start(self, name: str, command: Sequence[str], cleanup: Sequence[str] = ()) -> KeptProcess:
         """`cleanup` runs at the end, however that comes. With no command, it is all that runs."""
         keeper = subprocess.Popen(
             module_command(f"{__package__}.keeper"),
@@ -81,7 +81,7 @@ class Supervisor:
             start_new_session=True,
         )
         log = self.logs / f"{slug(self.arm)}-{slug(name)}.log"
-        process = self.processes[name] = Process(f"{name} of the {self.arm} arm", log, keeper)
+        process = self.processes[name] = KeptProcess(f"{name} of the {self.arm} arm", log, keeper)
         job = {
             "command": list(command),
             "cleanup": list(cleanup),

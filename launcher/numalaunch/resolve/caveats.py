@@ -8,24 +8,24 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from ..command.program import Target
+    from ..command.program import Program
     from ..model.options import Options
     from ..model.plan import Placement, Translation
 
 
-def caveats(placement: Placement, translation: Translation, options: Options, target: Target) -> Iterator[Note]:
+def caveats(placement: Placement, translation: Translation, options: Options, program: Program) -> Iterator[Note]:
     lost = [
         name
         for name, value in translation.env.items()
-        if (target.clears_env or name in target.overrides) and target.env.get(name) != value
+        if (program.clears_env or name in program.overrides) and program.env.get(name) != value
     ]
-    if lost and target.inner_flags is None:
+    if lost and program.inner_flags is None:
         yield warning(
             "variable-overridden",
             f"the command itself sets or clears {', '.join(lost)} after the launcher has gone; "
             "put numalaunch directly before the server",
         )
-    if options.store_cores and placement.ranks and not translation.takes_store:
+    if options.store_cores and not translation.takes_store:
         has_cores = any(rank.store for rank in placement.ranks)
         reason = "only vLLM with UCM takes them" if has_cores else "no core could be set aside; allow more whole CPUs"
         yield warning("store-cores-not-bound", f"{options.given['store-cores']} binds no store thread: {reason}")

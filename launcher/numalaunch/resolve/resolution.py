@@ -1,117 +1,108 @@
-"""From flags, a command and a machine to a Plan. `run` and every other command go through here."""
+"""Read a command, its options and the machine, each once, and plan for them."""
 
 from __future__ import annotations
 
-from ..command.installation import Host
+from ..command.installation import Installation
 from ..command.wrappers import find_engine, see_through
-from ..config.settings import gather
-from ..engines.registry import engine_for, recognise
-from ..model.errors import LaunchError
-from ..model.machine import Limit
-from ..model.phrases import plural
-from ..model.plan import Note, Plan, Translation, Workload, warning
+from ..config.settings import read_options
+from ..engines.registry import engine_for, engine_named, is_engine
 from ..model.value import Value
-from ..placement.planner import place
 from ..system.devices.find import find_devices
 from ..system.probe import probe
-from .caveats import caveats
-from .nesting import Before, Handover, merge_flags, undo_outer_launch
+from .nesting import Before, find_outer_launch, leave_to_inner_launcher, options_under
+from .planning import job_for, make_plan, refuse_if_strict, runs_on_cpu
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
+    from ..command.program import Program
     from ..engines.base import Engine
-    from ..model.machine import Device, Machine
+    from ..model.machine import Machine
     from ..model.options import Given, Options
+    from ..model.plan import Note, Plan
     from ..system.reader import Reader
+    from .nesting import Delegation
+    from .planning import Job
+
+
+class Invocation(Value):
+    """What was typed. With `live` off, nothing counts as installed or as launched before."""
+
+    program: Program
+    flags: Mapping[str, Given]
+    before: Before
+    live: bool
+    # Set where a second numalaunch in the command will do the placing.
+    delegation: Delegation | None = None
+
+
+class Subject(Value):
+    """What is to be placed, before any machine is known."""
+
+    engine: Engine
+    options: Options
+    before: Before
+    notes: tuple[Note, ...]
 
 
 class Resolution(Value):
     plan: Plan
-    options: Options
+    job: Job
     machine: Machine
-    workload: Workload
     before: Before
-    handover: Handover | None = None
 
 
-def resolve(
-    flags: Mapping[str, Given],
-    command: Sequence[str],
-    env: Mapping[str, str],
-    reader: Reader,
-    *,
-    thorough: bool = False,
-) -> Resolution:
-    """`thorough` also reads what only a person looking at the plan needs."""
-    target, flags, handover = merge_flags(see_through(command, env, recognise), flags, command, env)
-    options, notes = gather(flags, target.env)
-    before = undo_outer_launch(options, env) if reader.live else Before(env)
-    if before.outer_flags is not None:
-        target, flags, _ = merge_flags(see_through(command, before.env, recognise), flags, command, before.env)
-        options, notes = gather({**before.outer_flags, **flags}, target.env)
+def read_invocation(
+    flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str], live: bool
+) -> Invocation:
+    """See through the command. No file of the user's is read yet, since it may be a pipe that is not ours to empty."""
+    before = find_outer_launch(env) if live else Before(env)
+    program, flags, delegation = leave_to_inner_launcher(
+        see_through(command, before.env, is_engine), flags, before.env, env
+    )
+    return Invocation(program, flags, before, live, delegation)
 
-    if options.engine not in (None, "generic", "openmp"):
-        target = find_engine(target, recognise)
-    engine = engine_for(target, Host(target, reader.live), options.engine)
-    workload, devices = _workload(engine, options, reader)
-    options = options.filled_from(workload.implied)
-    machine = probe(
+
+def read_subject(invocation: Invocation) -> Subject:
+    """Read the options, choose the engine, and let it read its flags and config."""
+    program = invocation.program
+    options, notes = read_options(invocation.flags, program.env)
+    options, before = options_under(invocation.before, options, invocation.flags)
+    if options.engine and engine_named(options.engine).programs:
+        program = find_engine(program, is_engine)
+    engine = engine_for(program, Installation(program, invocation.live), options.engine)
+    return Subject(engine, options, before, tuple(notes))
+
+
+def read_job(subject: Subject, reader: Reader) -> Job:
+    """With the devices that the command can see on this machine."""
+    engine, options = subject.engine, subject.options
+    wanted = isinstance(options.device, tuple) or not runs_on_cpu(engine, options)
+    return job_for(engine, options, find_devices(reader, options, engine.env) if wanted else [])
+
+
+def read_machine(job: Job, before: Before, reader: Reader, *, thorough: bool = False) -> Machine:
+    """As much of it as the job's plans depend on. `thorough` also reads what only a person looking at them needs."""
+    workload, options = job.workload, job.options
+    may_share_a_node = workload.ranks * options.replica[1] > 1
+    sized = workload.cache_bytes or workload.weight_bytes or (workload.node_fraction and may_share_a_node)
+    return probe(
         reader,
         affinity=before.affinity,
         only=options.cpus,
-        sizes=thorough or _needs_sizes(workload, options),
-        distances=bool(devices or options.mem_nodes),
+        sizes=thorough or bool(sized),
+        distances=bool(job.devices or options.mem_nodes),
         sockets=(options.span or workload.span) != "node",
     )
-    placement = place(machine, workload, options, devices)
-    translation = engine.translate(placement, machine, workload) if workload.ranks else Translation()
-    notes += [*workload.notes, *placement.notes, *translation.notes, *caveats(placement, translation, options, target)]
-    wrappers = command[: len(command) - len(target.words) + 1]
-    plan = Plan(
-        engine=engine.name,
-        placement=placement,
-        enforced_by=translation.enforced_by if placement.pinned else "none",
-        env={**before.restored(env), **translation.env},
-        command=tuple(command) if translation.args is None else (*wrappers, *translation.args),
-        typed_command=tuple(command),
-        files=translation.files,
-        replica=options.replica,
-        limits=(*machine.limits, *_typed_limits(options)),
-        notes=tuple(notes),
-    )
-    refuse_if_strict(plan.notes, options)
-    return Resolution(plan, options, machine, workload, before, handover)
 
 
-def refuse_if_strict(notes: Sequence[Note], options: Options) -> None:
-    warnings = [f"\n  {note.message} [{note.code}]" for note in notes if note.level == "warning"]
-    if options.strict and warnings:
-        raise LaunchError(f"{options.given['strict'].source} refuses a launch with warnings:{''.join(warnings)}")
-
-
-def _workload(engine: Engine, options: Options, reader: Reader) -> tuple[Workload, list[Device]]:
-    """What the engine needs, and the devices to place it near, in the order of its shares."""
-    on_cpu = engine.set_to_cpu() or options.device == "cpu"
-    by_address = isinstance(options.device, tuple)
-    devices = find_devices(reader, options, engine.env) if by_address or not on_cpu else []
-    accelerated = not on_cpu and (bool(devices) or options.device != "auto")
-    if accelerated and not devices:
-        message = f"{options.given['device']} finds no device, so the server starts unchanged; grant it one"
-        return Workload(ranks=0, notes=(warning("device-node-unknown", message),)), []
-    workload = engine.workload(options, accelerated).replace(accelerated=accelerated)
-    if devices and engine.takes_first_devices and not (by_address or workload.uses_all_devices):
-        indices = engine.device_indices() or range(workload.ranks)
-        devices = [devices[index % len(devices)] for index in indices[: workload.ranks]]
-    return workload, devices
-
-
-def _needs_sizes(workload: Workload, options: Options) -> bool:
-    may_share_a_node = workload.ranks * options.replica[1] > 1
-    return bool(workload.cache_bytes or workload.weight_bytes or (workload.node_fraction and may_share_a_node))
-
-
-def _typed_limits(options: Options) -> list[Limit]:
-    values = {"cpus": options.cpus, "num-cpus": options.num_cpus and plural(options.num_cpus, "CPU")}
-    return [Limit(name, str(value), options.given[name].source) for name, value in values.items() if value]
+def resolve(invocation: Invocation, reader: Reader, *, thorough: bool = False) -> Resolution:
+    """The plan of one launch."""
+    subject = read_subject(invocation)
+    job = read_job(subject, reader)
+    machine = read_machine(job, subject.before, reader, thorough=thorough)
+    plan = make_plan(machine, job)
+    plan = plan.replace(env={**subject.before.undone, **plan.env}, notes=(*subject.notes, *plan.notes))
+    refuse_if_strict(plan.notes, job.options)
+    return Resolution(plan, job, machine, subject.before)

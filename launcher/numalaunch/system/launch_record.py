@@ -9,16 +9,21 @@ from __future__ import annotations
 import os
 from _json import encode_basestring_ascii
 
-from ..model.cpuset import CpuSet
+from ..model.codec import plan_document, workload_document
+from ..model.errors import LaunchError
 from ..model.parsers import natural
 from ..model.value import Value
 from .files import remove, write_whole
 from .reader import LiveReader
+from .tasks import read_stat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator, Mapping, Sequence
-    from typing import Any
+
+    from ..model.cpuset import CpuSet
+    from ..model.machine import Device
+    from ..model.plan import Plan, Workload
 
 VERSION = 1
 _FOLDERS = ("/dev/shm", "/tmp")
@@ -27,37 +32,42 @@ _MAX_BYTES = 4 << 20
 _MAX_ANCESTORS = 64
 
 
+class DamagedRecord(LaunchError):
+    pass
+
+
 class LaunchRecord(Value):
     """It holds no secret: no command, and only the variables that the launcher changed."""
 
     pid: int
-    plan: Mapping[str, Any]
+    plan: Plan
+    # What the plan was made from, so that `repin` decides by the same rules.
+    workload: Workload
+    options: Mapping[str, str]
+    devices: tuple[Device, ...]
     cpuset: CpuSet | None
     affinity_before: CpuSet
-    options: Mapping[str, str]
-    reserve: int
-    span: str
     # The options that an inner launcher cannot find in its environment, and what the plan's variables were before.
-    flags: Sequence[str] = ()
+    flags: tuple[str, ...] = ()
     env_before: Mapping[str, str | None] = {}
-    own_list: bool = False
     path: str = ""
 
     @property
-    def affinity(self) -> CpuSet:
-        return CpuSet.parse(self.plan["affinity"])
+    def was_narrowed(self) -> bool:
+        """Whether the launcher was started on less than its cpuset, as under taskset."""
+        return self.affinity_before != self.cpuset
 
 
 def write(record: LaunchRecord) -> str | None:
     """Return the file's path, or None where nothing can be written, which never stops a launch."""
-    namespace, stat = _namespace(record.pid), _stat(record.pid)
-    if not namespace or not stat:
+    namespace, own_start = _namespace(record.pid), _start_time(record.pid)
+    if not namespace or own_start is None:
         return None
     for folder in _FOLDERS:
         for name, pid, started in _entries(folder, namespace):
             if pid == record.pid or _start_time(pid) != started:
                 remove(f"{folder}/{name}")
-        path = f"{folder}/{_PREFIX}{namespace}-{record.pid}-{stat[1]}"
+        path = f"{folder}/{_PREFIX}{namespace}-{record.pid}-{own_start}"
         try:
             write_whole(path, _encoded(record), 0o644)
         except OSError:
@@ -83,15 +93,15 @@ def find(pid: int, *, own: bool = False) -> LaunchRecord | None:
         for name, inner_pid, started in _entries(root + folder, namespace)
     }
     for _ in range(_MAX_ANCESTORS if files else 0):
-        stat = _stat(pid)
+        stat = read_stat(LiveReader(), pid)
         if stat is None:
             break
-        if any(started == stat[1] for _, started in files):
+        if any(started == stat.started for _, started in files):
             status = LiveReader().fields(f"/proc/{pid}/status")
-            path = files.get((natural(status.get("NSpid", str(pid)).rpartition("\t")[2]) or pid, stat[1]))
+            path = files.get((natural(status.get("NSpid", str(pid)).rpartition("\t")[2]) or pid, stat.started))
             if path and (record := _read(path, pid, status.get("Uid", "").split())):
                 return record
-        pid = stat[0]
+        pid = stat.parent
     return None
 
 
@@ -124,25 +134,17 @@ def _read(path: str, pid: int, uids: Sequence[str]) -> LaunchRecord | None:
             if str(os.fstat(file.fileno()).st_uid) not in ("0", *uids):
                 return None
             document = json.loads(file.read(_MAX_BYTES))
-        if document["version"] != VERSION:
-            return None
-        plan = document["plan"]
-        plan.update(affinity=str(CpuSet.parse(plan["affinity"])), env=dict(plan["env"]), memory=dict(plan["memory"]))
-        return LaunchRecord(
-            pid,
-            plan,
-            None if document["cpuset"] is None else CpuSet.parse(document["cpuset"]),
-            CpuSet.parse(document["affinity_before"]),
-            dict(document["options"]),
-            int(document["reserve"]),
-            str(document["span"]),
-            [name for name in document["flags"] if name in document["options"]],
-            dict(document["env_before"]),
-            bool(document["own_list"]),
-            path,
-        )
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except (OSError, ValueError, RecursionError):
         return None
+    if not isinstance(document, dict) or document.get("version") != VERSION:
+        return None
+    from .record_reader import fields_of
+
+    try:
+        return LaunchRecord(pid, **fields_of(document), path=path)
+    except ValueError as error:
+        message = f"the launch record of process {pid} is damaged ({error}); restart the server, or delete {path}"
+        raise DamagedRecord(message) from None
 
 
 def _namespace(pid: int) -> int | None:
@@ -154,29 +156,27 @@ def _namespace(pid: int) -> int | None:
         return None
 
 
-def _stat(pid: int) -> tuple[int, int] | None:
-    """A process's parent and start time."""
-    fields = (LiveReader().text(f"/proc/{pid}/stat") or "").rpartition(")")[2].split()
-    return (natural(fields[1]) or 0, natural(fields[19]) or 0) if len(fields) > 19 else None
-
-
 def _start_time(pid: int) -> int | None:
-    stat = _stat(pid)
-    return stat[1] if stat else None
+    stat = read_stat(LiveReader(), pid)
+    return stat.started if stat else None
 
 
 def _encoded(record: LaunchRecord) -> bytes:
+    workload = record.workload
     document = {
         "version": VERSION,
-        "plan": record.plan,
+        "plan": plan_document(record.plan),
+        "workload": workload_document(workload),
+        "options": dict(record.options),
+        "devices": [{"name": device.name, "node": device.node} for device in record.devices],
         "cpuset": None if record.cpuset is None else str(record.cpuset),
         "affinity_before": str(record.affinity_before),
-        "options": record.options,
-        "reserve": record.reserve,
-        "span": record.span,
         "flags": record.flags,
-        "env_before": record.env_before,
-        "own_list": record.own_list,
+        "env_before": dict(record.env_before),
+        # All that a release which does not know `workload` reads of it.
+        "reserve": workload.reserve,
+        "span": workload.span,
+        "own_list": workload.own_list is not None and record.plan.pinned,
     }
     return _as_json(document).encode()
 

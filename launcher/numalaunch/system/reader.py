@@ -41,6 +41,20 @@ class Reader:
     def exists(self, path: str) -> bool:
         return os.path.exists(self._root + path)
 
+    def link(self, path: str) -> str | None:
+        try:
+            return os.readlink(self._root + path)
+        except (OSError, ValueError):
+            return None
+
+    def forbids(self, path: str) -> bool:
+        """Whether a file is there, but this process may not open it."""
+        return False
+
+    def mask(self, tid: int) -> frozenset[int] | None:
+        """The CPUs that a thread may run on. None once it has exited."""
+        return parse_ids(self.fields(f"/proc/{tid}/status").get("Cpus_allowed_list"))
+
     def ask(self, question: str) -> str | None:
         """A fact that no file holds: see LiveReader."""
         return None
@@ -74,6 +88,19 @@ class LiveReader(Reader):
 
     def __init__(self) -> None:
         super().__init__("")
+
+    def forbids(self, path: str) -> bool:
+        try:
+            os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        except OSError as error:
+            return isinstance(error, PermissionError)
+        return False
+
+    def mask(self, tid: int) -> frozenset[int] | None:
+        try:
+            return frozenset(os.sched_getaffinity(tid))
+        except OSError:
+            return None
 
     def ask(self, question: str) -> str | None:
         if question == "affinity":

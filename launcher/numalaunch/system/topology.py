@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..model.cpuset import NO_CPUS, CpuSet
-from ..model.machine import UNKNOWN_NODE, Core, Node
+from ..model.machine import FULL_CAPACITY, UNKNOWN_NODE, Core, Node
 from ..model.parsers import natural
 
 TYPE_CHECKING = False
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 CPU_DIR = "/sys/devices/system/cpu"
 NODE_DIR = "/sys/devices/system/node"
-_SLOW_BELOW = 0.8
 _AVAILABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
 
 
@@ -45,8 +44,11 @@ def read_cores(reader: Reader, allowed: CpuSet, nodes: dict[int, Node]) -> tuple
         node_of[cpu] = min(reader.numbered(f"{CPU_DIR}/cpu{cpu}", "node") & frozenset(nodes), default=UNKNOWN_NODE)
     groups = _sibling_groups(reader, allowed, node_of)
     firsts = [group[0] for group in groups]
-    caches, slow = (_caches(reader, firsts), _slow_cpus(reader, firsts)) if len(groups) > 1 else ({}, NO_CPUS)
-    return tuple(Core(group, node_of[group[0]], caches.get(group[0]), group[0] in slow) for group in groups)
+    caches, capacities = (_caches(reader, firsts), _capacities(reader, firsts)) if len(groups) > 1 else ({}, {})
+    return tuple(
+        Core(group, node_of[cpu], caches.get(cpu), capacities.get(cpu, FULL_CAPACITY))
+        for cpu, group in zip(firsts, groups, strict=True)
+    )
 
 
 def read_cpu(reader: Reader, cpu: int) -> None:
@@ -128,11 +130,12 @@ def _caches(reader: Reader, cpus: Sequence[int]) -> dict[int, int]:
     return caches
 
 
-def _slow_cpus(reader: Reader, cpus: Sequence[int]) -> CpuSet:
+def _capacities(reader: Reader, cpus: Sequence[int]) -> dict[int, int]:
+    """Of the CPUs that the system rates. Intel only lists its efficiency cores."""
     if atoms := reader.ids("/sys/devices/cpu_atom/cpus"):
-        return atoms
+        return dict.fromkeys(atoms, FULL_CAPACITY // 2)
     if not any(reader.exists(f"{CPU_DIR}/cpu{cpu}/cpu_capacity") for cpu in (cpus[0], cpus[-1])):
-        return NO_CPUS
-    capacities = {cpu: capacity for cpu in cpus if (capacity := reader.number(f"{CPU_DIR}/cpu{cpu}/cpu_capacity"))}
-    top = max(capacities.values(), default=0)
-    return CpuSet(cpu for cpu, capacity in capacities.items() if capacity < _SLOW_BELOW * top)
+        return {}
+    rated = {cpu: reader.number(f"{CPU_DIR}/cpu{cpu}/cpu_capacity") for cpu in cpus}
+    top = max(filter(None, rated.values()), default=FULL_CAPACITY)
+    return {cpu: capacity or top for cpu, capacity in rated.items()}

@@ -39,6 +39,6 @@ def cuda_devices(reader: Reader, env: Mapping[str, str], folder: str) -> list[De
 
     indexed = gpus
     if len({fields.get("Model") for fields in granted.values()}) > 1 and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        doubt = "CUDA orders unlike GPUs by speed; set CUDA_DEVICE_ORDER=PCI_BUS_ID"
+        doubt = "CUDA orders GPUs of different models by speed; set CUDA_DEVICE_ORDER=PCI_BUS_ID"
         indexed = [one_of(gpus, f"GPU {index}", doubt) for index in range(len(gpus))]
     return visible(indexed, env.get("CUDA_VISIBLE_DEVICES"), by_name)

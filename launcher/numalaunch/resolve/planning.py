@@ -1,0 +1,99 @@
+"""The one way to a plan. A launch, `plan`, `compose`, `bench` and `repin` all come through `make_plans`."""
+
+from __future__ import annotations
+
+from ..model.errors import LaunchError
+from ..model.machine import Limit
+from ..model.phrases import plural
+from ..model.plan import Plan, Workload, warning
+from ..model.value import Value
+from ..placement.planner import place
+from .caveats import caveats
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
+    from ..engines.base import Engine
+    from ..model.machine import Device, Machine
+    from ..model.options import Options
+    from ..model.plan import Note, Placement
+
+
+class Job(Value):
+    """An engine and its options, with what follows from them. A running server has no `engine` to instruct."""
+
+    workload: Workload
+    options: Options
+    # The devices to be near, in the order of the shares.
+    devices: tuple[Device, ...] = ()
+    engine: Engine | None = None
+
+
+def job_for(engine: Engine, options: Options, devices: Sequence[Device]) -> Job:
+    """`devices` are those that the command can see."""
+    accelerated = not runs_on_cpu(engine, options) and (bool(devices) or options.device != "auto")
+    if accelerated and not devices:
+        message = f"{options.given['device']} finds no device, so the server starts unchanged; grant it one"
+        return Job(Workload(ranks=0, notes=(warning("device-node-unknown", message),)), options, (), engine)
+    workload = engine.workload(options, accelerated).replace(accelerated=accelerated)
+    if devices and not (isinstance(options.device, tuple) or workload.uses_all_devices):
+        indices = engine.device_indices(workload, options)
+        if indices is not None:
+            devices = [devices[index % len(devices)] for index in indices[: workload.ranks]]
+    return Job(workload, options.filled_from(workload.implied), tuple(devices), engine)
+
+
+def runs_on_cpu(engine: Engine, options: Options) -> bool:
+    return options.device == "cpu" or engine.set_to_cpu()
+
+
+def make_plans(machine: Machine, job: Job, replicas: Iterable[int]) -> list[Plan]:
+    """The plans of these replicas, of as many as the options count. It reads nothing of the machine."""
+    indices = list(replicas)
+    placements = place(machine, job.workload, job.options, job.devices, indices)
+    return [_plan(placement, index, machine, job) for index, placement in zip(indices, placements, strict=True)]
+
+
+def make_plan(machine: Machine, job: Job) -> Plan:
+    """The plan of the replica that the options name."""
+    return make_plans(machine, job, job.options.replica[:1])[0]
+
+
+def refuse_if_strict(notes: Iterable[Note], options: Options) -> None:
+    warnings = [f"\n  {note.message} [{note.code}]" for note in notes if note.level == "warning"]
+    if options.strict and warnings:
+        raise LaunchError(f"{options.given['strict'].source} refuses a launch with warnings:{''.join(warnings)}")
+
+
+def _plan(placement: Placement, index: int, machine: Machine, job: Job) -> Plan:
+    engine, workload, options = job.engine, job.workload, job.options
+    plan = Plan(
+        **placement.replace(notes=(*workload.notes, *placement.notes)).fields(),
+        enforced_by="mask" if placement.pinned else "none",
+        replica=(index, options.replica[1]),
+        limits=(*machine.limits, *_typed_limits(options)),
+    )
+    if engine is None:
+        return plan
+    program = engine.program
+    plan = plan.replace(engine=engine.name, command=program.typed, typed_command=program.typed)
+    if not workload.ranks:
+        return plan
+    translation = engine.translate(placement, machine, workload, options)
+    return plan.replace(
+        enforced_by=translation.enforced_by if placement.pinned else "none",
+        env=translation.env,
+        command=program.typed if translation.args is None else program.with_arguments(translation.args),
+        files=translation.files,
+        notes=(*plan.notes, *translation.notes, *caveats(placement, translation, options, program)),
+    )
+
+
+def _typed_limits(options: Options) -> list[Limit]:
+    values = {"cpus": options.cpus, "num-cpus": options.num_cpus and plural(options.num_cpus, "CPU")}
+    return [
+        Limit(name, str(values[name]), given.source)
+        for name in values
+        if values[name] and (given := options.given.get(name))
+    ]

@@ -1,0 +1,67 @@
+"""Turn the JSON of a launch record back into values. Most launches find no record, and never load this."""
+
+from __future__ import annotations
+
+from ..model.codec import field, ids_field, plan_from, variables_field, workload_from
+from ..model.machine import UNKNOWN_NODE, Device
+from ..model.options import SPANS, Given
+from ..model.plan import OwnList, Plan, Workload
+from .devices.pci import pci_device
+from .reader import LiveReader
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+
+def fields_of(document: dict[str, Any]) -> dict[str, Any]:
+    """The stored fields of a LaunchRecord. It raises ValueError."""
+    plan = plan_from(document.get("plan"))
+    options = field(document, "options", dict)
+    if "workload" in document:
+        workload = workload_from(field(document, "workload", dict))
+        devices = tuple(map(_device_from, field(document, "devices", list)))
+    else:
+        devices = tuple(_inferred_devices(plan))
+        workload = _inferred_workload(document, plan, devices)
+    if workload.span not in SPANS or workload.ranks != len(plan.ranks):
+        raise ValueError("its workload does not fit its plan")
+    return {
+        "plan": plan,
+        "workload": workload,
+        "options": {name: field(options, name, str) for name in options},
+        "devices": devices,
+        "cpuset": None if document.get("cpuset") is None else ids_field(document, "cpuset"),
+        "affinity_before": ids_field(document, "affinity_before"),
+        "flags": tuple(name for name in options if name in field(document, "flags", list)),
+        "env_before": variables_field(document, "env_before"),
+    }
+
+
+def _device_from(document: Any) -> Device:
+    name = field(document, "name", str)
+    return Device(name) if document.get("node") == UNKNOWN_NODE else Device(name, field(document, "node", int))
+
+
+def _inferred_workload(document: dict[str, Any], plan: Plan, devices: tuple[Device, ...]) -> Workload:
+    """For a record without `workload`, as release 0.1.0 wrote it."""
+    groups = tuple(rank.cpus | rank.store | rank.reserved for rank in plan.ranks)
+    return Workload(
+        len(plan.ranks),
+        field(document, "reserve", int),
+        field(document, "span", str),
+        own_list=OwnList(groups, Given("", "the launch")) if field(document, "own_list", bool) else None,
+        accelerated=bool(devices),
+        uses_all_devices=len(devices) > len(plan.ranks),
+    )
+
+
+def _inferred_devices(plan: Plan) -> Iterator[Device]:
+    """A device that has no PCI address for a name is taken to be where its rank was put."""
+    for rank in plan.ranks:
+        if rank.device and len(rank.nodes) > 1 and len(plan.ranks) == 1:
+            yield from (Device(rank.device, node) for node in rank.nodes)
+        elif rank.device:
+            known = pci_device(LiveReader(), rank.device)
+            yield known if known.node != UNKNOWN_NODE else Device(rank.device, min(rank.nodes, default=UNKNOWN_NODE))

@@ -1,0 +1,66 @@
+"""What /proc says of processes and threads. One that has exited reads as None, or as nothing."""
+
+from __future__ import annotations
+
+import os
+
+from ..model.value import Value
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .reader import Reader
+
+_KERNEL_THREAD = 0x00200000
+
+
+class Stat(Value):
+    """Times are in clock ticks. `resident_pages` is the whole process's."""
+
+    name: str
+    state: str
+    parent: int
+    kernel: bool
+    ticks: int
+    started: int
+    resident_pages: int
+    cpu: int
+
+
+def read_stat(reader: Reader, pid: int, tid: int | None = None) -> Stat | None:
+    """Of one thread, by default the main one."""
+    return parse_stat(reader.text(f"/proc/{pid}/task/{tid or pid}/stat") or "")
+
+
+def parse_stat(text: str) -> Stat | None:
+    """The name is whatever the thread chose, parentheses and newlines included."""
+    head, _, tail = text.rpartition(") ")
+    fields = tail.split()
+    if not head or len(fields) < 37:
+        return None
+    return Stat(
+        name=_printable(os.fsencode(head.partition("(")[2]).decode(errors="replace")),
+        state=fields[0],
+        parent=int(fields[1]),
+        kernel=bool(int(fields[6]) & _KERNEL_THREAD),
+        ticks=int(fields[11]) + int(fields[12]),
+        started=int(fields[19]),
+        resident_pages=int(fields[21]),
+        cpu=int(fields[36]),
+    )
+
+
+def thread_ids(reader: Reader, pid: int) -> list[int]:
+    return sorted(map(int, reader.names(f"/proc/{pid}/task")))
+
+
+def children_by_parent(reader: Reader) -> dict[int, list[int]]:
+    """Every process in sight, in one pass over /proc."""
+    children: dict[int, list[int]] = {}
+    for pid in reader.numbered("/proc", ""):
+        if stat := read_stat(reader, pid):
+            children.setdefault(stat.parent, []).append(pid)
+    return children
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else "".join(letter if letter.isprintable() else "?" for letter in name)
