@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
 
 def main() -> int:
+    gc.disable()  # a launch is over before it has any garbage, and collecting would add a twentieth to its time
     _demote_pythonpath()
     from .launch import process
 
@@ -19,6 +21,7 @@ def main() -> int:
         process.undo_preloaded_binding(env)
         parsed = None if "_NUMALAUNCH_COMPLETE" in env else parse_run(sys.argv[1:])
         if parsed is None:
+            gc.enable()
             from .cli.main import main as click_main
 
             return click_main(sys.argv[1:])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from numalaunch.engines.registry import all_engines
+from numalaunch.engines.registry import all_engines, engines_mentioned
 from numalaunch.model.options import ENGINES
 from numalaunch.resolve.planning import make_plans
 from support.machines import GPU_HOST, SUB_NUMA, TWO_NODES
@@ -27,4 +27,9 @@ def test_an_engine_translates_without_having_been_asked_for_its_workload(command
 
 
 def test_each_engine_bears_the_name_of_its_file():
-    assert tuple(engine.name for engine in all_engines()) == ENGINES
+    assert [engine.name for engine in all_engines()] == list(ENGINES)
+
+
+@pytest.mark.parametrize("engine", all_engines())
+def test_each_program_leads_to_its_engines_file(engine):
+    assert [name for name in engine.programs if engine not in engines_mentioned(name)] == []

@@ -14,7 +14,7 @@ from ..model.plan import Note, Plan, warning
 from ..replicas.shares import as_words, plan_replicas, replica_name
 from ..resolve.planning import Job, job_for, make_plan, refuse_if_strict
 from ..resolve.resolution import Subject
-from ..system.devices.find import find_devices
+from ..system.accelerators import find_devices
 from ..system.probe import probe
 from ..system.reader import Reader
 

@@ -101,10 +101,13 @@ class Engine:
     def is_set(self, name: str) -> bool:
         return variable(self.env, name) is not None
 
-    def script_shows(self, phrases: Iterable[str]) -> bool:
-        """Also where a wrapper that is not known, such as numactl or a profiler, has them among its arguments."""
-        script = " ".join([self.installation.script or "", *self.program.words])
-        return any(phrase in script for phrase in phrases)
+    @classmethod
+    def is_shown_in(cls, text: str) -> bool:
+        return any(phrase in text for phrase in cls.script_phrases)
+
+    def script_and_arguments(self) -> str:
+        """A wrapper that is not known, such as numactl or a profiler, can have an engine among its arguments."""
+        return " ".join([self.installation.script or "", *self.program.words])
 
     def is_shell_script(self) -> bool:
         if self.program.kind != "program":
@@ -120,7 +123,9 @@ class Engine:
             return False
         if self.installation.script == "":
             return self.program.name in SHELLS or self.installation.names_a_program()
-        return self.installation.script is None or self.is_shell_script() or self.script_shows(self.script_phrases)
+        return (
+            self.installation.script is None or self.is_shell_script() or self.is_shown_in(self.script_and_arguments())
+        )
 
     def left_alone(self, why: str = "") -> Workload:
         """For a command whose workers cannot be counted: a wrong count would crash the server or slow it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..model.phrases import quoted
 from ..model.plan import Translation, Workload, info
 from .base import Engine
-from .registry import all_engines
+from .registry import engines_mentioned
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,7 +41,8 @@ class Generic(Engine):
             return workload
         if self.program.name in _PROCESS_LAUNCHERS:
             return self.left_alone(f"{self.program.name} starts processes of its own (wrap each with --replica auto)")
-        if self.script_shows(phrase for engine in all_engines() for phrase in engine.script_phrases):
+        text = self.script_and_arguments()
+        if any(engine.is_shown_in(text) for engine in engines_mentioned(text)):
             return self.left_alone()
         if not self.program.words or self.installation.script == "":
             return workload

@@ -23,8 +23,13 @@ def all_engines() -> Iterator[type[Engine]]:
     return map(engine_named, ENGINES)
 
 
+def engines_mentioned(text: str) -> Iterator[type[Engine]]:
+    """Those whose programs this text could name."""
+    return (engine_named(name) for name, stem in ENGINES.items() if stem and stem in text)
+
+
 def is_engine(program: Program) -> bool:
-    return any(engine.recognises(program) for engine in all_engines())
+    return any(engine.recognises(program) for engine in engines_mentioned(program.name))
 
 
 def engine_for(program: Program, installation: Installation, chosen: str | None) -> Engine:
@@ -32,6 +37,8 @@ def engine_for(program: Program, installation: Installation, chosen: str | None)
     if chosen:
         return engine_named(chosen)(program, installation)
     found = (
-        engine for engine in all_engines() if engine.recognises(program) and engine.is_enabled(program, installation)
+        engine
+        for engine in engines_mentioned(program.name)
+        if engine.recognises(program) and engine.is_enabled(program, installation)
     )
     return (next(found, None) or engine_named("generic"))(program, installation)

@@ -16,15 +16,16 @@ if TYPE_CHECKING:
 
     T = TypeVar("T")
 
-# Each is a module in engines/. The first to recognise a command gets it, so a plugin stands before its host.
-ENGINES = (
-    "spyre",
-    "vllm",
-    "sglang",
-    "llamacpp",
-    "openmp",
-    "generic",
-)
+# Each is a module in engines/, with how the names of its programs begin, so that a launch loads only those that
+# could match. The first to recognise a command gets it, so a plugin stands before its host.
+ENGINES = {
+    "spyre": "vllm",
+    "vllm": "vllm",
+    "sglang": "sglang",
+    "llamacpp": "llama",
+    "openmp": "",
+    "generic": "",
+}
 SPANS = ("node", "socket", "all")
 
 
@@ -49,24 +50,19 @@ def variable(env: Mapping[str, str], name: str) -> Given | None:
     return Given(env[name], name) if parsers.clean(env.get(name, "")) else None
 
 
-class Option(Value):
+class Option:
     """An option without a metavar is a switch. It takes its name from the field of Options that declares it."""
 
-    metavar: str
-    parser: Callable[[str], object]
-    help: str
-    default: object = None
-    choices: tuple[str, ...] = ()
-    name: str = ""
+    def __init__(
+        self, metavar: str, parser: Callable[[str], object], help: str, default: object, choices: tuple[str, ...]
+    ) -> None:
+        self.metavar, self.parser, self.help, self.default, self.choices = metavar, parser, help, default, choices
 
     def __set_name__(self, owner: type, field: str) -> None:
-        name = field.replace("_", "-")
-        OPTIONS[name] = self.replace(name=name)
+        self.name = field.replace("_", "-")
+        self.variable = f"NUMALAUNCH_{field.upper()}"
+        OPTIONS[self.name] = self
         setattr(owner, field, self.default)
-
-    @property
-    def variable(self) -> str:
-        return "NUMALAUNCH_" + self.name.upper().replace("-", "_")
 
 
 OPTIONS: dict[str, Option] = {}
@@ -87,7 +83,7 @@ class Options(Value):
 
     given: Mapping[str, Given] = {}
     engine: str | None = _choice(
-        ENGINES, "Whose variables to write. Default: from the command.", llamaserver="llamacpp"
+        tuple(ENGINES), "Whose variables to write. Default: from the command.", llamaserver="llamacpp"
     )
     ranks: int | None = _option("N", parsers.whole(1), "Workers on this host. Default: from the command.")
     reserve: int | None = _option(

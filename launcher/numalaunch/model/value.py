@@ -22,7 +22,7 @@ class Value:
 
     def __init_subclass__(cls) -> None:
         cls._known = dict.fromkeys([*cls._known, *cls.__annotations__])
-        cls._required = {name for name in cls._known if not hasattr(cls, name)}
+        cls._required = cls._required | cls.__annotations__.keys() - vars(cls)
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         given = self.__dict__

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..model.cpuset import MAX_ID, CpuSet
+from ..model.cpuset import MAX_ID
 from ..model.errors import LaunchError
 from ..model.machine import UNKNOWN_NODE, Core, cpus_of, nodes_of
 from ..model.phrases import plural
@@ -162,16 +162,13 @@ class _Planner:
         if not self.devices:
             return share_out(self.machine, computing, self.count, self.options.span or self.workload.span, most)
         if self._one_share_for_all_devices():
-            near = self._nodes_near_devices(computing)
+            present = nodes_of(computing)
+            near = {node for device in self.devices for node in self.machine.nearest(device.node, present)}
             return [[core for core in computing if core.node in near][:most]]
         return share_near(self.machine, computing, [self._device(index).node for index in range(self.count)], most)
 
     def _one_share_for_all_devices(self) -> bool:
         return self.workload.uses_all_devices and self.count == 1
-
-    def _nodes_near_devices(self, cores: Sequence[Core]) -> CpuSet:
-        present = nodes_of(cores)
-        return CpuSet(node for device in self.devices for node in self.machine.nearest(device.node, present))
 
     def _device(self, share: int) -> Device:
         return self.devices[share % len(self.devices)]
@@ -180,8 +177,7 @@ class _Planner:
         if not self.devices or len(self.machine.nodes) == 1:
             return []
         if self._one_share_for_all_devices():
-            near = self._nodes_near_devices(self.cores)
-            placed = [(device, near) for device in self.devices]
+            placed = [(device, nodes_of(shares[0])) for device in self.devices]
         else:
             placed = [(self._device(index), nodes_of(shares[index])) for index in mine]
         notes = []

@@ -7,7 +7,7 @@ from ..command.wrappers import find_engine, see_through
 from ..config.settings import read_options
 from ..engines.registry import engine_for, engine_named, is_engine
 from ..model.value import Value
-from ..system.devices.find import find_devices
+from ..system.accelerators import find_devices
 from ..system.probe import probe
 from .nesting import Before, find_outer_launch, leave_to_inner_launcher, options_under
 from .planning import job_for, make_plan, refuse_if_strict, runs_on_cpu

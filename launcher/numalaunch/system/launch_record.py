@@ -94,8 +94,8 @@ def find(pid: int, *, own: bool = False) -> LaunchRecord | None:
     }
     for _ in range(_MAX_ANCESTORS if files else 0):
         stat = read_stat(LiveReader(), pid)
-        if stat is None:
-            break
+        if stat is None or stat.started < min(started for _, started in files):
+            break  # its ancestors are older still
         if any(started == stat.started for _, started in files):
             status = LiveReader().fields(f"/proc/{pid}/status")
             path = files.get((natural(status.get("NSpid", str(pid)).rpartition("\t")[2]) or pid, stat.started))

@@ -11,8 +11,8 @@ from typing import Any
 from .. import __version__
 from ..model.errors import LaunchError
 from ..model.options import Options
+from .accelerators import ASCEND_MANAGER, KFD_DIRS, NVIDIA_DIR, find_devices
 from .cgroup import FILESYSTEMS
-from .devices.find import ASCEND_MANAGER, KFD_DIRS, NVIDIA_DIR, find_devices
 from .devices.pci import DIGEST_PREFIX, PCI_DIR, digest, pci_device
 from .devices.rocm import uuid_of
 from .probe import probe

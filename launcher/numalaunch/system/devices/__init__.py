@@ -1,1 +1,1 @@
-"""Accelerators. No driver is loaded."""
+"""Each family of accelerators, loaded only on a machine that has it."""
