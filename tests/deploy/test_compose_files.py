@@ -11,10 +11,10 @@ import pytest
 import yaml
 
 from numalaunch.config.arguments import parse_run
-from numalaunch.deploy.compose import Request, compose
+from numalaunch.deploy.compose import ComposeRequest, compose
 from numalaunch.model.errors import LaunchError
 from numalaunch.model.options import Given
-from numalaunch.resolve.resolution import resolve
+from numalaunch.resolve.resolution import read_invocation, resolve
 from support import machines
 from support.lab import ROOT, clean_env
 from support.launcher import cpu_ids
@@ -74,9 +74,20 @@ def test_each_replica_has_its_node_and_nginx_waits_for_them(generate, services):
     assert proxy["ports"] == ["127.0.0.1:8000:8080"]
 
 
+def planned(flags, command, shape):
+    return resolve(read_invocation(flags, command, {}, live=False), shape.reader()).plan
+
+
+def test_the_machine_is_read_once_for_all_replicas():
+    reader = machines.SUB_NUMA.reader()
+    rest = ("an/image", "planned", "127.0.0.1:8000", None, "/health", [], [], None, "4g", "nginx")
+    assert len(compose(ComposeRequest(VLLM, {}, 8, *rest), {}, reader).shares) == 8
+    assert len(reader.read) == len(set(reader.read))
+
+
 def ranks_of(plan):
     """Where a cpuset cuts an L3 group, another of a rank's cores may be its reserve."""
-    return [(rank.cpus | rank.reserved, len(rank.reserved), rank.nodes, rank.threads) for rank in plan.placement.ranks]
+    return [(rank.cpus | rank.reserved, len(rank.reserved), rank.nodes, rank.threads) for rank in plan.ranks]
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -97,22 +108,22 @@ def test_the_launcher_in_a_cpuset_plans_that_replicas_share_of_the_host(name, co
         of_host = {**flags, "device": Given("cpu", "test")}
         try:
             shares = [
-                resolve({**of_host, "replica": Given(f"{index}/{count}", "test")}, command, {}, shape.reader()).plan
+                planned({**of_host, "replica": Given(f"{index}/{count}", "test")}, command, shape)
                 for index in range(count)
             ]
         except LaunchError:
             continue
-        if not shares[0].placement.pinned:
+        if not shares[0].pinned:
             continue
-        files = compose(Request(command, flags, count, *rest), {}, shape.reader()).files
+        files = compose(ComposeRequest(command, flags, count, *rest), {}, shape.reader()).files
         replicas = list(load_services(files["compose.yaml"]).values())[:-1]
         for first, second in itertools.combinations(replicas, 2):
             assert set(cpu_ids(first["cpuset"])).isdisjoint(cpu_ids(second["cpuset"]))
         for replica, share in zip(replicas, shares, strict=True):
             container = shape.but(cpuset=replica["cpuset"], gpus=())
             inner_flags, words = parse_run([*replica["entrypoint"][3:], *replica["command"]])
-            inner = resolve(inner_flags, words, {}, container.reader()).plan
-            assert (ranks_of(inner), inner.placement.memory) == (ranks_of(share), share.placement.memory)
+            inner = planned(inner_flags, words, container)
+            assert (ranks_of(inner), inner.memory) == (ranks_of(share), share.memory)
 
 
 def test_options_from_every_source_are_passed_on_but_those_that_the_cpuset_stands_for(generate, services, tmp_path):

@@ -116,12 +116,10 @@ def test_it_holds_the_licences_and_no_native_code(zipapp):
     assert not [name for name in names if name.endswith(".so")]
 
 
-def test_check_works_with_psutil_and_asks_for_it_without(zipapp):
+def test_check_needs_only_the_standard_library(zipapp):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as server:
-        check = [zipapp, "check", str(server.pid), "--json", "--interval=0.1"]
-        assert json.loads(run(sys.executable, "-I", *check).stdout)["servers"][0]["pid"] == server.pid
-        result = run(sys.executable, "-I", "-S", *check)
-    assert (result.returncode, "psutil" in result.stderr, "Traceback" in result.stderr) == (125, True, False)
+        report = output(sys.executable, "-I", "-S", zipapp, "check", str(server.pid), "--json", "--interval=0.1")
+    assert json.loads(report)["servers"][0]["pid"] == server.pid
 
 
 def test_help_needs_no_optional_library(zipapp):

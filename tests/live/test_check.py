@@ -239,12 +239,11 @@ def test_a_launched_child_that_has_exited_does_not_stand_for_its_parent(cpus):
 
 
 @both_commands
-def test_without_psutil(command, tmp_path):
-    (tmp_path / "psutil.py").write_text("raise ModuleNotFoundError(\"No module named 'psutil'\")")
-    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from numalaunch.__main__ import main; sys.exit(main())"
-    done = subprocess.run([sys.executable, "-c", code, command, str(os.getpid())], capture_output=True, text=True)
-    assert done.returncode == 125
-    assert f"{command} needs psutil" in done.stderr and "pip install psutil" in done.stderr
+def test_psutil_is_not_needed(command, cpus):
+    code = "import sys; sys.modules['psutil'] = None; from numalaunch.__main__ import main; sys.exit(main())"
+    with running(stand_in()) as pid:
+        words = [sys.executable, "-c", code, command, "--interval=0.1", str(pid)]
+        assert f"server {pid} " in subprocess.check_output(words, text=True)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ class Arm:
 
     async def wait_until(self, ready: Callable[[], Awaitable[bool]], process: KeptProcess, progress: Progress) -> None:
         deadline = time.monotonic() + self.start_timeout
-        pause = 0.05
+        pause = 0.02
         with progress.step(f"starting {process.label}") as step:
             while not await ready():
                 if time.monotonic() > deadline:
@@ -56,7 +56,7 @@ class Arm:
                         f"check its port and health path. {process.log_ending()}"
                     )
                 step.detail("".join(process.tail(1)))
-                await asyncio.sleep(pause := min(1, pause * 1.5))
+                await asyncio.sleep(pause := min(1, pause * 1.2))
 
     def log_endings(self, replica: str | None) -> str:
         """The log of the replica at fault, or of all that could be."""

@@ -104,7 +104,7 @@ class Trial:
             ) from None
         for sample in samples:
             sample.error, sample.replica = self._shown(sample.error), self._shown(sample.replica)
-        if any(sample.error for sample in samples):
+        if self.arm.supervisor.processes and any(sample.error for sample in samples):
             # A replica's streams break a moment before its death shows, and the death is the better message.
             await asyncio.sleep(0.5)
             self.arm.supervisor.raise_if_any_ended()
