@@ -14,10 +14,20 @@ if TYPE_CHECKING:
 
 
 def read_options(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[Options, list[Note]]:
+    return read_options_and_count(flags, env)[:2]
+
+
+def read_options_and_count(
+    flags: Mapping[str, Given], env: Mapping[str, str]
+) -> tuple[Options, list[Note], Given | None]:
+    """Also the settings file's `replicas`, which is for the commands that start several and means nothing to one."""
+    count = None
     from_env = {name: given for name, option in OPTIONS.items() if (given := variable(env, option.variable))}
     options = Options().filled_from(flags).filled_from(from_env)
     if options.settings:
-        options = options.filled_from(_read_settings(options.settings, options.given["settings"].source))
+        from_file = _read_settings(options.settings, options.given["settings"].source)
+        count = from_file.pop("replicas", None)
+        options = options.filled_from(from_file)
     notes = _misspelt_variables(env)
     if isinstance(options.replica, str):
         from .local_rank import local_rank
@@ -26,7 +36,7 @@ def read_options(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[Op
         options = options.replace(replica=found or (0, 1))
         if not found:
             notes.append(info("no-replica-variables", "--replica auto found no torchrun, Slurm or MPI rank; using 0/1"))
-    return options, notes
+    return options, notes, count
 
 
 def read_flags(flags: Mapping[str, Given], env: Mapping[str, str]) -> dict[str, Given]:
@@ -37,7 +47,7 @@ def read_flags(flags: Mapping[str, Given], env: Mapping[str, str]) -> dict[str, 
 def _read_settings(path: str, source: str) -> dict[str, Given]:
     from .yamlfile import load_text_pairs
 
-    names = [name for name in OPTIONS if name != "settings"]
+    names = ["replicas", *(name for name in OPTIONS if name != "settings")]
     found: dict[str, Given] = {}
     for key, text, line in load_text_pairs(path, source):
         name = parsers.name_of(key).removeprefix("--").removeprefix("numalaunch-")

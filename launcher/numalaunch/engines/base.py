@@ -34,11 +34,14 @@ class Engine:
     # How it titles its processes where it runs helpers beside its workers, and how it titles those workers.
     process_title = ""
     worker_title = ""
-    # Where it listens without --host and --port, and the variables that stand for those flags.
+    # Where it listens by default, and the flags and variables that change it. One may hold both, as HOST:PORT.
     port = 8000
     listens_on_loopback = False
+    port_flags: tuple[str, ...] = ("--port",)
+    host_flags: tuple[str, ...] = ("--host",)
     port_variable = ""
     host_variable = ""
+    health_path = "/health"
     key_variables: tuple[str, ...] = ()
     # Whether a proxy may send a second request over one connection.
     keeps_connections = True

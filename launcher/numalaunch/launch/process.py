@@ -51,6 +51,15 @@ def undo_preloaded_binding(env: Mapping[str, str]) -> None:
         restore_mask()
 
 
+def self_command() -> list[str]:
+    """The words that run this very launcher again, whatever the folder, PATH or PYTHONPATH is by then."""
+    home = os.path.abspath(__file__).rsplit(os.sep, 3)[0]
+    if os.path.isfile(home):
+        return [sys.executable, "-I", home]
+    run = f"import sys; sys.path[:] = {[os.path.abspath(folder) for folder in sys.path]!a}"
+    return [sys.executable, "-IS", "-c", f"{run}; from numalaunch.__main__ import main; sys.exit(main())"]
+
+
 def say(line: str) -> None:
     """Write to stderr, which may be closed or a broken pipe without that stopping the launch."""
     try:
