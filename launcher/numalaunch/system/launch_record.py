@@ -69,7 +69,7 @@ def write(record: LaunchRecord) -> str | None:
                 remove(f"{folder}/{name}")
         path = f"{folder}/{_PREFIX}{namespace}-{record.pid}-{own_start}"
         try:
-            write_whole(path, _encoded(record), 0o644)
+            write_whole(path, encoded(record), 0o644)
         except OSError:
             continue
         return path
@@ -78,7 +78,7 @@ def write(record: LaunchRecord) -> str | None:
 
 def update(record: LaunchRecord) -> None:
     """Rewrite a record that `find` gave. It raises OSError."""
-    write_whole(record.path, _encoded(record), 0o644, owner=os.lstat(record.path).st_uid)
+    write_whole(record.path, encoded(record), 0o644, owner=os.lstat(record.path).st_uid)
 
 
 def find(pid: int, *, own: bool = False) -> LaunchRecord | None:
@@ -161,7 +161,7 @@ def _start_time(pid: int) -> int | None:
     return stat.started if stat else None
 
 
-def _encoded(record: LaunchRecord) -> bytes:
+def encoded(record: LaunchRecord) -> bytes:
     workload = record.workload
     document = {
         "version": VERSION,
