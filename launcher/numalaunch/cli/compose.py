@@ -12,6 +12,7 @@ from ..launch.process import say, true_environment
 from ..model.options import OPTIONS, Given
 from ..model.parsers import choice
 from ..replicas import values
+from ..replicas.count import count_or_auto
 from ..system.snapshot import open_machine
 from .common import TAKES_COMMAND, launch_options, machine_option, option
 
@@ -30,7 +31,7 @@ _PLACEMENT_HELP = (
 
 
 @click.command("compose", context_settings=TAKES_COMMAND, epilog=_EPILOG)
-@option("--replicas", "N", values.replica_count, "How many copies of the server to run.", required=True)
+@option("--replicas", "N|auto", count_or_auto, "How many copies of the server to run. Default: from --settings.")
 @option("--image", "IMAGE", values.image, "The server's image, as it is.", required=True)
 @click.option("--out", metavar="DIR", type=click.Path(), required=True, help="The folder to write.")
 @click.option("--force", is_flag=True, help="Overwrite the files of an earlier run.")

@@ -41,7 +41,12 @@ def read_options_and_count(
 
 def read_flags(flags: Mapping[str, Given], env: Mapping[str, str]) -> dict[str, Given]:
     """The options of every source as flags, to hand on to launchers that should not read the sources again."""
-    return {name: given for name, given in read_options(flags, env)[0].given.items() if name != "settings"}
+    return read_flags_and_count(flags, env)[0]
+
+
+def read_flags_and_count(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[dict[str, Given], Given | None]:
+    options, _, count = read_options_and_count(flags, env)
+    return {name: given for name, given in options.given.items() if name != "settings"}, count
 
 
 def _read_settings(path: str, source: str) -> dict[str, Given]:

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..config.settings import read_flags
 from ..engines.base import Engine
 from ..model.errors import LaunchError
 from ..model.options import Given
@@ -16,6 +15,7 @@ from ..model.phrases import quoted
 from ..model.plan import Note, info, warning
 from ..model.redact import redact_command
 from ..replicas import nginx
+from ..replicas.count import read_flags_and_replicas
 from ..replicas.folder import require_absent, write_files
 from ..replicas.secrets import flag_value
 from ..replicas.shares import fill, read_replicas, replica_name, require_command, warnings_of
@@ -24,7 +24,7 @@ from ..system.reader import Reader
 from . import compose_file
 from .bundle import build_zipapp
 from .compose_file import CACHE_PATH, COMPOSE, NGINX_CONFIG, NGINX_SCRIPT, ZIPAPP, Replica, Stack
-from .cpusets import Share, divide
+from .cpusets import Host, Share, divide
 
 PLACEMENTS = ("planned", "static", "default")
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[?::1\]?")
@@ -34,7 +34,7 @@ _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[?::1\]?")
 class ComposeRequest:
     command: Sequence[str]
     flags: Mapping[str, Given]
-    replicas: int
+    replicas: int | str | None
     image: str
     placement: str
     publish: str
@@ -64,19 +64,24 @@ def compose(request: ComposeRequest, own_env: Mapping[str, str], reader: Reader)
     """Of `own_env` only the launch options count: the containers will have none of its other variables."""
     require_command(request.command)
     _require_utf8([*request.command, *request.env, *request.volume, request.cache or ""])
-    flags, env = read_flags(request.flags, own_env), _parse_env(request.env)
+    flags, count = read_flags_and_replicas(request.flags, own_env, request.replicas)
+    env = _parse_env(request.env)
     seen = {name: own_env.get(name, "") if value is None else value for name, value in env.items()}
     # The image brings its own engine, so none that is installed here counts.
-    subjects = read_replicas(flags, request.command, seen, request.replicas, live=False)
+    subjects = read_replicas(flags, request.command, seen, 1 if isinstance(count, str) else count, live=False)
+    host, counted = Host.read(reader, subjects[0].options), []
+    if isinstance(count, str):
+        count, reason = host.automatic_count(subjects[0])
+        subjects, counted = read_replicas(flags, request.command, seen, count, live=False), [reason]
     engine = subjects[0].engine
     server_port = request.server_port or _port_of(request.command, seen, engine)
     added, engine_env, notes = _reachable(request.command, seen, engine)
     engine_env |= {name: f"{CACHE_PATH}/{folder}" for name, folder in engine.cache_folders.items()}
-    shares, needed = ([], {}) if request.placement == "default" else divide(flags, subjects, reader)
+    shares, needed = ([], {}) if request.placement == "default" else divide(flags, subjects, host)
     for name, value in needed.items():
         notes.append(warning("cache-size", f"set {name}={value}, since the ranks share memory; --env changes that"))
     replicas = []
-    for index in range(request.replicas):
+    for index in range(count):
         words = shares[index].inner.command if request.placement == "static" else request.command
         command = fill([*words, *added], index, server_port)
         replicas.append(
@@ -84,7 +89,7 @@ def compose(request: ComposeRequest, own_env: Mapping[str, str], reader: Reader)
         )
     stack = _stack(request, server_port, {"HF_TOKEN": None, **engine_env, **env, **needed})
     has_secret = any(redact_command(words) != list(words) for words in (request.command, request.env))
-    notes += [*warnings_of(share.outer for share in shares), *_caveats(request, shares, has_secret)]
+    notes += [*counted, *warnings_of(share.outer for share in shares), *_caveats(request, shares, has_secret)]
     return Composed(_files(stack, replicas, engine), shares, notes, has_secret)
 
 

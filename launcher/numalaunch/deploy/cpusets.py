@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..model.cpuset import NO_CPUS, CpuSet
+from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
+from ..model.machine import Device, Machine
 from ..model.options import Given, Options
 from ..model.phrases import GIB, plural
 from ..model.plan import Note, Plan, warning
-from ..replicas.shares import as_words, plan_replicas, replica_name
+from ..replicas.count import automatic_count
+from ..replicas.shares import as_words, overlap_of, plan_replicas, replica_name
 from ..resolve.planning import Job, job_for, make_plan, refuse_if_strict
 from ..resolve.resolution import Subject
 from ..system.accelerators import find_devices
@@ -42,27 +44,50 @@ class Share:
         return f"{self.name}: cpuset {self.cpuset}, memory node {nodes}, {plural(len(ranks), 'rank')} of {threads}"
 
 
-def divide(
-    flags: Mapping[str, Given], subjects: Sequence[Subject], reader: Reader
-) -> tuple[list[Share], dict[str, str]]:
+@dataclass(frozen=True)
+class Host:
+    """The machine whose cores are given out, and the devices that can be granted."""
+
+    machine: Machine
+    devices: Sequence[Device]
+
+    @classmethod
+    def read(cls, reader: Reader, options: Options) -> Host:
+        # The limits on this process are not the replicas'.
+        machine = probe(reader, only=options.cpus).replace(quota=None, core_count=None, memory_limit=None)
+        # They get no accelerator unless one is asked for. Docker numbers devices in PCI order.
+        asked = options.device not in ("auto", "cpu")
+        return cls(machine, find_devices(reader, options, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) if asked else [])
+
+    def job(self, subject: Subject, options: Options) -> Job:
+        """A cpuset is a replica's own, so it is pinned whatever the engine's variables say."""
+        job = job_for(
+            subject.engine, options if options.device != "auto" else options.replace(device="cpu"), self.devices
+        )
+        return job.replace(options=job.options.replace(pin="always", num_cpus=options.num_cpus))
+
+    def automatic_count(self, subject: Subject) -> tuple[int, Note]:
+        return automatic_count(self.machine, self.job(subject, subject.options), len(self.devices))
+
+
+def divide(flags: Mapping[str, Given], subjects: Sequence[Subject], host: Host) -> tuple[list[Share], dict[str, str]]:
     """The shares, and the variables without which the replicas would not fit beside each other."""
     if "pin" in flags and subjects[0].options.pin == "never":
         raise LaunchError(f"{flags['pin']} leaves nothing to plan; write --placement default to go without cpusets")
-    divider = _Divider(flags, subjects[0], reader)
+    divider = _Divider(flags, subjects[0], host)
     outers = plan_replicas(divider.machine, subjects, divider.job_on_host)
     shares = [divider.share(subject, outer) for subject, outer in zip(subjects, outers, strict=True)]
-    _require_disjoint(shares)
+    if overlap := overlap_of(share.cpuset for share in shares):
+        raise LaunchError(
+            f"two replicas would share CPUs {overlap.brief()}; remove the bind list from --env or the command"
+        )
     return shares, divider.needed
 
 
 class _Divider:
-    def __init__(self, flags: Mapping[str, Given], first: Subject, reader: Reader) -> None:
-        self.flags, self.options = flags, first.options
-        # The limits on this process are not the containers'.
-        self.machine = probe(reader, only=self.options.cpus).replace(quota=None, core_count=None, memory_limit=None)
-        # They get no accelerator unless one is asked for. Docker numbers devices in PCI order.
-        asked = self.options.device not in ("auto", "cpu")
-        self.devices = find_devices(reader, self.options, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) if asked else []
+    def __init__(self, flags: Mapping[str, Given], first: Subject, host: Host) -> None:
+        self.flags, self.options, self.host = flags, first.options, host
+        self.machine, self.devices = host.machine, host.devices
         self.cache_gib = 0
         job = self.job_on_host(first)
         self.cache_gib = self._cache_gib(job)
@@ -99,13 +124,10 @@ class _Divider:
         return Share(replica_name(index), cpuset, as_words(kept | added), gpus, outer, inner, notes)
 
     def _job(self, subject: Subject, options: Options) -> Job:
-        """A cpuset is a container's own, so it is pinned whatever the engine's variables say."""
-        job = job_for(
-            subject.engine, options if options.device != "auto" else options.replace(device="cpu"), self.devices
-        )
+        job = self.host.job(subject, options)
         if self.cache_gib:
             job = job.replace(workload=job.workload.replace(cache_bytes=self.cache_gib * GIB, node_fraction=0.0))
-        return job.replace(options=job.options.replace(pin="always", num_cpus=options.num_cpus))
+        return job
 
     def _cache_gib(self, job: Job) -> int:
         """With no size set, each vLLM rank takes most of its node. This gives it half of its part instead."""
@@ -145,13 +167,3 @@ def _cpuset(plan: Plan, limited: bool) -> CpuSet:
 def _layout(plan: Plan) -> list[tuple[CpuSet, int, CpuSet]]:
     """Which of a rank's cores is the reserve may differ, where a cpuset cuts an L3 group."""
     return [(rank.cpus | rank.reserved | rank.store, len(rank.cpus), rank.nodes) for rank in plan.ranks]
-
-
-def _require_disjoint(shares: Sequence[Share]) -> None:
-    taken = NO_CPUS
-    for share in shares:
-        if overlap := share.cpuset & taken:
-            raise LaunchError(
-                f"two replicas would share CPUs {overlap.brief()}; remove the bind list from --env or the command"
-            )
-        taken |= share.cpuset

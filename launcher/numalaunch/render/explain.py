@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterable, Sequence
 
 from ..model.codec import plan_document
 from ..model.cpuset import CpuSet
 from ..model.machine import Core, Machine
 from ..model.phrases import plural
-from ..model.plan import Plan
+from ..model.plan import Note, Plan, Rank
 from ..model.redact import redact_command
 from .cpumap import IDLE, Mark, draw_map, rank_mark
-from .terminal import paragraph, styled, table
+from .terminal import page, paragraph, styled, table
 
 _RESERVED, _STORE = Mark("+", "yellow"), Mark("=", "red")
 _OTHER_REPLICA, _SHARED = Mark("-", "dim"), Mark("~", "cyan")
@@ -25,26 +26,24 @@ def as_document(plan: Plan) -> dict[str, object]:
         "command": redact_command(plan.command),
         "command_changed": plan.command != plan.typed_command,
         "files": list(plan.files),
-        "notes": [{"code": note.code, "level": note.level, "message": note.message} for note in plan.notes],
+        "notes": [note.fields() for note in plan.notes],
     }
 
 
 def explain(plan: Plan, machine: Machine, *, colour: bool = False) -> str:
     """What `plan` prints."""
     replica = f"replica {plan.replica[0]}/{plan.replica[1]}, " if plan.replica[1] > 1 else ""
-    ranks = f"{plural(len(plan.ranks), 'rank')}, {_ENFORCEMENT[plan.enforced_by]}"
-    limits = [(limit.name, _brief(limit.value), limit.source) for limit in plan.limits]
     sections = [
-        [styled(f"{plan.engine}: {replica}{ranks if plan.ranks else 'left as it is'}", "bold", colour)],
-        _map(plan, machine, colour),
-        _rank_table(plan, colour),
+        [styled(f"{plan.engine}: {replica}{describe_ranks(plan)}", "bold", colour)],
+        core_map(plan, machine, list(enumerate(plan.ranks)), "rank", colour),
+        rank_table([plan], colour),
         [f"process  CPUs {plan.affinity.brief()}", f"memory   {plan.memory}"],
-        table(("limit", "value", "from"), limits, colour),
+        limit_table(plan, colour),
         [f"unset {name}" if value is None else f"{name}={shell_word(value)}" for name, value in plan.env.items()],
         _command(plan),
-        _notes(plan, colour),
+        note_lines(plan.notes, colour),
     ]
-    return "\n\n".join("\n".join(section) for section in sections if section)
+    return page(sections)
 
 
 def shell_word(word: str) -> str:
@@ -55,9 +54,14 @@ def shell_word(word: str) -> str:
     return f"$'{spelt}'"
 
 
-def _map(plan: Plan, machine: Machine, colour: bool) -> list[str]:
+def describe_ranks(plan: Plan) -> str:
+    return f"{plural(len(plan.ranks), 'rank')}, {_ENFORCEMENT[plan.enforced_by]}" if plan.ranks else "left as it is"
+
+
+def core_map(plan: Plan, machine: Machine, numbered: Sequence[tuple[int, Rank]], noun: str, colour: bool) -> list[str]:
+    """The plan's cores, with each of these ranks drawn as its number, which counts a `noun`."""
     marks = {cpu: _OTHER_REPLICA for rank in plan.shares for cpu in (*rank.cpus, *rank.store, *rank.reserved)}
-    for index, rank in enumerate(plan.ranks):
+    for index, rank in numbered:
         for cpus, mark in ((rank.reserved, _RESERVED), (rank.store, _STORE), (rank.cpus, rank_mark(index))):
             marks.update(dict.fromkeys(cpus, mark))
 
@@ -65,7 +69,7 @@ def _map(plan: Plan, machine: Machine, colour: bool) -> list[str]:
         return next((marks[cpu] for cpu in core.cpus if cpu in marks), IDLE) if plan.pinned else _SHARED
 
     legend = [
-        (rank_mark(0), "rank 0" if len(plan.ranks) == 1 else "rank 0, and so on"),
+        (rank_mark(0), f"{noun} 0, and so on" if any(index for index, _ in numbered) else f"{noun} 0"),
         (_STORE, "store"),
         (_RESERVED, "reserved"),
         (_OTHER_REPLICA, "another replica"),
@@ -75,20 +79,30 @@ def _map(plan: Plan, machine: Machine, colour: bool) -> list[str]:
     return draw_map(machine.nodes, plan.cores, mark_of, legend, colour=colour)
 
 
-def _rank_table(plan: Plan, colour: bool) -> list[str]:
+def rank_table(plans: Sequence[Plan], colour: bool) -> list[str]:
+    """Without its empty columns. One replica's number and policy stand elsewhere."""
+    several = len(plans) > 1
     rows = [
         (
+            str(plan.replica[0]) if several else "",
             str(index),
             str(rank.threads),
             *map(CpuSet.brief, (rank.cpus, rank.store, rank.reserved, rank.nodes)),
+            str(plan.memory) if several else "",
             rank.device,
         )
+        for plan in plans
         for index, rank in enumerate(plan.ranks)
     ]
-    header = ("rank", "threads", "computes on", "store", "reserved", "nodes", "device")
+    header = ("replica", "rank", "threads", "computes on", "store", "reserved", "nodes", "memory", "device")
     used = [column for column in range(len(header)) if any(row[column] for row in rows)]
     shown = [[row[column] for column in used] for row in (header, *rows)]
     return table(shown[0], shown[1:], colour) if rows else []
+
+
+def limit_table(plan: Plan, colour: bool) -> list[str]:
+    limits = [(limit.name, _brief(limit.value), limit.source) for limit in plan.limits]
+    return table(("limit", "value", "from"), limits, colour)
 
 
 def _brief(value: str) -> str:
@@ -105,9 +119,9 @@ def _command(plan: Plan) -> list[str]:
     return [f"typed  {typed}", f"exec   {started}", *(f"writes {shell_word(path)}" for path in plan.files)]
 
 
-def _notes(plan: Plan, colour: bool) -> list[str]:
+def note_lines(notes: Iterable[Note], colour: bool) -> list[str]:
     lines = []
-    for note in sorted(plan.notes, key=lambda note: note.level == "warning"):
+    for note in sorted(notes, key=lambda note: note.level == "warning"):
         text = paragraph(f"{note.level}: {note.message} [{note.code}]")
         lines.append(styled(text, "yellow" if note.level == "warning" else "dim", colour))
     return lines

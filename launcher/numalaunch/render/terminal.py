@@ -21,6 +21,10 @@ def paragraph(text: str, indent: str = "") -> str:
     )
 
 
+def page(sections: Sequence[Sequence[str]]) -> str:
+    return "\n\n".join("\n".join(section) for section in sections if section)
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], colour: bool, indent: str = "") -> list[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     first, *rest = (indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
 from ..model.machine import Machine
 from ..model.options import OPTIONS, Given
@@ -52,6 +54,12 @@ def plan_replicas(machine: Machine, subjects: Sequence[Subject], job_of: Callabl
             plans.append(plan.replace(notes=(*subject.notes, *plan.notes)))
             refuse_if_strict(plans[-1].notes, job.options)
     return plans
+
+
+def overlap_of(cpusets: Iterable[CpuSet]) -> CpuSet:
+    """The CPUs that are in more than one of these."""
+    uses = Counter(cpu for cpuset in cpusets for cpu in cpuset)
+    return CpuSet(cpu for cpu, count in uses.items() if count > 1)
 
 
 def as_words(flags: Mapping[str, Given]) -> list[str]:

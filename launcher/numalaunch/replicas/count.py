@@ -1,0 +1,98 @@
+"""How many replicas to run: the number that was asked for, or the rule behind `auto`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from ..config.settings import read_flags_and_count
+from ..model.errors import LaunchError
+from ..model.machine import Machine
+from ..model.options import Given
+from ..model.parsers import name_of
+from ..model.phrases import gibibytes, plural
+from ..model.plan import Note, info
+from ..resolve.planning import Job, make_plan
+from .values import MOST_REPLICAS, replica_count
+
+AUTO = "auto"
+
+
+def count_or_auto(text: str) -> int | str:
+    try:
+        return AUTO if name_of(text) == AUTO else replica_count(text)
+    except ValueError as error:
+        raise ValueError(f"{error}, or {AUTO}") from None
+
+
+def read_flags_and_replicas(
+    flags: Mapping[str, Given], env: Mapping[str, str], typed: int | str | None
+) -> tuple[dict[str, Given], int | str]:
+    """The launch options of every source, and the count: that of --replicas, else the settings file's."""
+    merged, stored = read_flags_and_count(flags, env)
+    if typed is not None:
+        return merged, typed
+    if stored is None:
+        raise LaunchError("no replica count was given; write --replicas N or --replicas auto")
+    return merged, stored.parse(count_or_auto)
+
+
+def automatic_count(machine: Machine, job: Job, devices_to_grant: int = 0) -> tuple[int, Note]:
+    """One rank for each node, or for each device that can be granted; fewer where they would not fit in memory.
+
+    The note says which of these decided.
+    """
+    ranks = job.workload.ranks
+    if not ranks:
+        return _chosen(1, "the command's ranks are not known")
+    if job.workload.own_list:
+        return _chosen(1, f"every replica would follow the list in {job.workload.own_list.given.source}")
+    if job.workload.accelerated:
+        if not devices_to_grant:
+            return _chosen(1, "every replica would use the same devices")
+        reason = f"there {_are(devices_to_grant, 'device')}, and a replica has {plural(ranks, 'rank')}"
+        return _chosen(max(1, devices_to_grant // ranks), reason)
+    alone = make_plan(machine, _one_of(job, 1))
+    if not alone.pinned:
+        return _chosen(1, "nothing is pinned here")
+    cores = Counter(core.node for core in alone.cores)
+    # A node without memory, or with a small corner of the cpuset, cannot carry a rank of its own.
+    nodes = sum(node in machine.usable_nodes and 2 * cores[node] >= max(cores.values()) for node in cores)
+    most = min(MOST_REPLICAS, max(1, nodes // ranks))
+    count = next((count for count in range(most, 1, -1) if _fits(machine, _one_of(job, count))), 1)
+    reason = f"there {_are(nodes or 1, 'node')} to fill, and a replica has {plural(ranks, 'rank')}"
+    if count < most:
+        reason += f", but {count + 1} replicas do not fit"
+    if need := job.workload.weight_bytes + job.workload.cache_bytes:
+        reason += f"; each rank needs at least {gibibytes(need)}"
+    if most > 1 and not job.workload.weight_bytes:
+        reason += "; the model's size is not known"
+    return _chosen(count, reason)
+
+
+def _fits(machine: Machine, job: Job) -> bool:
+    """Whether each rank gets cores of its own, and room on its nodes. Sizes count, not what is free at this moment."""
+    try:
+        plan = make_plan(machine, job)
+    except LaunchError:
+        return False
+    need = job.workload.weight_bytes + job.workload.cache_bytes
+    if not plan.pinned or (machine.memory_limit and len(plan.shares) * need > machine.memory_limit):
+        return False
+    taken: dict[int, float] = {}
+    for rank in plan.shares:
+        for node in rank.nodes:
+            taken[node] = taken.get(node, 0) + need / len(rank.nodes)
+    return all(size <= (machine.nodes[node].total or size) for node, size in taken.items())
+
+
+def _one_of(job: Job, count: int) -> Job:
+    return job.replace(options=job.options.overridden_by({"replica": Given(f"0/{count}", "--replicas")}))
+
+
+def _are(count: int, noun: str) -> str:
+    return f"{'is' if count == 1 else 'are'} {plural(count, noun)}"
+
+
+def _chosen(count: int, reason: str) -> tuple[int, Note]:
+    return count, info("replica-count", f"{AUTO} chose {plural(count, 'replica')}: {reason}")
