@@ -12,7 +12,7 @@ from ..resolve.resolution import Subject, read_job
 from ..system.probe import probe
 from ..system.reader import Reader
 from .count import automatic_count
-from .shares import overlap_of, plan_replicas, read_replicas
+from .shares import overlap_of, plan_replicas, read_replicas, with_ranks
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ def plan_host(
     flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str], count: int | str, reader: Reader
 ) -> HostPlan:
     """`count` is a number or `auto`. `flags` come from `read_flags`, so that the settings file is not read again."""
+    command = with_ranks(command, flags)
     env = {name: value for name, value in env.items() if name != OPTIONS["settings"].variable}
     subjects = read_replicas(flags, command, env, 1 if isinstance(count, str) else count, reader.live)
     machine = probe(reader, affinity=subjects[0].before.affinity)

@@ -10,6 +10,7 @@ from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
 from ..model.machine import Machine
 from ..model.options import OPTIONS, Given
+from ..model.parsers import whole
 from ..model.phrases import quoted
 from ..model.plan import Note, Plan
 from ..resolve.planning import Job, make_plans, refuse_if_strict
@@ -23,6 +24,12 @@ def replica_name(index: int) -> str:
 def fill(words: Iterable[str], index: int, port: int) -> list[str]:
     """Only these two placeholders are replaced, so other braces, as in JSON, stay."""
     return [word.replace("{port}", str(port)).replace("{replica}", str(index)) for word in words]
+
+
+def with_ranks(words: Iterable[str], flags: Mapping[str, Given]) -> list[str]:
+    """`{ranks}` filled in, so that the command that `autotune` was given goes with the settings that it wrote."""
+    ranks = flags["ranks"].parse(whole(1)) if "ranks" in flags else 1
+    return [word.replace("{ranks}", str(ranks)) for word in words]
 
 
 def require_command(command: Sequence[str]) -> None:
