@@ -13,7 +13,7 @@ LAB = Path(os.environ.get("NUMA_LAB_DIR") or Path.home() / ".cache" / "numalaunc
 NUMALAUNCH = [sys.executable, "-I", "-m", "numalaunch"]
 MODEL = "SmolLM2-135M-Instruct"
 
-_PLACEMENT_PREFIXES = ("NUMALAUNCH_", "OMP_", "GOMP_", "KMP_", "MKL_", "VLLM_", "SGLANG_", "LLAMA_ARG_")
+_PLACEMENT_PREFIXES = ("NUMALAUNCH_", "OMP_", "GOMP_", "KMP_", "MKL_", "VLLM_", "SGLANG_", "LLAMA_ARG_", "ORT_", "RAY_")
 
 
 def need_path(path, remedy):
@@ -85,3 +85,24 @@ class LlamaCpp:
     def find(cls):
         server = need_program("llama-server", "install conda-forge's llama.cpp (see docs/development.md)")
         return cls(server, need_path(LAB / f"{MODEL}.gguf", "run scripts/make-gguf"))
+
+
+@dataclass(frozen=True)
+class PypiServers:
+    """One environment with gunicorn, uvicorn, granian, ONNX Runtime, Ray and llama-cpp-python."""
+
+    prefix: Path
+    onnx_model: Path
+
+    @classmethod
+    def find(cls):
+        remedy = "run scripts/install-servers"
+        prefix = need_path(LAB / "servers" / "finished-wheels", remedy).parent
+        return cls(prefix.resolve(), need_path(LAB / "all-MiniLM-L6-v2" / "onnx" / "model.onnx", remedy))
+
+    def program(self, name):
+        return self.prefix / "bin" / name
+
+    @property
+    def env(self):
+        return clean_env(PATH=f"{self.prefix / 'bin'}:{os.environ['PATH']}")
