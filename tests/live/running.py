@@ -6,10 +6,16 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 
 import psutil
+import pytest
 
+from numalaunch.system.cgroup import Cgroups
+from numalaunch.system.reader import LiveReader
+from support.cgroups import Cgroup
 from support.lab import NUMALAUNCH, clean_env
 from support.launcher import run
 
@@ -85,3 +91,37 @@ def masks(pid):
     root = psutil.Process(pid)
     tree = [root, *root.children(recursive=True)]
     return {thread.id: sorted(os.sched_getaffinity(thread.id)) for process in tree for thread in process.threads()}
+
+
+def until(condition, seconds=120):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+    return value
+
+
+def watcher_of(pid):
+    """The process that watches this one, once it has started."""
+    found = (each for each in psutil.process_iter(["name", "cmdline"]) if each.info["name"] == "numalaunch-wait")
+    return next((each for each in found if str(pid) in (each.info["cmdline"] or ())), None)
+
+
+@contextlib.contextmanager
+def own_cpuset(cpus):
+    """A child of this process's cpuset, on cgroup v1 or v2, for tests outside the guest."""
+    unified, folders = Cgroups(LiveReader()).folders("cpuset")
+    try:
+        parent = Path(folders[0])
+        if unified:
+            (parent / "cgroup.subtree_control").write_text("+cpuset")
+        group = Cgroup(Path(tempfile.mkdtemp(prefix="numalaunch-test-", dir=parent)))
+    except (OSError, IndexError):
+        pytest.skip("needs root, and a cpuset controller that it may write to")
+    try:
+        group.set(mems=None if unified else (parent / "cpuset.mems").read_text(), cpus=",".join(map(str, cpus)))
+        yield group
+    finally:
+        until(lambda: not (group.path / "cgroup.procs").read_text())
+        group.path.rmdir()

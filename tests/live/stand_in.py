@@ -38,7 +38,7 @@ def start(target, *args):
 
 
 def main():
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--spin", nargs="*", default=[], help="a CPU, or `any`, for each spinning thread")
     parser.add_argument("--sleepers", type=int, default=0)
     parser.add_argument("--pollers", type=int, default=0, help="threads that wake every 10 ms, as gloo's do")
@@ -48,7 +48,7 @@ def main():
     parser.add_argument("--mask", type=int, nargs="+")
     parser.add_argument("--title")
     parser.add_argument("--child", action="append", default=[], help="the arguments of a child like this one")
-    options = parser.parse_args()
+    options, _ = parser.parse_known_args()  # under an engine's name it gets that engine's words too
 
     for arguments in options.child:
         child = subprocess.Popen([sys.executable, "-IS", __file__, *arguments.split()], stdout=subprocess.PIPE)

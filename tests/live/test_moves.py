@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from live.samples import MIB, asleep, pinned, process, record, server, stack, threads, worker
-from numalaunch.live.moves import plan_moves
 from numalaunch.live.observation import Pages
-from numalaunch.live.replan import record_after, replan
+from numalaunch.live.repair.moves import plan_moves
+from numalaunch.live.repair.replan import record_after, replan
 from numalaunch.model.cpuset import CpuSet, union
 from numalaunch.model.errors import LaunchError
 from support.machines import GPU_HOST, LAPTOP, SMT_VM, TWO_NODES, ids

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from numalaunch.live import procfs
-from numalaunch.live.counters import Reading, Task, idle_between, rates, throttling_between
-from numalaunch.live.procfs import Schedule
+from numalaunch.live.sampling import procfs
+from numalaunch.live.sampling.counters import Reading, Task, idle_between, rates, throttling_between
+from numalaunch.live.sampling.procfs import Schedule
 from numalaunch.system.tasks import Stat, parse_stat
 
 KIB = 1 << 10

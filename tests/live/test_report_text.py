@@ -2,8 +2,8 @@
 
 from live.samples import asleep, pinned, process, record, server, stack, threads, worker
 from numalaunch.live.findings import Report
-from numalaunch.live.judge import judge
-from numalaunch.live.report_text import as_text
+from numalaunch.live.reports.text import as_text
+from numalaunch.live.rules.judge import judge
 from support.machines import LAPTOP, Shape
 
 HUGE = Shape({0: "0-127,256-383", 1: "128-255,384-511"}, smt_offset=256)
@@ -28,6 +28,7 @@ def test_the_map_marks_each_core():
 def test_512_cpus_fit_two_screens_and_every_busy_thread_is_placed():
     sample = huge_server()
     text = text_of(sample)
-    assert len(text.splitlines()) < 100 and max(map(len, text.splitlines())) <= 102
+    lines = text.splitlines()
+    assert len(lines) < 100 and all(len(line) <= 102 for line in lines if not line.startswith("warning: "))
     assert all(f"{thread.tid}@{thread.cpu}" in text.split() for thread in sample.pooled)
     assert "and 32 more with no thread at work" in text

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from live.samples import record, server, threads, worker
-from numalaunch.live.replan import replan
+from numalaunch.live.repair.replan import replan
 from numalaunch.system import launch_record
 from support.machines import GPU_HOST, TWO_NODES
 

@@ -4,9 +4,14 @@ import json
 
 import click
 
-from ..live import arguments, report_json, report_prometheus, report_text
-from ..live.check import check
+from ..launch.process import say
+from ..live import arguments
+from ..live.check import check, check_all
 from ..live.findings import CODES
+from ..live.reports.document import as_document
+from ..live.reports.metrics import as_metrics
+from ..live.reports.overview import as_overview
+from ..live.reports.text import as_text
 from ..model.errors import LaunchError
 from ..model.options import Given
 from .common import wants_colour
@@ -20,31 +25,54 @@ Findings: {", ".join(CODES)}.
 Examples:
   numalaunch check                          the server in this container
   numalaunch check --json --strict 812 977  two replicas, as a gate under load
-  numalaunch check --only cpuset-changed --interval 0.1"""
+  numalaunch check --only cpuset-changed --interval 0.1
+  numalaunch check --all                    every inference server on this node
+  numalaunch check --all --listen 9477      the same, for Prometheus to scrape"""
 
 
 @click.command("check", epilog=_EPILOG)
 @click.argument("pids", nargs=-1, metavar="[PID]...")
+@click.option("--all", "every", is_flag=True, help="Find every inference server in sight.")
+@click.option("--listen", metavar="ADDRESS:PORT", help="With --all: serve /metrics. A port alone binds to loopback.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--prometheus", is_flag=True, help="Print the report as Prometheus metrics.")
 @click.option("--strict", is_flag=True, help="Also exit 1 when a server is idle or only partly seen.")
 @click.option("--only", metavar="CODE,...", multiple=True, help="Look for these findings alone.")
 @click.option("--interval", metavar="SECONDS", default="1", help="How long to sample. Default: 1.")
 def command(
-    pids: tuple[str, ...], as_json: bool, prometheus: bool, strict: bool, only: tuple[str, ...], interval: str
+    pids: tuple[str, ...],
+    every: bool,
+    listen: str | None,
+    as_json: bool,
+    prometheus: bool,
+    strict: bool,
+    only: tuple[str, ...],
+    interval: str,
 ) -> int:
     """Show where a live server's threads and pages really are."""
     if as_json and prometheus:
         raise LaunchError("--json and --prometheus both print to standard output; choose one")
+    if every and pids:
+        raise LaunchError("--all finds the servers by itself; leave out the PIDs, or --all")
+    if listen is not None and (not every or as_json or strict):
+        raise LaunchError(
+            "--listen serves the metrics of --all; write check --all --listen, without --json or --strict"
+        )
     numbers = [Given(text, "the PID argument").parse(arguments.pid) for text in pids]
     seconds = Given(interval, "--interval").parse(arguments.interval)
     chosen = Given(",".join(only), "--only").parse(arguments.codes) if only else CODES
-    report = check(numbers, seconds, chosen)
+    if listen is not None:
+        from ..live.exporter import serve
+
+        serve(Given(listen, "--listen").parse(arguments.address), lambda: check_all(seconds, chosen), say)
+    report = check_all(seconds, chosen) if every else check(numbers, seconds, chosen)
     if as_json:
-        text = json.dumps(report_json.as_document(report), indent=2)
+        text = json.dumps(as_document(report), indent=2)
     elif prometheus:
-        text = report_prometheus.as_metrics(report)
+        text = as_metrics(report, with_totals=every)
     else:
-        text = report_text.as_text(report, strict=strict, colour=wants_colour())
+        text = (as_overview if every else as_text)(report, strict=strict, colour=wants_colour())
     click.echo(text.encode())
+    if missing := [report.unseen[pid] for pid in numbers if pid in report.unseen]:
+        raise LaunchError(missing[0])
     return report.exit_status(strict)

@@ -2,7 +2,9 @@ from __future__ import annotations
 
 import click
 
-from ..live import arguments, repin, repin_text
+from ..launch.process import say
+from ..live import arguments
+from ..model.errors import LaunchError
 from ..model.options import Given
 from .common import wants_colour
 
@@ -15,10 +17,27 @@ Exit status: 0 when done, 1 when the system refused a move, 125 when it cannot l
 @click.argument("pid", required=False)
 @click.option("--dry-run", is_flag=True, help="Show the moves and make none.")
 @click.option("--interval", metavar="SECONDS", default="1", help="How long to sample. Default: 1.")
-def command(pid: str | None, dry_run: bool, interval: str) -> int:
+@click.option("--watch", is_flag=True, help="Stay, and repair whenever the cpuset or quota changes.")
+@click.option("--restart", is_flag=True, help="With --watch: stop the server where only a new thread count helps.")
+@click.option("--quiet", is_flag=True, hidden=True)
+@click.option("--from-launch", is_flag=True, hidden=True)
+def command(pid: str | None, dry_run: bool, interval: str, watch: bool, restart: bool, **how: bool) -> int:
     """Move a live server's threads and pages onto a fresh plan."""
     pids = [] if pid is None else [Given(pid, "the PID argument").parse(arguments.pid)]
     seconds = Given(interval, "--interval").parse(arguments.interval)
-    outcome = repin.repin(pids, seconds, dry_run)
-    click.echo(repin_text.as_text(outcome, colour=wants_colour()).encode())
+    if restart and not watch:
+        raise LaunchError("--restart is what the watcher does when a repair is not enough; add --watch")
+    if watch and dry_run:
+        raise LaunchError("--watch makes the moves that --dry-run only shows; choose one")
+    if watch:
+        from ..live.watch import watcher
+
+        watcher.watch(pids, seconds, say, restart=restart, **how)
+        return 0
+    # A watcher would keep these in memory for as long as its server runs.
+    from ..live.repair.repin import repin
+    from ..live.repair.text import as_text
+
+    outcome = repin(pids, seconds, dry_run)
+    click.echo(as_text(outcome, colour=wants_colour()).encode())
     return int(bool(outcome.failures))

@@ -160,4 +160,5 @@ def record_of(plan: Plan, resolution: Resolution) -> LaunchRecord:
             if each.source != OPTIONS[name].variable and each != job.workload.implied.get(name)
         ),
         env_before={name: resolution.before.env.get(name) for name in plan.env},
+        quota=resolution.machine.quota,
     )

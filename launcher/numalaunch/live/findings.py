@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .observation import Server
 
@@ -18,6 +18,7 @@ CODES = (
     "remote-pages",
 )
 STATUSES = ("healthy", "idle", "warning")
+NEIGHBOUR = "waits-for-neighbour"
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Gap:
-    """Something that the sample could not see."""
+class Remark:
+    """A note: what the sample could not see, or what is no fault of the server."""
 
     code: str
     message: str
@@ -47,7 +48,13 @@ class Report:
     interval: float
     codes: tuple[str, ...] = CODES
     # Each with its server's PID.
-    gaps: tuple[tuple[int, Gap], ...] = ()
+    notes: tuple[tuple[int, Remark], ...] = ()
+    # Why a server has no row, by its PID.
+    unseen: Mapping[int, str] = field(default_factory=dict)
+
+    @property
+    def all_notes(self) -> list[tuple[int, Remark]]:
+        return [*self.notes, *((pid, Remark("unseen", reason)) for pid, reason in self.unseen.items())]
 
     def status_of(self, server: Server) -> str:
         if any(server.pid in finding.pids for finding in self.findings):
@@ -57,12 +64,13 @@ class Report:
     @property
     def status(self) -> str:
         statuses = set(map(self.status_of, self.servers))
-        return next(status for status in ("warning", "healthy", "idle") if status in statuses)
+        return next((status for status in ("warning", "healthy") if status in statuses), "idle")
 
     @property
     def proven(self) -> bool:
         """Every server was seen at work, in full, and nothing was found."""
-        return not self.gaps and all(self.status_of(server) == "healthy" for server in self.servers)
+        seen_in_full = all(note.code == NEIGHBOUR for _, note in self.all_notes)
+        return seen_in_full and set(map(self.status_of, self.servers)) == {"healthy"}
 
     def exit_status(self, strict: bool) -> int:
         return int(not self.proven if strict else bool(self.findings))

@@ -11,6 +11,7 @@ from ..model.cpuset import NO_CPUS, CpuSet, union
 from ..model.machine import Core, Machine, cpus_of
 from ..model.plan import Plan
 from ..system.launch_record import LaunchRecord
+from ..system.tasks import NAME_BYTES
 
 ACTIVE_RUN = 0.1
 BUSY_DEMAND = 1 / 3
@@ -18,8 +19,7 @@ BUSY_DEMAND = 1 / 3
 PEER_SHARE = 0.25
 # Behind a greedy neighbour, threads that only wake to poll wait a lot too. They hardly run, alone or together.
 LEAST_RUN, LEAST_TEAM_RUN = 0.02, 0.25
-# Process titles as the kernel keeps them, cut at 15 bytes.
-_WORKER_TITLES = tuple(engine.worker_title[:15] for engine in all_engines() if engine.worker_title)
+_WORKER_TITLES = tuple(engine.worker_title[:NAME_BYTES] for engine in all_engines() if engine.worker_title)
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,21 @@ class Throttling:
 
 
 @dataclass(frozen=True)
+class Identity:
+    """What `check --all` learns of a server as it finds it."""
+
+    engine: str
+    # The thread count in its command, or 0.
+    asked_threads: int = 0
+    # Those of `namespace`, `pod` and `container` that the node shows.
+    container: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"engine": self.engine, "namespace": "", "pod": "", "container": "", **self.container}
+
+
+@dataclass(frozen=True)
 class Server:
     """One process tree. `machine.allowed` is its present cpuset, whatever the masks of its threads."""
 
@@ -110,8 +125,15 @@ class Server:
     # Whether the kernel keeps run-queue delays, and whether the server's cgroup is mounted here.
     delays_seen: bool = True
     cgroup_seen: bool = True
+    # Whether its folders may be read, where a launch would have left a record.
+    record_seen: bool = True
     # Descendants in another cpuset, which the sample leaves out.
     strays: tuple[int, ...] = ()
+    identity: Identity | None = None
+
+    @property
+    def container(self) -> str:
+        return "/".join(self.identity.container.values()) if self.identity else ""
 
     @property
     def name(self) -> str:
@@ -121,6 +143,10 @@ class Server:
     def plan(self) -> Plan | None:
         """The plan in force, if numalaunch started the server."""
         return self.launch.plan if self.launch else None
+
+    @property
+    def may_be_launched(self) -> bool:
+        return self.launch is not None or not self.record_seen
 
     @property
     def named_nodes(self) -> CpuSet:
@@ -155,6 +181,10 @@ class Server:
         return sum(thread.run for thread in self.threads)
 
     @property
+    def waited(self) -> float:
+        return sum(thread.wait for thread in self.threads)
+
+    @property
     def is_idle(self) -> bool:
         return not self.active and self.used < ACTIVE_RUN
 
@@ -167,7 +197,10 @@ class Server:
     def room(self) -> CpuSet:
         """The CPUs that are this server's to use."""
         allowed = self.machine.allowed
-        return (self.plan.affinity & allowed or allowed) if self.plan else allowed
+        # An unpinned server that was given all of a shared pool has it however it grows.
+        if not self.plan or (not self.plan.pinned and self.launch and self.plan.affinity == self.launch.cpuset):
+            return allowed
+        return self.plan.affinity & allowed or allowed
 
     @cached_property
     def compute_room(self) -> CpuSet:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ..model.plan import Plan, Workload
 
 VERSION = 1
-_FOLDERS = ("/dev/shm", "/tmp")
+FOLDERS = ("/dev/shm", "/tmp")
 _PREFIX = "numalaunch-plan-"
 _MAX_BYTES = 4 << 20
 _MAX_ANCESTORS = 64
@@ -50,7 +50,14 @@ class LaunchRecord(Value):
     # The options that an inner launcher cannot find in its environment, and what the plan's variables were before.
     flags: tuple[str, ...] = ()
     env_before: Mapping[str, str | None] = {}
+    quota: float | None = None
+    # The record as the launch wrote it, once `repin` has changed the plan.
+    at_launch: LaunchRecord | None = None
     path: str = ""
+
+    @property
+    def original(self) -> LaunchRecord:
+        return self.at_launch or self
 
     @property
     def was_narrowed(self) -> bool:
@@ -63,7 +70,7 @@ def write(record: LaunchRecord) -> str | None:
     namespace, own_start = _namespace(record.pid), _start_time(record.pid)
     if not namespace or own_start is None:
         return None
-    for folder in _FOLDERS:
+    for folder in FOLDERS:
         for name, pid, started in _entries(folder, namespace):
             if pid == record.pid or _start_time(pid) != started:
                 remove(f"{folder}/{name}")
@@ -83,15 +90,7 @@ def update(record: LaunchRecord) -> None:
 
 def find(pid: int, *, own: bool = False) -> LaunchRecord | None:
     """The record of a process or of its nearest launched ancestor. `own` says that it is the calling process."""
-    namespace = _namespace(pid)
-    if not namespace:
-        return None
-    root = "" if own or not os.access(f"/proc/{pid}/root/", os.X_OK) else f"/proc/{pid}/root"
-    files = {
-        (inner_pid, started): f"{root}{folder}/{name}"
-        for folder in _FOLDERS
-        for name, inner_pid, started in _entries(root + folder, namespace)
-    }
+    files = files_in_sight(pid, own=own)
     for _ in range(_MAX_ANCESTORS if files else 0):
         stat = read_stat(LiveReader(), pid)
         if stat is None or stat.started < min(started for _, started in files):
@@ -105,10 +104,21 @@ def find(pid: int, *, own: bool = False) -> LaunchRecord | None:
     return None
 
 
+def files_in_sight(pid: int, *, own: bool = False) -> dict[tuple[int, int], str]:
+    """The records of a process's PID namespace that its folders hold, by the PID in there and the start time."""
+    namespace = _namespace(pid)
+    root = "" if own or not os.access(f"/proc/{pid}/root/", os.X_OK) else f"/proc/{pid}/root"
+    return {
+        (inner_pid, started): f"{root}{folder}/{name}"
+        for folder in (FOLDERS if namespace else ())
+        for name, inner_pid, started in _entries(root + folder, namespace)
+    }
+
+
 def launched_pids() -> list[int]:
     """The live processes of this PID namespace that have a record."""
     namespace = _namespace(os.getpid())
-    entries = (entry for folder in _FOLDERS for entry in _entries(folder, namespace))
+    entries = (entry for folder in FOLDERS for entry in _entries(folder, namespace))
     return sorted({pid for _, pid, started in entries if _start_time(pid) == started})
 
 
@@ -141,7 +151,9 @@ def _read(path: str, pid: int, uids: Sequence[str]) -> LaunchRecord | None:
     from .record_reader import fields_of
 
     try:
-        return LaunchRecord(pid, **fields_of(document), path=path)
+        first = document.get("at_launch")
+        at_launch = None if first is None else LaunchRecord(pid, **fields_of(first), path=path)
+        return LaunchRecord(pid, **fields_of(document), at_launch=at_launch, path=path)
     except ValueError as error:
         message = f"the launch record of process {pid} is damaged ({error}); restart the server, or delete {path}"
         raise DamagedRecord(message) from None
@@ -162,8 +174,12 @@ def _start_time(pid: int) -> int | None:
 
 
 def encoded(record: LaunchRecord) -> bytes:
+    return _as_json(_document(record)).encode()
+
+
+def _document(record: LaunchRecord) -> dict[str, object]:
     workload = record.workload
-    document = {
+    return {
         "version": VERSION,
         "plan": plan_document(record.plan),
         "workload": workload_document(workload),
@@ -173,12 +189,13 @@ def encoded(record: LaunchRecord) -> bytes:
         "affinity_before": str(record.affinity_before),
         "flags": record.flags,
         "env_before": dict(record.env_before),
+        "quota": record.quota,
+        "at_launch": record.at_launch and _document(record.at_launch),
         # All that a release which does not know `workload` reads of it.
         "reserve": workload.reserve,
         "span": workload.span,
         "own_list": workload.own_list is not None and record.plan.pinned,
     }
-    return _as_json(document).encode()
 
 
 def _as_json(value: object) -> str:

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def fields_of(document: dict[str, Any]) -> dict[str, Any]:
+def fields_of(document: Any) -> dict[str, Any]:
     """The stored fields of a LaunchRecord. It raises ValueError."""
-    plan = plan_from(document.get("plan"))
+    plan = plan_from(field(document, "plan", dict))
     options = field(document, "options", dict)
     if "workload" in document:
         workload = workload_from(field(document, "workload", dict))
@@ -36,7 +36,17 @@ def fields_of(document: dict[str, Any]) -> dict[str, Any]:
         "affinity_before": ids_field(document, "affinity_before"),
         "flags": tuple(name for name in options if name in field(document, "flags", list)),
         "env_before": variables_field(document, "env_before"),
+        "quota": _quota(document, plan),
     }
+
+
+def _quota(document: dict[str, Any], plan: Plan) -> float | None:
+    """Release 0.1.0 wrote it only in words."""
+    if "quota" not in document:
+        return next((float(limit.value.partition(" ")[0]) for limit in plan.limits if limit.name == "quota"), None)
+    if document["quota"] is None:
+        return None
+    return field(document, "quota", int if isinstance(document["quota"], int) else float)
 
 
 def _device_from(document: Any) -> Device:

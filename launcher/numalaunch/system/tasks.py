@@ -10,6 +10,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .reader import Reader
 
+# The kernel cuts a process's name at this length.
+NAME_BYTES = 15
+WATCHER_NAME = "numalaunch-wait"
 _KERNEL_THREAD = 0x00200000
 
 
@@ -53,12 +56,16 @@ def thread_ids(reader: Reader, pid: int) -> list[int]:
     return sorted(map(int, reader.names(f"/proc/{pid}/task")))
 
 
+def read_processes(reader: Reader) -> dict[int, Stat]:
+    """Every process in sight, in one pass over /proc. A watcher is part of no server, even where PID 1 adopted it."""
+    stats = ((pid, read_stat(reader, pid)) for pid in map(int, filter(str.isdigit, reader.names("/proc"))))
+    return {pid: stat for pid, stat in stats if stat and stat.name != WATCHER_NAME}
+
+
 def children_by_parent(reader: Reader) -> dict[int, list[int]]:
-    """Every process in sight, in one pass over /proc."""
     children: dict[int, list[int]] = {}
-    for pid in reader.numbered("/proc", ""):
-        if stat := read_stat(reader, pid):
-            children.setdefault(stat.parent, []).append(pid)
+    for pid, stat in read_processes(reader).items():
+        children.setdefault(stat.parent, []).append(pid)
     return children
 
 

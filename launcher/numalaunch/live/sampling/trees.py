@@ -5,14 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from ..model.cpuset import CpuSet
-from ..model.errors import LaunchError
-from ..system import launch_record
-from ..system.cgroup import Cgroups
-from ..system.launch_record import LaunchRecord
-from ..system.reader import Reader
-from ..system.tasks import Stat, children_by_parent, read_stat, thread_ids
+from ...model.cpuset import CpuSet
+from ...model.errors import LaunchError
+from ...system import launch_record
+from ...system.cgroup import Cgroups
+from ...system.launch_record import LaunchRecord
+from ...system.reader import Reader
+from ...system.tasks import Stat, children_by_parent, read_stat, thread_ids
+from .views import cgroups_of
+
+if TYPE_CHECKING:
+    from ..observation import Identity
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # fixed in the kernel's ABI
 
@@ -26,10 +31,14 @@ class ProcessTree:
     pid: int
     started: int
     record: LaunchRecord | None
+    identity: Identity | None = None
+
+    def is_alive(self, reader: Reader) -> bool:
+        stat = read_stat(reader, self.pid)
+        return stat is not None and stat.started == self.started and not _is_zombie(reader, self.pid, stat)
 
     def require_alive(self, reader: Reader, when: str) -> None:
-        stat = read_stat(reader, self.pid)
-        if not stat or stat.started != self.started or _is_zombie(reader, self.pid, stat):
+        if not self.is_alive(reader):
             raise LaunchError(f"process {self.pid} exited {when}; see the server's log for the reason")
 
     def members(self, reader: Reader, children: Children) -> tuple[list[int], list[int]]:
@@ -41,27 +50,50 @@ class ProcessTree:
         return [self.pid, *sorted(groups.keys() - strays)], sorted(strays)
 
 
-def find_trees(reader: Reader, pids: Sequence[int]) -> list[ProcessTree]:
-    """The servers behind these PIDs, or with none the likeliest ones here."""
-    if not reader.exists("/proc/self/task"):
-        raise LaunchError("there is no /proc to read; check and repin need Linux, with /proc mounted")
-    for pid in pids:
-        _identify(reader, pid)
+def find_trees(reader: Reader, pids: Sequence[int], unseen: dict[int, str] | None = None) -> list[ProcessTree]:
+    """The servers behind these PIDs, or with none the likeliest ones here.
+
+    One that cannot be looked at is an error, unless there is an `unseen` to receive the reason.
+    """
+    require_proc(reader)
     children = children_by_parent(reader)
-    found = dict.fromkeys(s for pid in pids or _default_pids(reader) for s in _servers_behind(reader, children, pid))
+    found: dict[int, ProcessTree] = {}
+    for pid in pids or _default_pids(reader):
+        try:
+            _identify(reader, pid)
+            found.update({each: tree_of(reader, each) for each in _servers_behind(reader, children, pid)})
+        except LaunchError as error:
+            if unseen is None:
+                raise
+            unseen[pid] = str(error)
     for pid in found:
         if inner := found.keys() & _descendants(children, pid):
             raise LaunchError(f"process {min(inner)} is part of the tree of process {pid}; name only one of them")
-    return [ProcessTree(pid, _identify(reader, pid), launch_record.find(pid)) for pid in found]
+    return list(found.values())
 
 
-def in_container(reader: Reader) -> bool:
+def sole_tree(reader: Reader, pids: Sequence[int]) -> ProcessTree:
+    """The one server that `repin` may change."""
+    if 1 in pids and not _in_container(reader):
+        raise LaunchError("process 1 is this host's init, whose tree is the whole system; name the server's PID")
+    trees = find_trees(reader, pids)
+    if len(trees) > 1:
+        listed = ", ".join(str(tree.pid) for tree in trees)
+        raise LaunchError(f"found {len(trees)} servers ({listed}), and repin takes one at a time; name its PID")
+    return trees[0]
+
+
+def tree_of(reader: Reader, pid: int) -> ProcessTree:
+    return ProcessTree(pid, _identify(reader, pid), launch_record.find(pid))
+
+
+def require_proc(reader: Reader) -> None:
+    if not reader.exists("/proc/self/task"):
+        raise LaunchError("there is no /proc to read; check and repin need Linux, with /proc mounted")
+
+
+def _in_container(reader: Reader) -> bool:
     return reader.link("/proc/self/ns/pid") not in (None, _HOST_PID_NAMESPACE)
-
-
-def cgroups_of(reader: Reader, pid: int) -> str:
-    """A text that is the same for processes in the same cgroups."""
-    return reader.text(f"/proc/{pid}/cgroup") or ""
 
 
 def _default_pids(reader: Reader) -> list[int]:
@@ -69,7 +101,7 @@ def _default_pids(reader: Reader) -> list[int]:
         return launched
     first = read_stat(reader, 1)
     # In a pod that shares its PID namespace, PID 1 is the sandbox's placeholder.
-    if in_container(reader) and os.getpid() != 1 and first and first.name not in ("pause", "systemd"):
+    if _in_container(reader) and os.getpid() != 1 and first and first.name not in ("pause", "systemd"):
         return [1]
     raise LaunchError("found no server that numalaunch started, and no container's main process; name a PID")
 

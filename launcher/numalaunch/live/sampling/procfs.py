@@ -6,8 +6,8 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from ..model.cpuset import CpuSet, union
-from .observation import Pages
+from ...model.cpuset import CpuSet, union
+from ..observation import Pages
 
 _NODE_PAGES = re.compile(r" N(\d+)=(\d+)")
 _FIELDS = re.compile(r" (anon|mapmax|kernelpagesize_kB)=(\d+)")

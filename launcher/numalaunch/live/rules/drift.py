@@ -4,40 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..model.cpuset import NO_CPUS, CpuSet, union
-from ..model.machine import nodes_of
-from ..model.phrases import plural
-from ..model.plan import Plan
-from .findings import Finding
-from .observation import Process, Server, Thread
-from .phrases import cpus_named, nodes_named, size
+from ...model.cpuset import NO_CPUS, CpuSet, union
+from ...model.machine import nodes_of
+from ...model.phrases import plural
+from ...model.plan import Plan
+from ..findings import Finding
+from ..observation import Process, Server, Thread
+from ..phrases import cpus_named, nodes_named, prevention, size, through_launcher
 
 REMOTE_SHARE = 0.25
 REMOTE_BYTES = 16 << 20
-
-
-def cpuset_changed(server: Server) -> Iterator[Finding]:
-    launch, now = server.launch, server.machine.cpuset
-    if not launch or now is None:
-        return
-    plan = launch.plan
-    if plan.pinned:
-        moved = now != launch.cpuset if launch.cpuset else not plan.affinity <= now
-    else:
-        # A shared pool is resized whenever a pod with exclusive CPUs comes or goes.
-        moved = now != launch.cpuset and len(now) < min(len(plan.affinity), sum(r.threads for r in plan.ranks))
-    lost = plan.memory.nodes - server.machine.usable_nodes
-    if moved or lost:
-        before = launch.cpuset or plan.affinity
-        changes = [f"went from {cpus_named(before)} to {cpus_named(now)}"] if moved else []
-        changes += [f"no longer allows memory on {nodes_named(lost)}"] if lost else []
-        yield Finding(
-            "cpuset-changed",
-            (server.pid,),
-            f"since the plan was made, the cpuset {' and '.join(changes)}",
-            {"before": str(before), "now": str(now), "lost_nodes": str(lost)},
-            f"run `numalaunch repin {launch.pid}`, or restart the server, which also fits its thread count",
-        )
 
 
 def outside_plan(server: Server) -> Iterator[Finding]:
@@ -57,7 +33,7 @@ def outside_plan(server: Server) -> Iterator[Finding]:
             f"{plural(len(strays), 'working thread')} may run on {cpus_named(cpus)}, which the plan did not give"
             f" {'it' if len(strays) == 1 else 'them'}",
             {"cpus": str(cpus), "affinity": str(plan.affinity), "tids": sorted(strays)},
-            f"run `numalaunch repin {launch.pid}`; if it comes back, look for what else sets the server's affinity",
+            f"run `numalaunch repin {launch.pid}`; {prevention(server)}",
         )
 
 
@@ -92,7 +68,7 @@ def remote_pages(server: Server) -> Iterator[Finding]:
                     "remote_bytes": remote,
                     "private_bytes": total,
                 },
-                f"run `numalaunch repin {server.pid}`, or restart the server through numalaunch"
+                f"run `numalaunch repin {server.pid}`, or restart the server{through_launcher(server)}"
                 if any(server.machine.nodes[node].usable for node in home if node in server.machine.nodes)
                 else f"add {nodes_named(home)} to the container's cpuset.mems, or give it CPUs beside its memory",
             )

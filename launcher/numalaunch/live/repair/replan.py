@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..engines.registry import all_engines, engine_named
-from ..model.cpuset import CpuSet, union
-from ..model.errors import LaunchError
-from ..model.machine import Machine
-from ..model.options import OPTIONS, Given, Options
-from ..model.plan import Memory, Plan
-from ..resolve.planning import Job, make_plan
-from ..system.launch_record import LaunchRecord
-from .contention import stacked_threads
-from .observation import Process, Server, Thread, peers
-from .phrases import cpus_named
+from ...engines.registry import all_engines, engine_named
+from ...model.cpuset import CpuSet, union
+from ...model.errors import LaunchError
+from ...model.machine import Machine
+from ...model.options import OPTIONS, Given, Options
+from ...model.plan import Memory, Plan
+from ...resolve.planning import Job, make_plan
+from ...system.launch_record import LaunchRecord
+from ..observation import Process, Server, Thread, peers
+from ..phrases import cpus_named
+from ..rules.contention import stacked_threads
 
 # Their API server and scheduler are processes of their own, which do not compute.
-_ENGINES_WITH_HELPERS = {engine.name: engine for engine in all_engines() if engine.process_title}
+ENGINES_WITH_HELPERS = {engine.name: engine for engine in all_engines() if engine.process_title}
 
 
 def replan(server: Server) -> Plan:
@@ -25,36 +25,51 @@ def replan(server: Server) -> Plan:
     launch, machine = server.launch, server.machine
     if launch is None:
         return _first_plan(server)
-    old = launch.plan
-    if (
-        machine.cpuset in (launch.cpuset, None)
-        and old.affinity <= machine.allowed
-        and old.memory.nodes <= machine.usable_nodes
-    ):
-        return old  # the planner would say the same again
+    for record in (launch, launch.original):
+        if _still_holds(record, machine):
+            return record.plan  # the planner would say the same again
+    first = launch.original.plan
     # An idle engine has as many threads as it was told to start.
-    counted = 0 if old.engine == "generic" else max((rank.threads for rank in old.ranks), default=0)
-    threads = _most_threads(server, old.engine, len(old.ranks)) or counted
-    new = _roomy_plan(machine, _job_of(launch, machine), threads)
-    return old.replace(
+    counted = 0 if first.engine == "generic" else max((rank.threads for rank in first.ranks), default=0)
+    threads = _most_threads(server, first.engine, len(first.ranks)) or counted
+    job = job_of(launch.original, machine)
+    # CPUs that were shared at launch are shared still, even if the pool has shrunk to the size of the quota.
+    if not first.pinned and job.options.pin in ("auto", "always"):
+        job = job.replace(options=job.options.replace(pin="never"))
+    new = _roomy_plan(machine, job, threads)
+    return first.replace(
         pinned=new.pinned,
-        enforced_by=old.enforced_by if old.pinned and new.pinned else new.enforced_by,
+        enforced_by=first.enforced_by if first.pinned and new.pinned else new.enforced_by,
         allowed=new.allowed,
         affinity=new.affinity,
-        ranks=tuple(now.replace(threads=then.threads) for now, then in zip(new.ranks, old.ranks, strict=True)),
-        memory=_policy_in_force(server, old.memory),
+        ranks=tuple(now.replace(threads=then.threads) for now, then in zip(new.ranks, first.ranks, strict=True)),
+        memory=_policy_in_force(server, first.memory),
+    )
+
+
+def _still_holds(record: LaunchRecord, machine: Machine) -> bool:
+    return (
+        machine.cpuset in (record.cpuset, None)
+        and record.plan.affinity <= machine.allowed
+        and record.plan.memory.nodes <= machine.usable_nodes
+        # A node that came back may be the one that the launch's policy names.
+        and not (
+            record.plan.memory != record.original.plan.memory
+            and record.original.plan.memory.nodes <= machine.usable_nodes
+        )
     )
 
 
 def record_after(launch: LaunchRecord, plan: Plan, machine: Machine) -> LaunchRecord:
     """The record of a server that has been moved onto this plan."""
-    if plan is launch.plan:
-        return launch
-    before = launch.affinity_before if launch.was_narrowed else machine.cpuset or launch.affinity_before
-    return launch.replace(plan=plan, cpuset=machine.cpuset, affinity_before=before)
+    first = launch.original
+    if plan is launch.plan or plan is first.plan:
+        return launch if plan is launch.plan else first
+    before = first.affinity_before if first.was_narrowed else machine.cpuset or first.affinity_before
+    return first.replace(plan=plan, cpuset=machine.cpuset, affinity_before=before, at_launch=first)
 
 
-def _job_of(launch: LaunchRecord, machine: Machine) -> Job:
+def job_of(launch: LaunchRecord, machine: Machine) -> Job:
     """The question that the launch put to the planner, for the CPUs that are left."""
     source = f"the launch of process {launch.pid}"
     given = {name: Given(text, f"--{name} at {source}") for name, text in launch.options.items() if name in OPTIONS}
@@ -72,7 +87,7 @@ def rank_processes(server: Server, engine: str, ranks: int) -> list[list[Process
     if ranks != 1:
         return [[worker] for worker in server.workers(ranks)]
     titled = [process for process in server.processes if process.titled_worker]
-    return [titled or (server.workers(1) if engine in _ENGINES_WITH_HELPERS else list(server.processes))]
+    return [titled or (server.workers(1) if engine in ENGINES_WITH_HELPERS else list(server.processes))]
 
 
 def compute_threads(processes: Sequence[Process]) -> list[Thread]:
@@ -83,7 +98,7 @@ def compute_threads(processes: Sequence[Process]) -> list[Thread]:
 
 def _first_plan(server: Server) -> Plan:
     """Whoever placed a server by hand may have had other replicas in mind, so only a stack overrides their masks."""
-    titled = (e for e in _ENGINES_WITH_HELPERS.values() for p in server.processes if p.name.startswith(e.process_title))
+    titled = (e for e in ENGINES_WITH_HELPERS.values() for p in server.processes if p.name.startswith(e.process_title))
     engine = next(titled, engine_named("generic"))
     ranks = max(1, sum(process.titled_worker for process in server.processes))
     threads = [thread for group in rank_processes(server, engine.name, ranks) for thread in compute_threads(group)]
@@ -96,7 +111,7 @@ def _first_plan(server: Server) -> Plan:
         return as_it_is
     most = _most_threads(server, engine.name, ranks)
     plan = _roomy_plan(server.machine, Job(engine.plain_workload(ranks), Options(cpus=cpus)), most)
-    if plan.pinned and not stacked and not _fits(plan, most):
+    if plan.pinned and not stacked and not fits(plan, most):
         return as_it_is
     return plan.replace(engine=engine.name, memory=Memory())
 
@@ -119,10 +134,10 @@ def _roomy_plan(machine: Machine, job: Job, threads: int) -> Plan:
     ]
     if job.devices or not candidates[0].pinned:
         return candidates[0]
-    return next((each for each in candidates if _fits(each, threads)), candidates[1])
+    return next((each for each in candidates if fits(each, threads)), candidates[1])
 
 
-def _fits(plan: Plan, threads: int) -> bool:
+def fits(plan: Plan, threads: int) -> bool:
     return all(len(rank.cpus) >= threads for rank in plan.ranks)
 
 

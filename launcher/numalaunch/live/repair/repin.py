@@ -8,23 +8,24 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..model.cpuset import CpuSet
-from ..model.errors import LaunchError
-from ..model.phrases import plural
-from ..model.plan import Plan
-from ..system import launch_record
-from ..system.launch_record import LaunchRecord
-from ..system.reader import LiveReader
-from ..system.tasks import read_stat
-from .counters import read_mask
+from ...model.cpuset import CpuSet
+from ...model.errors import LaunchError
+from ...model.phrases import plural
+from ...model.plan import Plan
+from ...system import launch_record
+from ...system.launch_record import LaunchRecord
+from ...system.reader import LiveReader
+from ...system.tasks import read_stat
+from ..observation import Server, Thread
+from ..phrases import size
+from ..sampling.counters import read_mask
+from ..sampling.reading import read_pages
+from ..sampling.sampler import sample
+from ..sampling.trees import ProcessTree, sole_tree
 from .migrate import migrate_private_pages
-from .moves import Moves, PageMove, plan_moves
-from .observation import Server, Thread
-from .phrases import size
-from .reading import read_pages
+from .moves import Moves, plan_moves
+from .pages import PageMove
 from .replan import record_after, replan
-from .sampler import sample
-from .trees import ProcessTree, find_trees, in_container
 
 _READER = LiveReader()
 _MOVED_ENOUGH = 0.75
@@ -54,15 +55,22 @@ class Outcome:
 
 def repin(pids: Sequence[int], interval: float, dry_run: bool) -> Outcome:
     """Sample one server, and move it onto the plan for its present cpuset."""
-    tree = _sole_tree(pids)
-    (server,) = sample(_READER, [tree], interval)
+    return repin_tree(sole_tree(_READER, pids), interval, dry_run=dry_run)
+
+
+def repin_tree(tree: ProcessTree, interval: float, *, dry_run: bool = False, unattended: bool = False) -> Outcome:
+    unseen: dict[int, str] = {}
+    servers = sample(_READER, [tree], interval, unseen)
+    if not servers:
+        raise LaunchError(unseen[tree.pid])
+    server = servers[0]
     if server.launch and server.launch.pid != server.pid and len(server.launch.plan.ranks) > 1:
         raise LaunchError(
             f"process {server.pid} is one part of a server whose ranks are planned together;"
             f" run `numalaunch repin {server.launch.pid}`"
         )
     plan = replan(server)
-    outcome = Outcome(server, plan, plan_moves(server, plan), dry_run)
+    outcome = Outcome(server, plan, plan_moves(server, plan, unattended), dry_run)
     if dry_run:
         outcome.masks = dict(outcome.moves.masks)
         outcome.migrated = [(move, move.size) for move in outcome.moves.pages]
@@ -76,16 +84,6 @@ def repin(pids: Sequence[int], interval: float, dry_run: bool) -> Outcome:
     if masks_held:
         _record(outcome)
     return outcome
-
-
-def _sole_tree(pids: Sequence[int]) -> ProcessTree:
-    if 1 in pids and not in_container(_READER):
-        raise LaunchError("process 1 is this host's init, whose tree is the whole system; name the server's PID")
-    trees = find_trees(_READER, pids)
-    if len(trees) > 1:
-        listed = ", ".join(str(tree.pid) for tree in trees)
-        raise LaunchError(f"found {len(trees)} servers ({listed}), and repin takes one at a time; name its PID")
-    return trees[0]
 
 
 def _set_masks(outcome: Outcome) -> None:

@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ..model.cpuset import CpuSet, union
-from ..model.machine import nodes_of
-from ..model.phrases import plural
-from ..model.plan import Plan, Rank
-from .contention import IDLE_CPU, stacked_threads, too_many_threads
-from .drift import home_nodes
-from .observation import Process, Server, Thread
-from .phrases import cpus_named, nodes_named
-from .replan import compute_threads, have_own_cores, rank_processes
+from ...model.cpuset import CpuSet, union
+from ...model.machine import nodes_of
+from ...model.phrases import plural
+from ...model.plan import Plan, Rank
+from ..observation import Process, Server, Thread
+from ..phrases import cpus_named
+from ..rules.contention import IDLE_CPU, stacked_threads, too_many_threads
+from .pages import PageMove, page_move
+from .replan import ENGINES_WITH_HELPERS, compute_threads, have_own_cores, rank_processes
 
-# Under a policy that cannot be changed, a few new pages always land on the old node.
-_WORTH_MOVING_BYTES = 4 << 20
-_WORTH_MOVING_SHARE = 0.01
-
-
-@dataclass(frozen=True)
-class PageMove:
-    process: Process
-    source: CpuSet
-    target: CpuSet
-    size: int
+# A rank, its processes, and those of their threads that get a core each.
+_Team = tuple[Rank, list[Process], list[Thread]]
 
 
 @dataclass(frozen=True)
@@ -35,20 +26,58 @@ class Moves:
     masks: Mapping[int, CpuSet]
     pages: tuple[PageMove, ...]
     limits: tuple[str, ...]
+    # Whether threads are still to be pinned, which only their work can show.
+    awaits_load: bool = False
 
 
-def plan_moves(server: Server, plan: Plan) -> Moves:
+def plan_moves(server: Server, plan: Plan, unattended: bool = False) -> Moves:
+    """Unattended, it restores the launch's layout: it pins threads only where the engine did, or to end a stack."""
     stacked = {thread.tid for thread in stacked_threads(server)}
-    limits = list(_general_limits(server, plan))
+    loose = stacked | _held_by_former_plan(server, plan)
+    limits: list[str] = []
+    awaits_load = False
     if plan.pinned and not server.accelerated:
-        masks = _masks_by_rank(server, plan, stacked, limits)
+        teams = [(rank, processes, compute_threads(processes)) for rank, processes in _matched(server, plan)]
+        if unattended and server.launch and not stacked:
+            pins = plan.enforced_by == "engine"
+            teams = [(*team[:2], team[2] if pins and _is_whole(plan, *team) else []) for team in teams]
+            awaits_load = pins and not (teams and all(threads for _, _, threads in teams))
+        masks = _masks_by_rank(server, plan, teams, loose, limits)
     else:
         limits += [f"cannot change a thread count: {finding.message}" for finding in too_many_threads(server)]
-        loosened = stacked - _settled_workers(server)
+        loosened = loose - (_settled_workers(server) if stacked else set())
         masks = {t.tid: plan.affinity for t in server.threads if t.tid in loosened or not t.mask <= plan.affinity}
+    if not unattended:
+        limits[:0] = _general_limits(server, plan)
+    elif awaits_load:
+        limits.append("its computing threads get their cores once they are at work")
     changed = {t.tid: masks[t.tid] for t in server.threads if masks.get(t.tid, t.mask) != t.mask}
-    pages = [move for process in server.processes for move in _page_move(server, process, changed, limits)]
-    return Moves(changed, tuple(pages), tuple(limits))
+    pages = [move for process in server.processes for move in page_move(server, process, changed, limits)]
+    return Moves(
+        changed, tuple(pages), tuple(limits), awaits_load or (unattended and not server.launch and server.is_idle)
+    )
+
+
+def _is_whole(plan: Plan, rank: Rank, processes: Sequence[Process], threads: Sequence[Thread]) -> bool:
+    """A server that is loading is busy too, and the processes that it starts would inherit one CPU."""
+    is_worker = len(threads) > 1 or plan.engine not in ENGINES_WITH_HELPERS or any(p.titled_worker for p in processes)
+    return is_worker and len(threads) >= rank.threads
+
+
+def _held_by_former_plan(server: Server, plan: Plan) -> set[int]:
+    """From Linux 6.2 a mask outlasts a change of the cpuset, so one that the last plan gave would not grow."""
+    former = server.plan
+    if former is None or former is plan:
+        return set()
+    given = [former.affinity]
+    for rank in former.ranks:
+        given += [_area(server, former, rank), server.with_siblings(rank.cpus) & former.affinity]
+    masks = {cpus & server.machine.allowed for cpus in given}
+    return {thread.tid for thread in server.threads if thread.mask in masks}
+
+
+def _area(server: Server, plan: Plan, rank: Rank) -> CpuSet:
+    return plan.affinity if len(plan.ranks) == 1 else server.with_siblings(rank.cpus | rank.store | rank.reserved)
 
 
 def _general_limits(server: Server, plan: Plan) -> Iterator[str]:
@@ -66,16 +95,15 @@ def _settled_workers(server: Server) -> set[int]:
     return {thread.tid for thread in threads} if have_own_cores(server, threads) else set()
 
 
-def _masks_by_rank(server: Server, plan: Plan, stacked: set[int], limits: list[str]) -> dict[int, CpuSet]:
+def _masks_by_rank(
+    server: Server, plan: Plan, teams: Sequence[_Team], loose: set[int], limits: list[str]
+) -> dict[int, CpuSet]:
     """Helper processes get the whole mask, as at launch. A rank's other threads stay put while they are on its CPUs."""
     masks = dict.fromkeys((thread.tid for thread in server.threads), plan.affinity)
-    for rank, processes in _matched(server, plan):
-        area = plan.affinity if len(plan.ranks) == 1 else server.with_siblings(rank.cpus | rank.store | rank.reserved)
+    for rank, processes, threads in teams:
+        area = _area(server, plan, rank)
         for thread in (thread for process in processes for thread in process.threads):
-            masks[thread.tid] = (
-                thread.mask if thread.mask <= area and thread.tid not in stacked else area & plan.affinity
-            )
-        threads = compute_threads(processes)
+            masks[thread.tid] = thread.mask if thread.mask <= area and thread.tid not in loose else area & plan.affinity
         cores = server.with_siblings(rank.cpus) & plan.affinity
         if len(threads) <= len(cores):
             masks.update(_one_each(server, threads, rank.cpus if len(threads) <= len(rank.cpus) else cores, rank.cpus))
@@ -132,23 +160,3 @@ def _one_each(server: Server, threads: Sequence[Thread], slots: CpuSet, first_ch
     for thread, slot in zip(sorted(waiting, key=lambda thread: thread.tid), sorted(free, key=preference), strict=False):
         masks[thread.tid] = CpuSet([slot])
     return masks
-
-
-def _page_move(server: Server, process: Process, masks: Mapping[int, CpuSet], limits: list[str]) -> Iterator[PageMove]:
-    threads = tuple(replace(thread, mask=masks.get(thread.tid, thread.mask)) for thread in process.threads)
-    home = home_nodes(server, replace(process, threads=threads))
-    if not process.pages or not home:
-        return
-    pages, usable = process.pages, home & server.machine.usable_nodes
-    target = usable & server.named_nodes or usable
-    far = {node: size for node, size in pages.private.items() if node not in home}
-    if sum(far.values()) >= max(_WORTH_MOVING_BYTES, _WORTH_MOVING_SHARE * sum(pages.private.values())):
-        if target:
-            yield PageMove(process, CpuSet(far), target, sum(far.values()))
-        else:
-            limits.append(f"cannot move the pages of process {process.pid}: its cpuset.mems lacks {nodes_named(home)}")
-    if target and pages.policy_nodes and pages.policy_nodes.isdisjoint(home):
-        limits.append(
-            f"cannot change the memory policy of process {process.pid}: its new pages will still come from"
-            f" {nodes_named(pages.policy_nodes)} until it is restarted"
-        )

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ..model.cpuset import CpuSet
-from ..model.parsers import natural
-from ..system.reader import Reader
-from ..system.tasks import Stat, read_stat, thread_ids
+from ...model.cpuset import CpuSet
+from ...model.parsers import natural
+from ...system.reader import Reader
+from ...system.tasks import Stat, read_stat, thread_ids
+from ..observation import Thread, Throttling
 from . import procfs
-from .observation import Thread, Throttling
 from .procfs import Schedule
 
 
@@ -39,16 +39,19 @@ class Reading:
     strays: tuple[int, ...] = ()
 
 
-def take_reading(reader: Reader, pids: Iterable[int], cpu_folders: Sequence[str]) -> Reading:
+def take_reading(reader: Reader, pids: Iterable[int], cpu_folders: Sequence[str], earlier: Reading | None) -> Reading:
     at = time.monotonic()
     quotas = {path: _read_quota(reader, path) for path in (f"{folder}/cpu.stat" for folder in cpu_folders)}
+    # Most threads sleep, and one that has not run since the earlier reading has nothing new in its stat file.
+    asleep = {task.tid: task for task in earlier.tasks.values() if task.stat.state != "R"} if earlier else {}
     tasks = {}
     for pid in pids:
         for tid in thread_ids(reader, pid):
-            stat = read_stat(reader, pid, tid)
+            schedule = procfs.parse_schedstat(reader.text(f"/proc/{pid}/task/{tid}/schedstat") or "")
+            read_at, known = time.monotonic(), asleep.get(tid)
+            stat = known.stat if known and schedule and known.schedule == schedule else read_stat(reader, pid, tid)
             if stat and stat.state not in "ZX":
-                schedule = procfs.parse_schedstat(reader.text(f"/proc/{pid}/task/{tid}/schedstat") or "")
-                tasks[tid, stat.started] = Task(pid, tid, time.monotonic(), stat, schedule)
+                tasks[tid, stat.started] = Task(pid, tid, read_at, stat, schedule)
     return Reading(at, tasks, quotas)
 
 

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..model.cpuset import CpuSet, union
-from ..model.machine import cpus_of
-from ..model.phrases import plural
-from .findings import Finding
-from .observation import Server, Thread
-from .phrases import cpus_named
+from ...model.cpuset import CpuSet, union
+from ...model.machine import cpus_of
+from ...model.phrases import plural
+from ..findings import Finding
+from ..observation import Server, Thread
+from ..phrases import cpus_named, prevention, through_launcher
+from .crowding import by_mask, crowded, mean_wait, waiting
 
-# In CPUs: how much more than its CPUs a group must ask for, and how long it must wait in all.
-CROWDED_BY = 0.25
 IDLE_CPU = 0.7
 SATURATED = 0.8
 LARGE_CPUSET = 4
@@ -38,10 +37,10 @@ def threads_stacked(server: Server) -> Iterator[Finding]:
         yield Finding(
             "threads-stacked",
             (server.pid,),
-            f"{len(threads)} busy threads share {cpus_named(cpus)} and wait {_mean_wait(threads)} of the time,"
+            f"{len(threads)} busy threads share {cpus_named(cpus)} and wait {mean_wait(threads)} of the time,"
             f" while the server leaves {cpus_named(spare)} unused",
-            {"cpus": str(cpus), "unused_cpus": str(spare), **_waiting(threads)},
-            f"run `numalaunch repin {server.pid}`; to prevent it, start the server through numalaunch",
+            {"cpus": str(cpus), "unused_cpus": str(spare), **waiting(threads)},
+            f"run `numalaunch repin {server.pid}`; {prevention(server)}",
         )
 
 
@@ -63,25 +62,25 @@ def _stacked_by_masks(server: Server) -> Iterator[_Stack]:
     for cpus, threads in _confined_groups(server.busy):
         own = [thread for thread in threads if thread.tid in pooled]
         on_reserve = server.plan is not None and cpus <= server.plan.reserved
-        if _crowded(own, len(cpus)):
+        if crowded(own, len(cpus)):
             # A pool on too few CPUs is wrong even while a neighbour happens to fill the others.
             if spare := free_cores - cpus or free_cpus - cpus:
                 yield _Stack(cpus, threads, spare)
             continue
         # On one core the helpers starve the worker. On several they are only sharing what was left for them.
         workers = [thread for thread in threads if thread.tid in computing]
-        too_tight = workers if len(server.cores_in(cpus)) == 1 else _crowded(workers, len(cpus) + HELPERS_PER_RANK)
+        too_tight = workers if len(server.cores_in(cpus)) == 1 else crowded(workers, len(cpus) + HELPERS_PER_RANK)
         if too_tight and not on_reserve and (spare := _idle_cores(server, server.room - server.with_siblings(cpus))):
             yield _Stack(cpus, threads, spare)
 
 
 def _confined_groups(threads: Sequence[Thread]) -> Iterator[tuple[CpuSet, list[Thread]]]:
     """The smallest masks that hold more demand than CPUs, with the threads that cannot leave them."""
-    left = _by_mask(threads)
+    left = by_mask(threads)
     for cpus in sorted(left, key=len):
         inner = [mask for mask in left if mask <= cpus]
         members = [thread for mask in inner for thread in left[mask]]
-        if _crowded(members, len(cpus)):
+        if crowded(members, len(cpus)):
             yield cpus, members
             left = {mask: group for mask, group in left.items() if mask not in inner}
 
@@ -96,26 +95,27 @@ def _stacked_by_scheduler(server: Server, threads: list[Thread]) -> Iterator[_St
         if not thread.moved and not idle.isdisjoint(thread.mask):
             by_cpu[thread.cpu].append(thread)
     for cpu, group in by_cpu.items():
-        if _crowded(group, 1):
+        if crowded(group, 1):
             yield _Stack(CpuSet([cpu]), group, idle & union(thread.mask for thread in group))
 
 
 def too_many_threads(server: Server) -> Iterator[Finding]:
-    quota, cpus = server.machine.quota, server.compute_room
+    # Threads that may leave the plan's CPUs do not compete for those alone.
+    quota, cpus = server.machine.quota, server.compute_room | union(t.mask for t in server.pooled or server.computing)
     capacity = min(len(cpus), math.ceil(quota or len(cpus)))
     ranks = max(1, len(server.plan.ranks) if server.plan else 0)
     threads = server.pooled
-    if not _crowded(threads, capacity):
+    if not crowded(threads, capacity):
         threads = server.computing
-        if not _crowded(threads, capacity + HELPERS_PER_RANK * ranks):
+        if not crowded(threads, capacity + HELPERS_PER_RANK * ranks):
             return
     limit = f"a quota of {plural(quota, 'CPU')}" if quota and capacity < len(cpus) else plural(capacity, "CPU")
     yield Finding(
         "too-many-threads",
         (server.pid,),
-        f"{len(threads)} busy threads compete for {limit} and wait {_mean_wait(threads)} of the time",
-        {"cpus": str(cpus), "quota": quota, "capacity": capacity, **_waiting(threads)},
-        f"restart with at most {plural(capacity, 'compute thread')}, or through numalaunch with no thread count"
+        f"{len(threads)} busy threads compete for {limit} and wait {mean_wait(threads)} of the time",
+        {"cpus": str(cpus), "quota": quota, "capacity": capacity, **waiting(threads)},
+        f"restart with at most {plural(capacity, 'compute thread')}, or{through_launcher(server)} with no thread count"
         " in the command; a running server's count cannot be changed",
     )
 
@@ -140,8 +140,8 @@ def idle_cores(server: Server) -> Iterator[Finding]:
             (server.pid,),
             f"the server computes with {plural(len(threads), 'thread')} while {len(server.cores_in(idle))} of its"
             f" {cores} cores are idle",
-            {"cpus": str(given), "idle_cpus": str(idle), "cores": cores, **_waiting(threads)},
-            "if it is still loading, check again later; otherwise restart it through numalaunch with no thread count"
+            {"cpus": str(given), "idle_cpus": str(idle), "cores": cores, **waiting(threads)},
+            f"if it is still loading, check again later; otherwise restart it{through_launcher(server)} with no thread count"
             " or bind list of your own",
         )
 
@@ -175,52 +175,9 @@ def throttled(server: Server) -> Iterator[Finding]:
                 "source": seen.source,
             },
             "raise the CPU limit, or give the server a cpuset instead"
-            if server.launch
+            if server.may_be_launched
             else "raise the CPU limit, or restart with fewer threads: numalaunch fits the count to the quota",
         )
-
-
-def replicas_overlap(servers: Sequence[Server]) -> Iterator[Finding]:
-    owners = {thread.tid: server.pid for server in servers for thread in server.computing}
-    contested: dict[tuple[int, ...], list[Thread]] = defaultdict(list)
-    for cpus, threads in _connected_groups(thread for server in servers for thread in server.computing):
-        pids = tuple(sorted({owners[thread.tid] for thread in threads}))
-        if len(pids) > 1 and _crowded(threads, len(cpus)):
-            contested[pids] += threads
-    for pids, threads in contested.items():
-        claims = (union(thread.mask for thread in threads if owners[thread.tid] == pid) for pid in pids)
-        shared = CpuSet(cpu for cpu, count in Counter(cpu for claim in claims for cpu in claim).items() if count > 1)
-        yield Finding(
-            "replicas-overlap",
-            pids,
-            f"servers {', '.join(map(str, pids))} compute on the same {cpus_named(shared)},"
-            f" where {len(threads)} busy threads wait {_mean_wait(threads)} of the time",
-            {"cpus": str(shared), **_waiting(threads)},
-            f"restart each through `numalaunch --replica I/{len(servers)}`, or give each a cpuset of its own",
-        )
-
-
-def _connected_groups(threads: Iterable[Thread]) -> list[tuple[CpuSet, list[Thread]]]:
-    """Threads whose masks overlap, directly or through others."""
-    groups: list[tuple[CpuSet, list[Thread]]] = []
-    for mask, members in _by_mask(threads).items():
-        joined = [(mask, members), *(group for group in groups if not mask.isdisjoint(group[0]))]
-        groups = [group for group in groups if mask.isdisjoint(group[0])]
-        groups.append((union(cpus for cpus, _ in joined), [thread for _, group in joined for thread in group]))
-    return groups
-
-
-def _crowded(threads: Sequence[Thread], cpus: int) -> bool:
-    """They would wait for each other even with these CPUs to themselves, so no neighbour is to blame."""
-    demand, wait = sum(thread.demand for thread in threads), sum(thread.wait for thread in threads)
-    return demand >= cpus + CROWDED_BY and wait >= CROWDED_BY
-
-
-def _by_mask(threads: Iterable[Thread]) -> dict[CpuSet, list[Thread]]:
-    groups = defaultdict(list)
-    for thread in threads:
-        groups[thread.mask].append(thread)
-    return groups
 
 
 def _idle_cpus(server: Server) -> CpuSet:
@@ -230,15 +187,3 @@ def _idle_cpus(server: Server) -> CpuSet:
 def _idle_cores(server: Server, cpus: CpuSet) -> CpuSet:
     idle = _idle_cpus(server)
     return cpus & cpus_of(core for core in server.cores_in(cpus) if idle.issuperset(core.cpus))
-
-
-def _mean_wait(threads: Sequence[Thread]) -> str:
-    return f"{sum(thread.wait for thread in threads) / len(threads):.0%}"
-
-
-def _waiting(threads: Sequence[Thread]) -> dict[str, object]:
-    return {
-        "tids": sorted(thread.tid for thread in threads),
-        "run": round(sum(thread.run for thread in threads), 3),
-        "wait": round(sum(thread.wait for thread in threads), 3),
-    }

@@ -1,18 +1,18 @@
-"""A report for people: each server's map, threads and pages, then the findings and the verdict."""
+"""A report for people: the findings, each server's map, threads and pages, and the verdict."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
 
-from ..model.cpuset import NO_CPUS
-from ..model.machine import Core
-from ..model.phrases import plural
-from ..render.cpumap import IDLE, Mark, draw_map
-from ..render.terminal import paragraph, styled, table
-from .findings import Report
-from .observation import Pages, Process, Server, Thread
-from .phrases import cpus_named, grid, plan_line, size
+from ...model.cpuset import NO_CPUS
+from ...model.machine import Core
+from ...model.phrases import plural
+from ...render.cpumap import IDLE, Mark, draw_map
+from ...render.terminal import paragraph, styled, table
+from ..findings import NEIGHBOUR, Finding, Report
+from ..observation import Pages, Process, Server, Thread
+from ..phrases import cpus_named, grid, plan_line, size
 
 _MOST_ROWS = 16
 _NOTABLE_WAIT = 0.05
@@ -36,20 +36,36 @@ _VERDICTS = {
 
 def as_text(report: Report, *, strict: bool = False, colour: bool = False) -> str:
     sections = [section for server in report.servers for section in _server(report, server, colour)]
-    for finding in report.findings:
-        about = f"server {finding.pids[0]}: " if len(report.servers) > len(finding.pids) == 1 else ""
-        warning = paragraph(f"warning: {about}{finding.message} [{finding.code}]")
-        sections.append([styled(warning, "yellow", colour), paragraph(f"remedy: {finding.remedy}", "  ")])
-    sections.append([paragraph(f"note: server {pid}: {gap.message} [{gap.code}]") for pid, gap in report.gaps])
-    sections.append([styled(*_verdict(report, strict), colour)])
-    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+    return framed(report, sections, strict, colour)
+
+
+def framed(report: Report, sections: list[list[str]], strict: bool, colour: bool) -> str:
+    """The findings come first and each is one line, since a Kubernetes event shows only a probe's first."""
+    names = {server.pid: server.container for server in report.servers if server.container}
+    findings = [
+        [styled(_headline(finding, names), "yellow", colour), paragraph(f"remedy: {finding.remedy}", "  ")]
+        for finding in report.findings
+    ]
+    notes = [paragraph(f"note: server {pid}: {note.message} [{note.code}]") for pid, note in report.all_notes]
+    parts = [*findings, *sections, notes, [styled(*_verdict(report, strict), colour)]]
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+
+
+def _headline(finding: Finding, names: dict[int, str]) -> str:
+    about = f"server {finding.pids[0]}: " if len(finding.pids) == 1 else ""
+    containers = ", ".join(names[pid] for pid in finding.pids if pid in names)
+    return f"warning: {containers and f'{containers}: '}{about}{finding.message} [{finding.code}]"
 
 
 def _verdict(report: Report, strict: bool) -> tuple[str, str]:
     if report.findings:
         return f"warning: {plural(len(report.findings), 'finding')}", "yellow"
+    if not report.servers:
+        return "found no inference server; in a container, this needs the host's PID namespace", "yellow"
     if strict and report.status == "healthy" and not report.proven:
         return "not proven: no finding, but a server was idle or only partly seen", "yellow"
+    if any(note.code == NEIGHBOUR for _, note in report.notes):
+        return "no finding under load, but a server waits for a neighbour", "yellow"
     return _VERDICTS[report.status]
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from ..model.phrases import plural
-from ..render.terminal import paragraph, styled, table
-from .findings import CODES
-from .gaps import gaps_in
-from .observation import Thread
-from .phrases import cpus_named, nodes_named, plan_line, size
+from ...model.phrases import plural
+from ...render.terminal import paragraph, styled, table
+from ..findings import CODES
+from ..observation import Thread
+from ..phrases import cpus_named, nodes_named, plan_line, size
+from ..rules.gaps import gaps_in
 from .repin import Outcome
 
 
@@ -24,7 +24,7 @@ def as_text(outcome: Outcome, *, colour: bool = False) -> str:
         list(_pages(outcome)),
         [paragraph(f"note: {note}") for note in notes],
         [styled(paragraph(f"warning: {failure}"), "yellow", colour) for failure in outcome.failures],
-        [_verdict(outcome)],
+        [verdict(outcome)],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
@@ -53,7 +53,7 @@ def _pages(outcome: Outcome) -> Iterator[str]:
         )
 
 
-def _verdict(outcome: Outcome) -> str:
+def verdict(outcome: Outcome) -> str:
     moved = []
     if outcome.masks:
         moved.append(plural(len(outcome.masks), "thread"))

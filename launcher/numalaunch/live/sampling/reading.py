@@ -8,27 +8,33 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ..model.cpuset import NO_CPUS, CpuSet, union
-from ..model.machine import Machine
-from ..system.cgroup import Cgroups
-from ..system.probe import probe
-from ..system.reader import Reader
-from ..system.tasks import children_by_parent
-from ..system.topology import CPU_DIR, NODE_DIR
+from ...model.cpuset import NO_CPUS, CpuSet, union
+from ...model.machine import Machine
+from ...system.cgroup import Cgroups
+from ...system.probe import probe
+from ...system.reader import Reader
+from ...system.tasks import children_by_parent
+from ...system.topology import CPU_DIR, NODE_DIR
+from ..observation import Pages, Process, Server, Thread
 from . import counters, procfs
 from .counters import Reading
-from .observation import Pages, Process, Server, Thread
-from .trees import ProcessTree, cgroups_of
+from .trees import ProcessTree
+from .views import cgroups_of, sees_cgroup
+
+_DRIVER_FOLDERS = ("/proc/driver/nvidia/gpus", "/sys/class/kfd", "/sys/class/accel")
 
 
-def read_trees(reader: Reader, trees: Sequence[ProcessTree]) -> list[Reading]:
-    """The running totals of each tree, as close to one moment as can be."""
+def read_trees(
+    reader: Reader, trees: Sequence[ProcessTree], views: Sequence[Reader], earlier: Sequence[Reading | None]
+) -> list[Reading]:
+    """The running totals of each tree, through its own view."""
     children = children_by_parent(reader)
-    members = [(tree.members(reader, children), Cgroups(reader, str(tree.pid)).folders("cpu")[1]) for tree in trees]
-    return [
-        replace(counters.take_reading(reader, pids, folders), strays=tuple(strays))
-        for (pids, strays), folders in members
-    ]
+    readings = []
+    for tree, view, before in zip(trees, views, earlier, strict=True):
+        pids, strays = tree.members(view, children)
+        reading = counters.take_reading(view, pids, Cgroups(view, str(tree.pid)).folders("cpu")[1], before)
+        readings.append(replace(reading, strays=tuple(strays)))
+    return readings
 
 
 def read_server(
@@ -41,7 +47,7 @@ def read_server(
         by_pid[thread.pid].append(thread)
     resident = {task.pid: task.stat.resident_pages * mmap.PAGESIZE for task in last.tasks.values()}
     processes = tuple(_process(reader, pid, threads, resident[pid], with_pages) for pid, threads in by_pid.items())
-    cgroup_seen = not cgroups_of(reader, tree.pid) or bool(Cgroups(reader, str(tree.pid)).folders("cpuset")[1])
+    cgroup_seen = sees_cgroup(reader, tree.pid)
     masks = union(thread.mask for threads in by_pid.values() for thread in threads)
     machine = _machine(reader, tree.pid, masks, cgroup_seen)
     tree.require_alive(reader, "while it was being sampled")
@@ -55,7 +61,9 @@ def read_server(
         memory_nodes=reader.ids(f"{NODE_DIR}/has_memory") or NO_CPUS,
         delays_seen=any(task.schedule for task in last.tasks.values()),
         cgroup_seen=cgroup_seen,
+        record_seen=not reader.forbids(f"/proc/{tree.pid}/root"),
         strays=last.strays,
+        identity=tree.identity,
     )
 
 
@@ -68,7 +76,9 @@ def read_pages(reader: Reader, pid: int) -> Pages | None:
 
 def _process(reader: Reader, pid: int, threads: list[Thread], resident: int, with_pages: bool) -> Process:
     name = next((thread.name for thread in threads if thread.tid == pid), threads[0].name)
-    accelerated = procfs.maps_accelerator(reader.text(f"/proc/{pid}/maps") or "")
+    maps = reader.text(f"/proc/{pid}/maps")
+    # Where its mappings may not be read, any process may be driving the host's accelerators.
+    accelerated = any(map(reader.names, _DRIVER_FOLDERS)) if maps is None else procfs.maps_accelerator(maps)
     return Process(pid, name, tuple(threads), read_pages(reader, pid) if with_pages else None, resident, accelerated)
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from numalaunch_native import Numa
 
-from ..model.cpuset import CpuSet
+from ...model.cpuset import CpuSet
 
 _CAPABILITY_VERSION = 0x20080522
 _SYS_NICE = 1 << 23

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..model.codec import plan_document
-from ..model.plan import Plan
-from .findings import Finding, Report
-from .observation import Pages, Process, Server, Thread
+from ...model.codec import plan_document
+from ...model.plan import Plan
+from ..findings import Finding, Report
+from ..observation import Pages, Process, Server, Thread
 
 SCHEMA = 1
 # A report holds no variable, and no path of the launch.
@@ -20,7 +20,9 @@ def as_document(report: Report) -> dict[str, object]:
         "status": report.status,
         "interval": report.interval,
         "findings": [_finding(finding) for finding in report.findings],
-        "notes": [{"code": gap.code, "level": "info", "message": gap.message, "pid": pid} for pid, gap in report.gaps],
+        "notes": [
+            {"code": note.code, "level": "info", "message": note.message, "pid": pid} for pid, note in report.all_notes
+        ],
         "servers": [_server(server, report.status_of(server)) for server in report.servers],
     }
 
@@ -40,6 +42,7 @@ def _server(server: Server, status: str) -> dict[str, object]:
     return {
         "pid": server.pid,
         "name": server.name,
+        **(server.identity.labels if server.identity else {}),
         "status": status,
         "cpuset": str(server.machine.allowed),
         "quota": server.machine.quota,

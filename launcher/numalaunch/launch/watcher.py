@@ -1,0 +1,55 @@
+"""Start the watcher of the server that this process is about to become, and leave no trace of it here."""
+
+from __future__ import annotations
+
+import os
+
+from .process import say, self_command
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+    from collections.abc import Mapping, Sequence
+else:
+    import _signal as signal  # the signal module would bring in enum
+
+
+def start_watcher(env: Mapping[str, str], *, restart: bool, quiet: bool) -> None:
+    """The child that forks it exits at once, so init adopts it. A failure never stops the launch."""
+    command = [*self_command(), "repin", str(os.getpid()), "--watch", "--from-launch"]
+    command += [flag for flag, wanted in (("--restart", restart), ("--quiet", quiet)) if wanted]
+    was_pending = signal.SIGCHLD in signal.sigpending()
+    try:
+        if not (child := os.fork()):
+            _detach(command, {name: value for name, value in env.items() if name != "LD_PRELOAD"})
+        os.waitpid(child, 0)
+    except ChildProcessError:
+        pass  # where SIGCHLD is ignored, the kernel has reaped it
+    except OSError as error:
+        _report(error)
+    # Where SIGCHLD is blocked, the server would receive ours.
+    if not was_pending and signal.SIGCHLD in signal.sigpending():
+        signal.sigwait([signal.SIGCHLD])
+
+
+def _detach(command: Sequence[str], env: Mapping[str, str]) -> None:
+    """It never returns. Of the server's descriptors the watcher keeps only stderr, for its log."""
+    try:
+        os.setsid()
+        if not os.fork():
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])
+            nothing = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(nothing, True)
+            os.dup2(nothing, 0)
+            os.dup2(nothing, 1)
+            os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+            os.chdir("/")
+            os.execve(command[0], list(command), env)
+    except OSError as error:
+        _report(error)
+    finally:
+        os._exit(0)
+
+
+def _report(error: OSError) -> None:
+    say(f"numalaunch: warning: cannot start the watcher ({error.strerror}), so the server runs unwatched [no-watcher]")

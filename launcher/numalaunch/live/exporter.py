@@ -1,0 +1,100 @@
+"""`check --all --listen`: serve the report to Prometheus. One thread samples, and only when a scrape asks."""
+
+from __future__ import annotations
+
+import math
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NoReturn
+
+from ..model.errors import LaunchError
+from .findings import Report
+from .reports.metrics import Gauge, gauges, totals
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+# Prometheus gives a scrape 10 s by default.
+PATIENCE = 8.0
+# A sample that is this young is served again, which bounds what eager scrapers can cost the node.
+FRESH_SECONDS = 1.0
+
+
+class SharedSample:
+    """Scrapes that arrive during a sample share it. One that has waited `patience` gets the one before."""
+
+    def __init__(self, look: Callable[[], Report], say: Callable[[str], None], patience: float = PATIENCE) -> None:
+        self._look, self._say, self._patience = look, say, patience
+        self._state = threading.Condition()
+        self._gauges = _about_the_sample(0, 0)
+        self._ended_at = -math.inf
+        self._asked_at: float | None = None
+
+    def latest(self) -> list[Gauge]:
+        with self._state:
+            now, before = time.monotonic(), self._ended_at
+            if now - before >= FRESH_SECONDS:
+                if self._asked_at is None:
+                    self._asked_at = now
+                    self._state.notify_all()
+                # Counted from the first request, so that nobody waits for a sample that is stuck.
+                self._state.wait_for(lambda: self._ended_at != before, self._asked_at + self._patience - now)
+            return self._gauges
+
+    def sample_when_asked(self) -> None:
+        with self._state:
+            self._state.wait_for(lambda: self._asked_at is not None)
+        began, found = time.monotonic(), self._gauges
+        try:
+            report = self._look()
+            found = [*gauges(report), *totals(report), *_about_the_sample(time.time(), time.monotonic() - began)]
+        except Exception as error:  # the timestamp then stands still, which an alert can see
+            self._say(f"numalaunch: warning: the sample failed: {error}")
+        with self._state:
+            self._gauges, self._ended_at, self._asked_at = found, time.monotonic(), None
+            self._state.notify_all()
+
+    def collect(self) -> Iterator[Metric]:
+        """What prometheus_client calls for each scrape."""
+        from prometheus_client import Metric
+
+        for name, text, samples in self.latest():
+            family = Metric(name, text, "gauge")
+            for labels, value in samples:
+                family.add_sample(name, labels, value)
+            yield family
+
+
+def serve(address: tuple[str, int], look: Callable[[], Report], say: Callable[[str], None]) -> NoReturn:
+    try:
+        from prometheus_client import CollectorRegistry, start_http_server
+    except ImportError:
+        raise LaunchError(
+            "--listen needs prometheus_client, which the zipapp lacks; in a checkout of numalaunch, run:"
+            " pip install '.[metrics]'"
+        ) from None
+    shared, registry = SharedSample(look, say), CollectorRegistry()
+    registry.register(shared)
+    host, port = address
+    shown = f"[{host}]" if ":" in host else host
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        listener, _ = start_http_server(port, host, registry)
+    except OSError as error:
+        raise LaunchError(
+            f"cannot listen on {shown}:{port}, from --listen ({error.strerror}); name a free port, and an address"
+            " of this host"
+        ) from None
+    say(f"numalaunch: serving http://{shown}:{listener.server_port}/metrics")
+    while True:
+        shared.sample_when_asked()
+
+
+def _about_the_sample(ended: float, seconds: float) -> list[Gauge]:
+    return [
+        Gauge("numalaunch_sample_timestamp_seconds", "When the last good sample ended.", [({}, ended)]),
+        Gauge("numalaunch_sample_duration_seconds", "How long the last good sample took.", [({}, seconds)]),
+    ]

@@ -1,0 +1,1 @@
+"""Put a running server on a fresh plan."""

@@ -1,0 +1,86 @@
+"""A report as gauges. No label names a thread or a child process, so series stay few, and none holds a command."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..findings import STATUSES, Report
+from ..observation import Server
+
+_HELP = {
+    "status": "1 for the server's status, 0 for the others.",
+    "finding": "1 if the check made this finding about the server.",
+    "note": "1 while this note holds for the server.",
+    "launched": "1 if numalaunch started the server.",
+    "threads": "Threads in the server's process tree.",
+    "busy_threads": "Threads that ran or waited for a CPU for at least a third of the sample.",
+    "running_cpus": "CPU seconds that the server used per second.",
+    "waiting_cpus": "Seconds that the server's threads waited for a CPU per second.",
+    "throttled_cpus": "Seconds that a CPU quota held the server back per second.",
+    "resident_bytes": "Resident memory by NUMA node and kind, summed over the server's processes.",
+}
+
+
+class Gauge(NamedTuple):
+    name: str
+    help: str
+    samples: list[tuple[dict[str, str], float]]
+
+
+def gauges(report: Report) -> list[Gauge]:
+    found = {name: Gauge(f"numalaunch_{name}", text, []) for name, text in _HELP.items()}
+    notes = defaultdict(list)
+    for pid, note in report.notes:
+        notes[pid].append(note.code)
+    for server in report.servers:
+        labels = {"pid": str(server.pid), "name": server.name, **(server.identity.labels if server.identity else {})}
+        for name, more, value in _samples(report, server, notes[server.pid]):
+            found[name].samples.append((labels | more, round(value, 3)))
+    return list(found.values())
+
+
+def totals(report: Report) -> list[Gauge]:
+    return [
+        Gauge("numalaunch_servers", "Servers that were sampled.", [({}, len(report.servers))]),
+        Gauge("numalaunch_unseen_servers", "Servers that vanished or could not be read.", [({}, len(report.unseen))]),
+    ]
+
+
+def as_metrics(report: Report, *, with_totals: bool = False) -> str:
+    """Prometheus's text format, which the zipapp must write without prometheus_client."""
+    lines = []
+    for name, text, samples in gauges(report) + (totals(report) if with_totals else []):
+        lines += [f"# HELP {name} {text}", f"# TYPE {name} gauge"]
+        for labels, value in samples:
+            pairs = ",".join(f'{key}="{_escaped(label)}"' for key, label in labels.items())
+            lines.append(f"{name}{{{pairs}}} {value}" if pairs else f"{name} {value}")
+    return "\n".join(lines)
+
+
+def _samples(report: Report, server: Server, notes: list[str]) -> Iterator[tuple[str, dict[str, str], float]]:
+    for status in STATUSES:
+        yield "status", {"status": status}, int(status == report.status_of(server))
+    found = {finding.code for finding in report.findings if server.pid in finding.pids}
+    for code in report.codes:
+        yield "finding", {"code": code}, int(code in found)
+    for code in notes:
+        yield "note", {"code": code}, 1
+    if server.launch or server.record_seen:
+        yield "launched", {}, int(server.launch is not None)
+    yield "threads", {}, len(server.threads)
+    yield "busy_threads", {}, len(server.busy)
+    yield "running_cpus", {}, server.used
+    yield "waiting_cpus", {}, server.waited
+    yield "throttled_cpus", {}, server.throttling.stalled if server.throttling else 0
+    resident = Counter[tuple[int, str]]()
+    for pages in filter(None, (process.pages for process in server.processes)):
+        for kind, counts in pages.by_kind().items():
+            resident.update({(node, kind): count for node, count in counts.items()})
+    for (node, kind), count in sorted(resident.items()):
+        yield "resident_bytes", {"node": str(node), "kind": kind}, count
+
+
+def _escaped(text: str) -> str:
+    return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")

@@ -1,0 +1,1 @@
+"""Find servers, and read what they do."""

@@ -1,0 +1,1 @@
+"""Follow the limits of one server."""

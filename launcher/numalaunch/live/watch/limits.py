@@ -1,0 +1,77 @@
+"""What the watcher reads every second. It must cost next to nothing."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...model.cpuset import NO_CPUS, CpuSet
+from ...model.phrases import plural
+from ...system.cgroup import Cgroups
+from ...system.launch_record import LaunchRecord
+from ...system.reader import LiveReader
+from ..sampling.views import cgroups_of, view_of
+
+
+class Limits(NamedTuple):
+    cpus: CpuSet | None
+    nodes: CpuSet | None
+    quota: float | None
+
+    def __str__(self) -> str:
+        parts = [f"CPUs {self.cpus.brief()}"] if self.cpus else []
+        parts += [f"memory nodes {self.nodes}"] if self.nodes else []
+        return ", ".join([*parts, f"a quota of {plural(self.quota, 'CPU')}" if self.quota else "no quota"])
+
+    def are_those_of(self, record: LaunchRecord) -> bool:
+        has_nodes = self.nodes is None or record.plan.memory.nodes <= self.nodes
+        return has_nodes and (self.cpus, self.quota) == (record.cpuset, record.quota)
+
+
+class LimitReader:
+    """It finds the cgroup's folders again only when the server has moved to another."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self._reader = pid, LiveReader()
+        self._marker: CpuSet | None = None
+        self._find_cgroups()
+
+    @property
+    def sees_cgroup(self) -> bool:
+        return bool(self._cgroups.folders("cpuset")[1] or self._cgroups.folders("cpu")[1])
+
+    def read(self) -> Limits:
+        if cgroups_of(self._reader, self._pid) not in ("", self._membership):
+            self._find_cgroups()
+        cpus, nodes, quota = self._cgroups.cpuset("cpus"), self._cgroups.cpuset("mems"), self._cgroups.quota()
+        return Limits(cpus[0] if cpus else None, nodes[0] if nodes else None, quota[0] if quota else None)
+
+    def mark(self, cpus: CpuSet | None) -> None:
+        """Before Linux 6.2 any change of a cpuset wipes the masks in it, also one that is undone between two reads.
+
+        A watcher in the server's cpuset sees that on its own mask, from which it leaves out one CPU.
+        """
+        self._marker = None
+        if cpus and len(cpus) > 1 and cgroups_of(self._reader, os.getpid()) == self._membership:
+            with suppress(OSError):
+                os.sched_setaffinity(0, cpus - {min(cpus)})
+                self._marker = CpuSet(os.sched_getaffinity(0))
+
+    def masks_were_wiped(self) -> bool:
+        return self._marker is not None and (self._reader.mask(0) or NO_CPUS) != self._marker
+
+    def _find_cgroups(self) -> None:
+        self._membership = cgroups_of(self._reader, self._pid)
+        self._cgroups = Cgroups(view_of(self._reader, self._pid), str(self._pid))
+
+
+def cpu_seconds(pids: Iterable[int]) -> float:
+    """From each process's CPU clock, whose id is what clock_getcpuclockid(3) gives."""
+    total = 0.0
+    for pid in pids:
+        with suppress(OSError):
+            total += time.clock_gettime(~pid << 3 | 2)
+    return total
