@@ -141,8 +141,8 @@ def idle_cores(server: Server) -> Iterator[Finding]:
             f"the server computes with {plural(len(threads), 'thread')} while {len(server.cores_in(idle))} of its"
             f" {cores} cores are idle",
             {"cpus": str(given), "idle_cpus": str(idle), "cores": cores, **waiting(threads)},
-            f"if it is still loading, check again later; otherwise restart it{through_launcher(server)} with no thread count"
-            " or bind list of your own",
+            f"if it is still loading, check again later; otherwise restart it{through_launcher(server)}"
+            " with no thread count or bind list of your own",
         )
 
 

@@ -13,8 +13,8 @@ from ..repair.text import verdict
 from ..sampling.trees import find_trees
 from ..sampling.views import cgroups_of
 from .claim import is_claimed
-from .result import Result
 from .restarts import history_name
+from .result import Result
 
 
 def mend(pid: int, interval: float) -> Result:

@@ -15,9 +15,9 @@ from ...system.tasks import WATCHER_NAME
 from ..sampling.trees import ProcessTree, sole_tree, tree_of
 from .claim import claim
 from .errand import repair_in_child
-from .result import Result
 from .limits import LimitReader, cpu_seconds
 from .restarts import History
+from .result import Result
 from .schedule import Schedule
 
 _TICK = 1.0
