@@ -1,4 +1,4 @@
-"""One watcher for each server. The lock is on the server's folder in /proc, so it needs no file and cannot go stale."""
+"""One watcher for each server. The lock is on a folder of its /proc, so it needs no file and cannot go stale."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 
 def claim(pid: int) -> int | None:
     """A descriptor that holds the claim until it is closed, or None if another watcher has it. It raises OSError."""
-    descriptor = os.open(f"/proc/{pid}", os.O_RDONLY)
+    descriptor = os.open(f"/proc/{pid}/task", os.O_RDONLY)  # the folder above is the lock of a pool's workers
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
