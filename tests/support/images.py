@@ -43,6 +43,12 @@ def _if_used(member):
     return None if _UNUSED.search(member.name) else member
 
 
+def pool_server():
+    """The files that make an image's `vllm` the stand-in pool_server.py."""
+    sources = {"vllm": "pool_server.py", "health_server.py": "health_server.py"}
+    return {name: Path(__file__).with_name(source).read_bytes() for name, source in sources.items()}
+
+
 def layer(files):
     """A tar file of {path: bytes}, all of them executable."""
     data = io.BytesIO()
