@@ -12,10 +12,15 @@ import xml.etree.ElementTree as ElementTree
 import psutil
 import pytest
 
+from numalaunch.bench import inspection
+from numalaunch.bench.memory import Room
 from numalaunch.bench.prompts import make_prompts
 from numalaunch.bench.samples import Load
-from support.lab import ROOT, clean_env, need_cpus
-from support.launcher import cpu_ids, run
+from numalaunch.model.machine import cpus_of
+from numalaunch.system.probe import probe
+from numalaunch.system.reader import LiveReader
+from support.lab import NUMALAUNCH, ROOT, clean_env, need_cpus
+from support.launcher import cpu_ids, install_stand_in, run
 from support.replicas import AWKWARD_WORDS, SERVER, wait_for
 from support.servers import free_port, serve
 
@@ -97,9 +102,14 @@ def test_no_file_or_output_holds_the_key_though_the_server_logs_it(finished):
     assert not any(SECRET in text for text in (*texts, done.stdout, done.stderr))
 
 
+def test_every_file_is_for_its_owner_only(finished):
+    assert {path.stat().st_mode & 0o777 for path in finished[0].out.rglob("*") if path.is_file()} == {0o600}
+
+
 def test_the_report_escapes_users_text_and_needs_no_network(finished):
     page = (finished[0].out / "report.html").read_text()
     assert "&lt;script&gt;" in page and "&lt;i&gt;own" in page and page.count("<svg") == 3
+    assert page.count('<p class="legend') == 3
     assert not any(mark in page for mark in ("<script", "<i>", "src=", "href=", "url(", "@import"))
     chart = ElementTree.parse(finished[0].out / "chart.svg")
     assert {"default", "planned", "<i>own</i>", "replica-1"} <= {each.text for each in chart.iter()}
@@ -117,6 +127,7 @@ def test_a_stored_result_of_schema_1_opens_whole(tmp_path):
     assert json.loads(shown) == json.loads(stored.read_text())
     page = (tmp_path / "report.html").read_text()
     assert "planned gives 1.29 times the throughput of default" in page and "replicas-overlap" in page
+    assert 'title="CPU 1">1</span>' in page
 
 
 @pytest.mark.parametrize(
@@ -145,6 +156,69 @@ def test_cpus_narrows_every_arm_and_arguments_arrive_unchanged(bench):
     bench.run("--replicas", 1, "--cpus", cpu, "--", *noting, bench.folder, *SERVER, *AWKWARD_WORDS)
     assert [path.read_text().split()[1] for path in bench.folder.glob("*.cpus")] == [str(cpu)] * 2
     assert (bench.folder / "args").read_text().split("\0")[-len(AWKWARD_WORDS) - 1 : -1] == AWKWARD_WORDS
+
+
+def test_nginx_and_the_load_keep_off_the_servers_cores_and_later_arms_get_all_cpus(bench):
+    cores = probe(LiveReader()).cores
+    need_cpus(len(cores[0].cpus) + 1)
+    first, spare = cores[0].cpus[0], cpus_of(cores[1:])
+    arms = ["--arm", f"narrow=taskset -c {first}", "--arm", "later=env"]
+    with bench.start("--replicas", 1, "--interleave", "--rounds", 60000, *arms, "--", *SERVER) as process:
+        try:
+            wait_for(lambda: (bench.out / "result.json").exists() and len(bench.saved()["arms"]) == 4, "a round")
+            proxies = [each for each in psutil.Process(process.pid).children(True) if each.name() == "nginx"]
+            assert sum(set(each.cpu_affinity()) == spare for each in proxies) >= 2
+            wait_for(lambda: os.sched_getaffinity(process.pid) == spare, "the load to move")
+        finally:
+            process.terminate()
+            process.communicate()
+    arms = arms_of(bench.saved())
+    assert arms["narrow"]["cpus"] == {"replica-0": {"allowed": str(first), "pinned": str(first)}}
+    assert (arms["narrow"]["load_cpus"], arms["later"]["load_cpus"]) == (str(spare), "")
+
+
+def test_precision_adds_rounds_until_it_is_reached(bench):
+    done = bench.run("--replicas", 1, "--precision", 100, "--rate", 100, "--", *SERVER)
+    result = bench.saved()
+    assert {len(arm["rounds"]) >= 6 for arm in result["arms"]} == {True} and result["load"]["interleave"]
+    assert result["comparisons"][0]["interval"][1] <= 2 * result["ratio"]
+    assert "100 a second" in done.stdout and "time budget" not in done.stdout
+
+
+def test_precision_ends_with_the_time_budget_and_says_so(bench):
+    arms = ["--replicas", "auto", "--without-default", "--arm", "own=env"]
+    done = bench.run(*arms, "--precision", 0.1, "--time-budget", 0.001, "--", *SERVER)
+    assert (list(arms_of(bench.saved())), bench.saved()["ratio"]) == (["planned", "own"], None)
+    assert "before a precision of 0.1% was reached" in done.stdout and "auto chose" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("cache", "more", "words"),
+    [("9999999", [], "too small for 1 replica"), ("", ["--interleave"], "too small for 2 arms at once")],
+)
+def test_arms_that_cannot_fit_are_refused_before_any_loads(bench, call, tmp_path, cache, more, words):
+    env = {**install_stand_in(tmp_path, "vllm"), "VLLM_CPU_KVCACHE_SPACE": cache}
+    ranks = len(probe(LiveReader()).usable_nodes)
+    args = ["--replicas", 1, "--device", "cpu", *more, "--", "vllm", "serve", "m", "-tp", ranks, "--port", "{port}"]
+    done = call(*bench.words(*args), env=env, check=False)
+    assert (done.returncode, words in done.stderr, bench.out.exists()) == (125, True, False)
+
+
+def test_the_size_of_the_first_arm_stops_the_next_from_loading(bench, refusal, monkeypatch):
+    monkeypatch.setattr(Room, "on", lambda _: Room(1 << 20, 1))
+    monkeypatch.setattr(inspection, "_SAMPLE_SECONDS", "0.1")
+    assert "the default arm holds" in refusal("--replicas", 1, "--interleave", "--", *SERVER)
+    assert not list(bench.out.glob("logs/planned-*"))
+
+
+def test_a_full_disk_is_found_before_a_server_starts(bench):
+    limited = ["sh", "-c", 'ulimit -f 8 && exec "$@"', "sh", *NUMALAUNCH]
+    done = subprocess.run([*limited, *bench.words("--replicas", 1, "--", *SERVER)], capture_output=True, text=True)
+    assert (done.returncode, "from --out: File too large" in done.stderr, "starting" in done.stderr) == (
+        125,
+        True,
+        False,
+    )
 
 
 def test_interleaved_arms_take_turns_to_go_first(bench):
@@ -288,6 +362,11 @@ def test_an_endpoint_that_is_down_is_named(bench):
         (["--replicas", 2, "--arm", "Planned=env", "--", *SERVER], "is taken"),
         (["--replicas", 2, "--arm", "a=env 'x", "--", *SERVER], "quote as in sh"),
         (["--replicas", 3, "--arm", "a=env", "--arm", "a=env", "--", *SERVER], "once for each replica"),
+        (["--replicas", 2, "--requests", 65535, "--prompt-words", 65535, "--", *SERVER], "words in a round"),
+        (["--replicas", 2, "--precision", 0, "--", *SERVER], "'0' from --precision"),
+        (["--replicas", 2, "--rate", "inf", "--", *SERVER], "'inf' from --rate"),
+        (["--replicas", 2, "--time-budget", 5, "--", *SERVER], "give both"),
+        (["--url", "http://127.0.0.1:1", "--precision", 5], "--url does not go with --precision"),
         (["--url", "ftp://127.0.0.1"], "from --url is not valid"),
         (["--url", "http://me:pw@127.0.0.1:1"], "holds a user name"),
         (["--url", "http://127.0.0.1:1", "--reserve", 1], "--url does not go with --reserve"),

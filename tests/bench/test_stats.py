@@ -1,9 +1,10 @@
 import pytest
 
+from numalaunch.bench.comparison import compare
 from numalaunch.bench.phrases import verdicts
 from numalaunch.bench.prompts import make_prompts
 from numalaunch.bench.samples import Load, Sample
-from numalaunch.bench.stats import busy_seconds, compare, percentiles, summarize
+from numalaunch.bench.stats import busy_seconds, percentiles, summarize
 
 
 def served(replica, started, ended, tokens=10, chunks=None):

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from urllib.parse import urlsplit, urlunsplit
 
 import aiohttp
 
 from ..model.errors import LaunchError
+from ..model.machine import Core
 from ..model.phrases import quoted
 from ..model.redact import redact_text
-from ..replicas.supervisor import KeptProcess, Supervisor
+from ..replicas.supervisor import KeptProcess, Supervisor, printable
+from ..system.files import write_whole
 from .load import get
 from .progress import Progress
 
@@ -27,23 +30,32 @@ class Arm:
     supervisor: Supervisor
     # Each replica's command, by name.
     commands: dict[str, list[str]] = field(default_factory=dict)
-    health_path: str | None = None
+    # The first of these that exists tells whether a replica is ready.
+    health_paths: Sequence[str] = ()
     start_timeout: float = 0
+    # The cores that bench itself may use.
+    cores: Sequence[Core] = ()
 
     async def start(self, session: aiohttp.ClientSession, progress: Progress) -> None:
         status, text = await get(session, f"{self.url}/v1/models", seconds=30)
         if status is None:
-            raise LaunchError(f"{redact_text(self.url)} from --url does not answer: {text}; start the server first")
+            why = printable(text)[:240]
+            raise LaunchError(f"{redact_text(self.url)} from --url does not answer: {why}; start the server first")
 
     async def pids(self) -> dict[str, int] | str:
         """Each replica's PID on this machine, or why there are none."""
         return "bench did not start this endpoint; run numalaunch check where it runs"
 
+    async def proxy_pids(self) -> list[int]:
+        """Asked only where the replicas' PIDs are known."""
+        return []
+
     async def healthy(self, session: aiohttp.ClientSession, url: str) -> bool:
-        status, _ = await get(session, url + (self.health_path or "/health"))
-        if status == 404 and not self.health_path:
-            status, _ = await get(session, f"{url}/v1/models")
-        return status == 200
+        for path in self.health_paths:
+            status, _ = await get(session, url + path)
+            if status != 404:
+                return status == 200
+        return False
 
     async def wait_until(self, ready: Callable[[], Awaitable[bool]], process: KeptProcess, progress: Progress) -> None:
         deadline = time.monotonic() + self.start_timeout
@@ -63,6 +75,13 @@ class Arm:
         processes = self.supervisor.processes
         names = [replica] if replica in processes else [*self.commands, NGINX]
         return "".join(f"\n{processes[name].log_ending()}" for name in names if name in processes)
+
+
+def write_scratch(path: Path, text: str) -> None:
+    try:
+        write_whole(str(path), text.encode(), 0o600)
+    except OSError as error:
+        raise LaunchError(f"cannot write {path}: {error.strerror}; set TMPDIR to another folder") from None
 
 
 def base_url(text: str) -> str:

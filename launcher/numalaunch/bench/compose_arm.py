@@ -24,9 +24,8 @@ from ..model.phrases import quoted
 from ..replicas import nginx
 from ..replicas.ports import require_free
 from ..replicas.secrets import scrub
-from ..system.files import write_whole
 from ..system.reader import LiveReader
-from .arm import NGINX, Arm
+from .arm import NGINX, Arm, write_scratch
 from .progress import Progress
 from .result import DEFAULT, PLANNED
 from .tasks import run_all, run_program
@@ -106,12 +105,15 @@ class ComposeArm(Arm):
                 return "the containers' processes are not visible from here; run numalaunch check in each"
         return {name: _under_init(pid) for name, pid in found.items()}
 
+    async def proxy_pids(self) -> list[int]:
+        return [int(await self._inspect(NGINX, ".State.Pid"))]
+
     async def _create(self) -> None:
         """The project has a name of its own, so a stack that runs from the same folder is left alone."""
         assert self.project
         name = f"numalaunch-bench-{os.urandom(4).hex()}"
         path = self.supervisor.scratch() / COMPOSE
-        write_whole(str(path), compose_file.dump(self.document).encode(), 0o600)
+        write_scratch(path, compose_file.dump(self.document))
         compose = [*self.project.compose, "--project-name", name]
         self.supervisor.start(name, (), cleanup=[*compose, "down", "--timeout", "10"])
         compose += ["--project-directory", str(self.project.folder), "--file", str(path)]

@@ -5,19 +5,21 @@ from __future__ import annotations
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import aiohttp
+from aiohttp.http_exceptions import HttpProcessingError
 
 from ..replicas.nginx import REPLICA_HEADER
+from .answers import LONGEST_QUOTE, BadAnswer, read_start, read_stream
 from .prompts import Prompt
 from .samples import UNNAMED_REPLICA, Load, Round, Sample
 from .tasks import run_all, run_beside
 
-_MAX_LINE = 16 << 20
-_MAX_ERROR_BODY = 2048
+_LONGEST_PAGE = 4 << 20
+_LONGEST_MODEL_NAME = 4096
+_MOST_TOKENS = 1 << 20
 
 
 class Stalled(Exception):
@@ -28,15 +30,12 @@ class Stalled(Exception):
         self.replica = replica
 
 
-class _BadAnswer(Exception):
-    pass
-
-
 def open_session(api_key: str | None) -> aiohttp.ClientSession:
     """Stalls are judged per stream, so only connecting has a time limit."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
+        auto_decompress=False,
         headers={"Accept-Encoding": "identity", **({"Authorization": f"Bearer {api_key}"} if api_key else {})},
     )
 
@@ -45,17 +44,18 @@ async def get(session: aiohttp.ClientSession, url: str, seconds: float = 10) -> 
     """The status and the body, or None and the reason."""
     try:
         async with session.get(url, timeout=aiohttp.ClientTimeout(seconds), allow_redirects=False) as response:
-            return response.status, (await response.read()).decode(errors="replace")
-    except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+            return response.status, await read_start(response.content, _LONGEST_PAGE)
+    except (aiohttp.ClientError, HttpProcessingError, asyncio.TimeoutError) as error:
         return None, str(error) or f"no answer in {seconds:g} s"
 
 
 async def first_model(session: aiohttp.ClientSession, url: str) -> str | None:
     _, body = await get(session, f"{url}/v1/models")
     try:
-        return str(json.loads(body)["data"][0]["id"])
-    except (ValueError, LookupError, TypeError):
+        name = json.loads(body)["data"][0]["id"]
+    except (ValueError, LookupError, TypeError, RecursionError):
         return None
+    return name if isinstance(name, str) and len(name) <= _LONGEST_MODEL_NAME else None
 
 
 @dataclass(frozen=True)
@@ -67,35 +67,47 @@ class Client:
 
     async def send_round(self, prompts: Sequence[Prompt], samples: Round, on_done: Callable[[], None]) -> None:
         """Fills `samples` as it goes, so that others can watch."""
-        queue = iter(prompts)
-        users = [self._user(queue, samples, on_done) for _ in range(min(self.load.concurrency, len(prompts)))]
-        await run_beside(run_all(users), _watch_for_stalls(samples, self.load.stall_timeout))
+        if rate := self.load.rate:
+            began = time.monotonic()
+            jobs = [self._arrive(prompt, began + at / rate, samples, on_done) for at, prompt in enumerate(prompts)]
+        else:
+            queue = iter(prompts)
+            jobs = [self._user(queue, samples, on_done) for _ in range(min(self.load.concurrency, len(prompts)))]
+        await run_beside(run_all(jobs), _watch_for_stalls(samples, self.load.stall_timeout))
 
     async def _user(self, queue: Iterator[Prompt], samples: Round, on_done: Callable[[], None]) -> None:
         for prompt in queue:
-            sample = Sample(time.monotonic())
-            samples.append(sample)
-            try:
-                await self._complete(prompt, sample)
-            except _BadAnswer as error:
-                sample.error = str(error)
-            except aiohttp.ClientPayloadError:
-                sample.error = "the stream was cut off"
-            except (aiohttp.ClientError, OSError, asyncio.TimeoutError) as error:
-                sample.error = f"the connection failed: {error or type(error).__name__}"
-            sample.ended = time.monotonic()
+            await self._request(prompt, time.monotonic(), samples)
             on_done()
 
+    async def _arrive(self, prompt: Prompt, due: float, samples: Round, on_done: Callable[[], None]) -> None:
+        """Timed from when it was due, so that a late start counts as waiting."""
+        await asyncio.sleep(due - time.monotonic())
+        await self._request(prompt, min(due, time.monotonic()), samples)
+        on_done()
+
+    async def _request(self, prompt: Prompt, started: float, samples: Round) -> None:
+        sample = Sample(started)
+        samples.append(sample)
+        try:
+            await self._complete(prompt, sample)
+        except BadAnswer as error:
+            sample.error = str(error)
+        except aiohttp.ClientPayloadError:
+            sample.error = "the stream was cut off"
+        except (aiohttp.ClientError, HttpProcessingError, OSError, asyncio.TimeoutError) as error:
+            sample.error = f"the connection failed: {str(error) or type(error).__name__}"
+        sample.ended = time.monotonic()
+
     async def _complete(self, prompt: Prompt, sample: Sample) -> None:
-        url = f"{self.url}/v1/completions"
-        async with self.session.post(url, json=self._body(prompt), allow_redirects=False) as response:
+        body = self._body(prompt)
+        async with self.session.post(f"{self.url}/v1/completions", json=body, allow_redirects=False) as response:
             sample.replica = response.headers.get(REPLICA_HEADER, UNNAMED_REPLICA)
             if response.status != 200:
-                body = (await response.content.read(_MAX_ERROR_BODY)).decode(errors="replace")
-                raise _BadAnswer(
-                    f"HTTP {response.status}: {response.reason if response.content_type == 'text/html' else body}"
-                )
-            await _read_stream(response.content, sample)
+                is_page = response.content_type == "text/html"
+                said = response.reason if is_page else await read_start(response.content, LONGEST_QUOTE)
+                raise BadAnswer(f"HTTP {response.status}: {said}")
+            await read_stream(response.content, sample, _tokens_asked(body))
 
     def _body(self, prompt: Prompt) -> dict[str, object]:
         body = {
@@ -111,48 +123,12 @@ class Client:
         return {name: value for name, value in body.items() if value is not None}
 
 
-async def _read_stream(content: aiohttp.StreamReader, sample: Sample) -> None:
-    usage: dict[str, Any] = {}
-    finished = False
-    async for data in _events(content):
-        if data == b"[DONE]":
-            finished = True
-            continue
-        try:
-            event = json.loads(data)
-            if problem := event.get("error") or (event.get("object") == "error" and event):
-                raise _BadAnswer(f"the stream ended in an error: {json.dumps(problem)}")
-            choices = event.get("choices") or []
-            if any(choice.get("text") for choice in choices):
-                sample.chunk_times.append(time.monotonic())
-            reasons = {choice.get("finish_reason") for choice in choices} - {None, ""}
-            usage = dict(event.get("usage") or usage)
-        except (ValueError, AttributeError, TypeError):
-            raise _BadAnswer(f"a chunk is no completion in JSON: {data.decode(errors='replace')}") from None
-        if failed := reasons & {"abort", "error"}:
-            raise _BadAnswer(f"the server gave up: finish_reason is {failed.pop()}")
-        finished = finished or bool(reasons)
-    if not finished:
-        raise _BadAnswer("the stream was cut off" if sample.chunk_times else "the answer is no stream of completions")
-    tokens, prompt_tokens = usage.get("completion_tokens"), usage.get("prompt_tokens")
-    if not isinstance(tokens, int) or tokens < 0:
-        raise _BadAnswer("the stream has no usage figures; the server must honour stream_options.include_usage")
-    sample.tokens, sample.prompt_tokens = tokens, prompt_tokens if isinstance(prompt_tokens, int) else 0
-
-
-async def _events(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
-    """The data of each server-sent event, however the bytes were cut."""
-    rest = b""
-    while True:
-        block = await content.readany()
-        *lines, rest = (rest + (block or b"\n")).split(b"\n")
-        if len(rest) > _MAX_LINE:
-            raise _BadAnswer("a chunk has no end")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[5:].strip()):
-                yield data
-        if not block:
-            return
+def _tokens_asked(body: Mapping[str, object]) -> int:
+    """--extra-body may change the length, take it away, or ask for several completions."""
+    lengths = [body.get(name) for name in ("max_tokens", "max_completion_tokens", "n_predict")]
+    length = max((each for each in lengths if isinstance(each, int) and each > 0), default=_MOST_TOKENS)
+    copies = body.get("n")
+    return min(_MOST_TOKENS, length * (copies if isinstance(copies, int) and copies > 0 else 1))
 
 
 async def _watch_for_stalls(samples: Round, limit: float) -> None:

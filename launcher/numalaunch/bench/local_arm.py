@@ -18,7 +18,7 @@ from ..replicas.interpreter import module_command
 from ..replicas.ports import require_free
 from ..replicas.shares import as_words
 from ..replicas.supervisor import slug
-from .arm import NGINX, Arm
+from .arm import NGINX, Arm, write_scratch
 from .progress import Progress
 from .result import DEFAULT, PLANNED
 from .tasks import run_all
@@ -48,12 +48,15 @@ class LocalArm(Arm):
     async def pids(self) -> dict[str, int] | str:
         return {name: self.supervisor.processes[name].pid for name in self.commands}
 
+    async def proxy_pids(self) -> list[int]:
+        return [self.supervisor.processes[NGINX].pid]
+
     def _nginx_command(self) -> list[str]:
         folder = self.supervisor.scratch()
         # Started by root, nginx's workers run as nobody, and put large bodies here.
         folder.chmod(0o711)
         addresses = {name: f"127.0.0.1:{port}" for name, port in self.replica_ports.items()}
-        (folder / "nginx.conf").write_text(nginx.for_loopback(addresses, self.keeps_connections, self.port))
+        write_scratch(folder / "nginx.conf", nginx.for_loopback(addresses, self.keeps_connections, self.port))
         return [self.nginx_path, "-e", "stderr", "-p", f"{folder}/", "-c", "nginx.conf", "-g", "daemon off;"]
 
 
@@ -74,12 +77,16 @@ def require_program(word: str, source: str) -> None:
 
 def prefixes(flags: Mapping[str, Given], own_arms: Sequence[str], replicas: int) -> dict[str, list[list[str]]]:
     """For each arm, the words that go before each replica's command."""
-    launcher = [*module_command("numalaunch"), "run", *as_words(flags)]
     return {
         DEFAULT: [[] for _ in range(replicas)],
-        PLANNED: [[*launcher, "--replica", f"{index}/{replicas}", "--"] for index in range(replicas)],
+        PLANNED: launcher_prefixes(flags, replicas),
         **_own_prefixes(own_arms, replicas),
     }
+
+
+def launcher_prefixes(flags: Mapping[str, Given], replicas: int) -> list[list[str]]:
+    launcher = [*module_command("numalaunch"), "run", *as_words(flags)]
+    return [[*launcher, "--replica", f"{index}/{replicas}", "--"] for index in range(replicas)]
 
 
 def _own_prefixes(texts: Sequence[str], replicas: int) -> dict[str, list[list[str]]]:

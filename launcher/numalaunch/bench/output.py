@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import os
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..replicas.folder import require_absent, write_files
+from ..system.files import remove
 from . import charts, report
 from .result import Result, dumps
 
 RESULT, REPORT, CHART, LOGS = "result.json", "report.html", "chart.svg", "logs"
+_PROBE, _PROBE_BYTES = "room", 256 << 10
 
 
 @dataclass(frozen=True)
@@ -33,12 +37,16 @@ class Output:
         return self.folder / LOGS
 
     def open(self) -> None:
-        """Fails now, not after the last round, if nothing can be saved."""
-        write_files(self.logs, {})
+        """Fails now, not after a round, if the folder is closed or its disk is full."""
+        write_files(self.logs, {_PROBE: os.urandom(_PROBE_BYTES)})
+        remove(str(self.logs / _PROBE))
 
     def save_json(self, result: Result) -> None:
-        write_files(self.folder, {RESULT: dumps(result).encode()})
+        self.write({RESULT: dumps(result)})
 
     def save(self, result: Result) -> None:
-        pages = {RESULT: dumps(result), REPORT: report.render(result), CHART: charts.throughput(result)}
-        write_files(self.folder, {name: text.encode(errors="replace") for name, text in pages.items()})
+        self.write({RESULT: dumps(result), REPORT: report.render(result), CHART: charts.throughput(result)})
+
+    def write(self, texts: Mapping[str, str]) -> None:
+        """They hold the user's command, so they are for their owner only."""
+        write_files(self.folder, {name: text.encode(errors="replace") for name, text in texts.items()}, private=texts)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ..model.phrases import plural
-from .result import ArmResult, Comparison, Percentiles, ReplicaFigures, Result
+from .comparison import percent_of
+from .result import ArmResult, Comparison, HostFacts, Percentiles, ReplicaFigures, Result
 
 COLUMNS = ("", "tokens/s", "rounds", "spread", "first token p50 / p99", "between tokens p50 / p99", "failed")
 # A shared host's speed can change by this factor within minutes.
 _DRIFT = 1.25
+_UNCLEAR = "no clear difference"
 
 
 @dataclass(frozen=True)
@@ -56,20 +60,38 @@ def _pair(times: Percentiles | None) -> str:
     return f"{duration(times['p50'])} / {duration(times['p99'])}" if times else ""
 
 
-def verdict(comparison: Comparison) -> str:
-    text = f"{comparison['arm']} gives {comparison['ratio']:.2f} times the throughput of {comparison['baseline']}"
+def headline(comparison: Comparison) -> str:
+    """A ratio in large type claims a difference, so it needs an interval that excludes 1."""
+    return f"{comparison['ratio']:.2f}\N{MULTIPLICATION SIGN}" if comparison["within_noise"] is False else _UNCLEAR
+
+
+def ratio_cell(comparison: Comparison) -> str:
+    """For a table in Markdown: bold when the interval excludes 1."""
+    bold = "**" if comparison["within_noise"] is False else ""
+    interval = " ({:.2f}\N{EN DASH}{:.2f})".format(*comparison["interval"]) if comparison["interval"] else ""
+    return f"{bold}{comparison['ratio']:.2f}{bold}{interval}"
+
+
+def verdict(comparison: Comparison, measure: str = "throughput") -> str:
+    text = f"{comparison['arm']} gives {comparison['ratio']:.2f} times the {measure} of {comparison['baseline']}"
     if not comparison["interval"]:
         return f"{text}; one round cannot tell that from noise."
     low, high = comparison["interval"]
-    side = "within" if comparison["within_noise"] else "beyond"
-    return f"{text}, {side} the rounds' noise (95% interval {low:.2f} to {high:.2f})."
+    interval = f"the rounds' noise (95% interval {low:.2f} to {high:.2f})"
+    return f"{text}, within {interval}: {_UNCLEAR}." if comparison["within_noise"] else f"{text}, beyond {interval}."
 
 
 def verdicts(result: Result) -> list[str]:
-    found = [verdict(comparison) for comparison in result["comparisons"]]
-    ratios = [each["ratio"] for each in result["comparisons"] if each["interval"] and not each["within_noise"]]
-    if not result["load"]["interleave"] and any(1 / _DRIFT < ratio < _DRIFT for ratio in ratios):
+    load, comparisons = result["load"], result["comparisons"]
+    found = [verdict(comparison) for comparison in comparisons]
+    ratios = [each["ratio"] for each in comparisons if each["interval"] and not each["within_noise"]]
+    if not load["interleave"] and any(1 / _DRIFT < ratio < _DRIFT for ratio in ratios):
         found.append("The arms ran one after another, so a small difference may be drift; --interleave cancels that.")
+    wanted = load.get("precision")
+    if wanted and result["status"] == "complete" and any(percent_of(each) > wanted for each in comparisons):
+        found.append(f"The time budget ended before a precision of {wanted:g}% was reached; raise --time-budget.")
+    if load.get("rate"):
+        found.append("At a fixed rate all arms that keep up have the same throughput, so judge them by latency.")
     return found
 
 
@@ -93,16 +115,19 @@ def remarks(arm: ArmResult) -> list[Remark]:
 
 
 def load_line(result: Result) -> str:
-    load = result["load"]
+    rounds = max((len(arm["rounds"]) for arm in result["arms"]), default=result["load"]["rounds"])
+    return f"{plural(rounds, 'round')} of {round_line(result['load'])}"
+
+
+def round_line(load: Mapping[str, Any]) -> str:
     lengths = " to ".join(map(str, dict.fromkeys(load["output_tokens"])))
-    return (
-        f"{plural(load['rounds'], 'round')} of {plural(load['requests'], 'request')}, {load['concurrency']} at once, "
-        f"{plural(load['prompt_words'], 'word')} in and {lengths} tokens out"
-    )
+    arriving = f"{load['rate']:g} a second" if load.get("rate") else f"{load['concurrency']} at once"
+    words = plural(load["prompt_words"], "word")
+    return f"{plural(load['requests'], 'request')}, {arriving}, {words} in and {lengths} tokens out"
 
 
-def host_line(result: Result) -> str:
-    if not (host := result["host"]):
+def host_line(host: HostFacts | None) -> str:
+    if not host:
         return ""
     quota = f", a quota of {plural(host['quota'], 'CPU')}" if host["quota"] else ""
     return f"{host['cpu']}, {plural(host['cores'], 'core')}, {plural(host['nodes'], 'NUMA node')}{quota}"

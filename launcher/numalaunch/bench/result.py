@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
@@ -64,7 +66,18 @@ class Inspection(TypedDict):
     plans: dict[str, Any]
 
 
+class ReplicaCpus(TypedDict):
+    """Where any thread may run, and the CPUs of the threads that are held to one core."""
+
+    allowed: str
+    pinned: str
+
+
 class ArmResult(Figures, Inspection):
+    """A result of the first release lacks `cpus` and `load_cpus`, and its host `topology`."""
+
+    cpus: dict[str, ReplicaCpus]
+    load_cpus: str
     name: str
     model: str | None
     commands: dict[str, list[str]]
@@ -85,6 +98,7 @@ class HostFacts(TypedDict):
     nodes: int
     quota: float | None
     kernel: str
+    topology: list[dict[str, Any]]
 
 
 class Result(TypedDict):
@@ -103,7 +117,11 @@ class Result(TypedDict):
     arms: list[ArmResult]
 
 
-def dumps(result: Result) -> str:
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+def dumps(result: Mapping[str, object]) -> str:
     return json.dumps(result, indent=2, allow_nan=False) + "\n"
 
 

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import asyncio
-import signal
+import itertools
+import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from datetime import datetime, timezone
+from dataclasses import dataclass, field
 
 from .. import __version__
 from ..model.errors import LaunchError
+from ..model.phrases import gibibytes
 from .arm import Arm
+from .comparison import Precision, compare, compare_paired
 from .load import open_session
+from .memory import Room, held_by
 from .output import Output
 from .progress import Progress
-from .result import DEFAULT, KIND, PLANNED, SCHEMA, ArmResult, Comparison, HostFacts, Result
+from .result import DEFAULT, KIND, PLANNED, SCHEMA, ArmResult, Comparison, HostFacts, Result, now
 from .samples import Load
-from .stats import compare
-from .trial import Trial
+from .tasks import in_turn, run_to_end, status_after
+from .trial import Trial, stop
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+ONE_AT_A_TIME = "leave out --interleave and --precision, or give the servers a smaller cache"
 
 
 @dataclass
@@ -28,74 +30,68 @@ class Bench:
     mode: str
     target: str
     host: HostFacts | None
+    room: Room | None
     load: Load
     interleave: bool
+    precision: Precision | None
     api_key: str | None
     output: Output
     progress: Progress
-    started: str = field(default_factory=lambda: datetime.now(timezone.utc).isoformat(timespec="seconds"))
+    started: str = field(default_factory=now)
     trials: list[Trial] = field(default_factory=list)
-    stopped_by: int | None = None
 
     def run(self) -> tuple[Result, LaunchError | None]:
         """The result, and what cut it short."""
-        failure = None
         self.output.open()
-        try:
-            with self.progress.shown():
-                asyncio.run(self._run())
-        except LaunchError as error:
-            failure = error
-        except asyncio.CancelledError:
-            number = signal.Signals(self.stopped_by or signal.SIGINT)
-            failure = LaunchError(f"interrupted by {number.name}; all that bench started is stopped", 128 + number)
-        status = "complete" if not failure else "interrupted" if self.stopped_by else "failed"
-        result = self._result(status, failure)
-        self.output.save(result)
-        return result, failure
+        with self.progress.shown():
+            failure = run_to_end(self._run)
+        return self._result(status_after(failure), failure), failure
 
     async def _run(self) -> None:
-        task = asyncio.current_task()
-        assert task
-        for number in _STOP_SIGNALS:
-            # Under nohup a hang-up stays ignored.
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                asyncio.get_running_loop().add_signal_handler(number, self._interrupt, task, number)
         async with open_session(self.api_key) as session:
             self.trials = [Trial(arm, self.load, session, self.progress) for arm in self.arms]
             for group in [self.trials] if self.interleave else [[trial] for trial in self.trials]:
                 try:
+                    for loaded, trial in enumerate(group):
+                        await trial.prepare()
+                        self._require_room(group[: loaded + 1], len(group))
                     await self._take_turns(group)
                 finally:
-                    self._stop(group)
+                    stop(group)
 
-    def _interrupt(self, task: asyncio.Task[object], number: int) -> None:
-        if self.stopped_by is None:
-            self.stopped_by = number
-            task.cancel()
+    def _require_room(self, loaded: Sequence[Trial], arms: int) -> None:
+        """A command seldom tells all that its server needs, but a loaded arm does."""
+        held = [held_by(trial.pids.values()) for trial in loaded]
+        needed = sum(held) + min(held) * (arms - len(loaded))
+        if self.room and len(loaded) < arms and needed > self.room.size:
+            raise LaunchError(
+                f"the {loaded[-1].arm.name} arm holds {gibibytes(held[-1])}, so {arms} arms need {gibibytes(needed)} "
+                f"of memory, and {gibibytes(self.room.size)} is free; {ONE_AT_A_TIME}"
+            )
 
     async def _take_turns(self, trials: Sequence[Trial]) -> None:
-        for trial in trials:
-            await trial.prepare()
-        for number in range(self.load.rounds):
-            # Each arm goes first in turn, so that a drift in the machine's speed favours none.
-            first = number % len(trials)
-            for trial in (*trials[first:], *trials[:first]):
-                await trial.measure_round()
-                self.output.save_json(self._result("running"))
+        began = time.monotonic()
+        for number in itertools.count(1):
+            batch = f"round {number}"
+            for trial in in_turn(trials, number - 1):
+                await trial.measure_round(batch, batch if self.precision else f"{batch} of {self.load.rounds}")
+                result = self._result("running")
+                self.output.save_json(result)
+            if self._is_enough(result["comparisons"], number, time.monotonic() - began):
+                return
 
-    def _stop(self, trials: Sequence[Trial]) -> None:
-        running = [trial.arm for trial in trials if trial.arm.supervisor.processes]
-        for arm in running:
-            arm.supervisor.let_go()
-        for arm in running:
-            with self.progress.step(f"stopping the {arm.name} arm"):
-                arm.supervisor.stop()
+    def _is_enough(self, comparisons: Sequence[Comparison], rounds: int, seconds: float) -> bool:
+        if not self.precision:
+            return rounds >= self.load.rounds
+        precise = rounds >= self.load.rounds and self.precision.is_reached(comparisons, rounds)
+        return precise or seconds + seconds / rounds > self.precision.seconds
 
     def _result(self, status: str, failure: LaunchError | None = None) -> Result:
         arms = [trial.result() for trial in self.trials if trial.rounds]
-        comparisons = _comparisons(arms)
-        load = {name: value for name, value in asdict(self.load).items() if name not in ("model", "extra_body")}
+        comparisons = self._comparisons(arms)
+        precision = (
+            {"precision": self.precision.percent, "time_budget": self.precision.seconds} if self.precision else {}
+        )
         return {
             "schema": SCHEMA,
             "kind": KIND,
@@ -107,13 +103,15 @@ class Bench:
             "mode": self.mode,
             "target": self.target,
             "host": self.host,
-            "load": {**load, "interleave": self.interleave},
+            "load": {**self.load.stored(), "interleave": self.interleave, **precision},
             "comparisons": comparisons,
             "arms": arms,
         }
 
-
-def _comparisons(arms: Sequence[ArmResult]) -> list[Comparison]:
-    rates = {arm["name"]: [each["tokens_per_second"] for each in arm["rounds"]] for arm in arms}
-    planned = rates.pop(PLANNED, None)
-    return [compare(PLANNED, planned, name, theirs) for name, theirs in rates.items()] if planned else []
+    def _comparisons(self, arms: Sequence[ArmResult]) -> list[Comparison]:
+        rates = {arm["name"]: [each["tokens_per_second"] for each in arm["rounds"]] for arm in arms}
+        if not (planned := rates.pop(PLANNED, None)):
+            return []
+        if self.interleave:
+            return [compare_paired(PLANNED, planned, *other, bool(self.precision)) for other in rates.items()]
+        return [compare(PLANNED, planned, *other) for other in rates.items()]

@@ -10,6 +10,8 @@ UNNAMED_REPLICA = "endpoint"
 
 @dataclass(frozen=True)
 class Load:
+    """With a `rate`, requests leave on a schedule, and `concurrency` is only the warm-up's."""
+
     requests: int = 48
     concurrency: int = 32
     prompt_words: int = 32
@@ -17,8 +19,13 @@ class Load:
     rounds: int = 3
     seed: int = 0
     stall_timeout: float = 120
+    rate: float | None = None
     model: str | None = None
     extra_body: Mapping[str, object] = field(default_factory=dict)
+
+    def stored(self) -> dict[str, object]:
+        """Without the fields that may hold a secret."""
+        return {name: value for name, value in vars(self).items() if name not in ("model", "extra_body")}
 
 
 @dataclass

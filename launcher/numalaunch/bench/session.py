@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import resource
 import sys
 from pathlib import Path
 
@@ -18,14 +17,17 @@ from .setup import BenchRequest, prepare
 from .table import print_result
 
 _SOME_FAILED = 1
-_SPARE_FILES = 256
 
 
 def measure(request: BenchRequest, out: str | None, force: bool, as_json: bool) -> int:
     output = Output.at(out, force)
     bench = prepare(request, output, Progress(quiet="quiet" in request.flags))
-    _allow_connections(request.load.concurrency)
     found, failure = bench.run()
+    try:
+        output.save(found)
+    except LaunchError:
+        _show(found, as_json, None)
+        raise
     _show(found, as_json, output)
     if failure:
         raise failure
@@ -54,13 +56,3 @@ def _show(found: result.Result, as_json: bool, output: Output | None) -> None:
     if as_json:
         sys.stdout.write(result.dumps(found))
         sys.stdout.flush()
-
-
-def _allow_connections(concurrency: int) -> None:
-    """Else the client's own lack of descriptors would count as the server's failures."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = concurrency + _SPARE_FILES
-    if 0 <= hard < needed:
-        raise LaunchError(f"{concurrency} from --concurrency needs {needed} open files, and ulimit -n allows {hard}")
-    if 0 <= soft < needed:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))

@@ -1,4 +1,4 @@
-"""Turn timed requests into rates, percentiles and comparisons."""
+"""Turn timed requests into rates and percentiles."""
 
 from __future__ import annotations
 
@@ -9,14 +9,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from .result import Comparison, Figures, Percentiles, ReplicaFigures, RoundFigures
+from .result import Figures, Percentiles, ReplicaFigures, RoundFigures
 from .samples import Round, Sample
 
 SLOW_BELOW = 0.85
 _MOST_ERRORS = 10
-# Student's t for a two-sided 95% interval, by degrees of freedom.
-_T95 = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 8: 2.306, 9: 2.262, 10: 2.228}
-_T95 |= {12: 2.179, 15: 2.131, 20: 2.086, 30: 2.042, 60: 2.0}
 
 
 def summarize(rounds: Sequence[Round], expected: Sequence[str] = ()) -> Figures:
@@ -119,20 +116,6 @@ def percentiles(values: Sequence[float]) -> Percentiles | None:
         return {"p50": values[0], "p99": values[0]} if values else None
     cuts = statistics.quantiles(values, n=100, method="inclusive")
     return {"p50": cuts[49], "p99": cuts[98]}
-
-
-def compare(arm: str, rates: Sequence[float], baseline: str, baseline_rates: Sequence[float]) -> Comparison:
-    """The ratio of the mean rates, with Welch's 95% interval on its logarithm. One round gives no interval."""
-    groups = (rates, baseline_rates)
-    ratio = statistics.fmean(rates) / statistics.fmean(baseline_rates)
-    if min(map(len, groups)) < 2:
-        return {"arm": arm, "baseline": baseline, "ratio": ratio, "interval": None, "within_noise": None}
-    parts = [statistics.variance(group) / statistics.fmean(group) ** 2 / len(group) for group in groups]
-    freedom = _per(sum(parts) ** 2, sum(part**2 / (len(group) - 1) for part, group in zip(parts, groups, strict=True)))
-    t = _T95[max(known for known in _T95 if known <= max(1, freedom + 1e-9))]
-    margin = math.exp(t * math.sqrt(sum(parts)))
-    low, high = ratio / margin, ratio * margin
-    return {"arm": arm, "baseline": baseline, "ratio": ratio, "interval": [low, high], "within_noise": low <= 1 <= high}
 
 
 def _per(amount: float, divisor: float) -> float:

@@ -4,11 +4,55 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import signal
 from asyncio.subprocess import DEVNULL, PIPE
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from ..model.errors import LaunchError
+
 T = TypeVar("T")
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Interrupted(LaunchError):
+    pass
+
+
+def run_to_end(job: Callable[[], Awaitable[None]]) -> LaunchError | None:
+    """What cut the job short, if anything did. A signal cancels it, so that it can stop what it has started."""
+    received: list[signal.Signals] = []
+
+    async def run() -> None:
+        for number in _STOP_SIGNALS:
+            # Under nohup a hang-up stays ignored.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, interrupt, asyncio.current_task(), number)
+        await job()
+
+    def interrupt(task: asyncio.Task[object] | None, number: signal.Signals) -> None:
+        if task and not received:
+            received.append(number)
+            task.cancel()
+
+    try:
+        asyncio.run(run())
+    except LaunchError as error:
+        return error
+    except asyncio.CancelledError:
+        number = received[0] if received else signal.SIGINT
+        return Interrupted(f"interrupted by {number.name}; all that it started is stopped", 128 + number)
+    return None
+
+
+def status_after(failure: LaunchError | None) -> str:
+    return "complete" if not failure else "interrupted" if isinstance(failure, Interrupted) else "failed"
+
+
+def in_turn(items: Sequence[T], number: int) -> list[T]:
+    """Each goes first in turn, so that a drift in the machine's speed favours none."""
+    first = number % len(items)
+    return [*items[first:], *items[:first]]
 
 
 async def run_all(jobs: Iterable[Awaitable[T]]) -> list[T]:

@@ -5,23 +5,25 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import aiohttp
 
+from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.errors import LaunchError
 from ..model.phrases import plural
 from ..model.redact import redact_command
 from ..replicas.secrets import scrub
 from ..replicas.supervisor import printable
+from . import seating
 from .arm import Arm
 from .inspection import inspect, not_inspected
 from .load import Client, Stalled, first_model
 from .progress import Progress, Step
 from .prompts import Prompt, make_prompts
-from .result import ArmResult, Inspection
+from .result import ArmResult, Inspection, ReplicaCpus
 from .samples import Load, Round
 from .stats import summarize
 from .tasks import run_all, run_beside
@@ -38,19 +40,27 @@ class Trial:
     model: str | None = None
     rounds: list[Round] = field(default_factory=list)
     inspection: Inspection = field(default_factory=lambda: not_inspected("the warm-up did not finish"))
+    pids: dict[str, int] = field(default_factory=dict)
+    cpus: dict[str, ReplicaCpus] = field(default_factory=dict)
+    load_cpus: CpuSet = NO_CPUS
 
     async def prepare(self) -> None:
         await self._watched(self.arm.start(self.session, self.progress))
         self.model = self.load.model or await first_model(self.session, self.arm.url)
         with self.progress.step(f"{self.arm.name}: warming up") as step:
             await self._watched(self._warm_up(step))
+        self.cpus = seating.observe(self.pids, self.arm.cores)
+        self.load_cpus = seating.spare_cpus(self.cpus.values(), self.arm.cores)
+        if self.load_cpus:
+            seating.move(await self.arm.proxy_pids(), self.load_cpus)
 
-    async def measure_round(self) -> None:
-        number = len(self.rounds) + 1
+    async def measure_round(self, batch: str, label: str) -> None:
+        """Arms that are given the same `batch` get the same prompts."""
         samples: Round = []
-        with self.progress.step(f"{self.arm.name}: round {number} of {self.load.rounds}", self.load.requests) as step:
-            prompts = make_prompts(self.load, f"round {number}", self.load.requests)
-            await self._watched(self._send(prompts, samples, step))
+        with self.progress.step(f"{self.arm.name}: {label}", self.load.requests) as step:
+            prompts = make_prompts(self.load, batch, self.load.requests)
+            with seating.running_on(self.load_cpus):
+                await self._watched(self._send(self.load, prompts, samples, step))
             self.rounds.append(samples)
             figures = summarize([samples])
             failed = f", {plural(figures['failures'], 'request')} failed," if figures["failures"] else ""
@@ -64,6 +74,8 @@ class Trial:
             "commands": {name: redact_command(words) for name, words in self.arm.commands.items()},
             **summarize(self.rounds, list(self.arm.commands)),
             **self.inspection,
+            "cpus": self.cpus,
+            "load_cpus": str(self.load_cpus),
         }
 
     async def _warm_up(self, step: Step) -> None:
@@ -72,10 +84,10 @@ class Trial:
         first_wave_done, checked = asyncio.Event(), asyncio.Event()
 
         async def keep_loaded() -> None:
-            short = replace(self.load, output_tokens=(self.load.output_tokens[0],) * 2)
+            short = replace(self.load, output_tokens=(self.load.output_tokens[0],) * 2, rate=None)
             for wave in itertools.count():
                 prompts = make_prompts(short, f"warm-up {wave}", min(short.requests, short.concurrency))
-                await self._send(prompts, samples, step)
+                await self._send(short, prompts, samples, step)
                 first_wave_done.set()
                 if checked.is_set():
                     return
@@ -86,6 +98,7 @@ class Trial:
             if isinstance(pids, str):
                 self.inspection = not_inspected(pids)
             else:
+                self.pids = pids
                 while not (first_wave_done.is_set() or {s.replica for s in samples if s.chunk_times} >= set(pids)):
                     await asyncio.sleep(0.05)
                 self.inspection = await inspect(pids)
@@ -93,9 +106,9 @@ class Trial:
 
         await run_all([check(), keep_loaded()])
 
-    async def _send(self, prompts: list[Prompt], samples: Round, step: Step) -> None:
+    async def _send(self, load: Load, prompts: list[Prompt], samples: Round, step: Step) -> None:
         try:
-            await Client(self.session, self.arm.url, self.load, self.model).send_round(prompts, samples, step.advance)
+            await Client(self.session, self.arm.url, load, self.model).send_round(prompts, samples, step.advance)
         except Stalled as stall:
             who = f"{self._shown(stall.replica)} of " if stall.replica in self.arm.commands else ""
             raise LaunchError(
@@ -127,3 +140,12 @@ class Trial:
 
     async def _watched(self, job: Awaitable[T]) -> T:
         return await run_beside(job, self.arm.supervisor.watch())
+
+
+def stop(trials: Iterable[Trial]) -> None:
+    running = [trial for trial in trials if trial.arm.supervisor.processes]
+    for trial in running:
+        trial.arm.supervisor.let_go()
+    for trial in running:
+        with trial.progress.step(f"stopping the {trial.arm.name} arm"):
+            trial.arm.supervisor.stop()

@@ -47,6 +47,8 @@ class Engine:
     keeps_connections = True
     # Variables that name a download folder of its own, each with a name for that folder inside a shared cache.
     cache_folders: Mapping[str, str] = {}
+    # Whether its servers map their weights, and so share one copy of them.
+    maps_weights = False
 
     def __init__(self, program: Program, installation: Installation) -> None:
         self.program, self.installation, self.env = program, installation, program.env

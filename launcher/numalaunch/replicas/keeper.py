@@ -21,6 +21,7 @@ from typing import IO, Any
 import psutil
 
 from ..model.errors import CANNOT_RUN, NOT_FOUND
+from ..system.files import remove
 from .secrets import scrub
 
 GRACE_SECONDS = 10
@@ -35,7 +36,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     try:
         if job["command"]:
-            with open(job["log"], "w", encoding="utf-8", buffering=1) as log:
+            with open(job["log"], "w", encoding="utf-8", buffering=1, opener=_open_private) as log:
                 _keep(job, log)
         else:
             _tell(os.getpid())
@@ -43,6 +44,12 @@ def main() -> None:
     finally:
         if job["cleanup"]:
             subprocess.run(job["cleanup"], env=job["env"], stdin=subprocess.DEVNULL, capture_output=True, check=False)
+
+
+def _open_private(path: str, flags: int) -> int:
+    """A server's log may repeat its command. An earlier log may be open to others, so it is not used again."""
+    remove(path)
+    return os.open(path, flags | os.O_EXCL, 0o600)
 
 
 def _keep(job: dict[str, Any], log: IO[str]) -> None:

@@ -21,7 +21,7 @@ from .interpreter import module_command
 
 _TAIL_LINES, _TAIL_BYTES = 20, 16384
 _REMOVE_FOLDER = "import shutil, sys; shutil.rmtree(sys.argv[1])"
-_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 @dataclass
@@ -98,7 +98,10 @@ class Supervisor:
 
     def scratch(self) -> Path:
         """A private folder that goes when the processes do."""
-        folder = tempfile.mkdtemp(prefix="numalaunch-bench-")
+        try:
+            folder = tempfile.mkdtemp(prefix="numalaunch-bench-")
+        except OSError as error:
+            raise LaunchError(f"cannot make a temporary folder: {error.strerror}; set TMPDIR to another") from None
         self.start(folder, (), cleanup=[sys.executable, "-I", "-c", _REMOVE_FOLDER, folder])
         return Path(folder)
 
@@ -131,7 +134,7 @@ class Supervisor:
 
 
 def printable(text: str) -> str:
-    """A server's text without the codes that would steer a terminal."""
+    """A server's text without the codes that would steer a terminal, or that no encoding has."""
     return _CONTROL.sub("", text)
 
 
