@@ -79,7 +79,11 @@ def prepare(request: BenchRequest, output: Output, progress: Progress) -> Bench:
 
 
 def _require_one_target(request: BenchRequest) -> None:
-    for_local = {"a command": request.command, "--replicas": request.replicas, "--arm": request.own_arms}
+    for_local: dict[str, object] = {
+        "a command": request.command,
+        "--replicas": request.replicas,
+        "--arm": request.own_arms,
+    }
     for_local |= {"--nginx": request.nginx, **{f"--{name}": given.text for name, given in request.flags.items()}}
     for_local["--without-default"] = request.without_default
     for_local.pop("--quiet", None)
