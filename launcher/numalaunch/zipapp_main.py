@@ -1,23 +1,42 @@
 """The zipapp's `__main__.py`. Any Python 3 must be able to parse it, to say that it is too old."""
 
+import marshal
 import os
 import sys
 import zipimport
+from importlib.util import MAGIC_NUMBER  # runpy has loaded it already
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import CodeType
 
 
-class CompileOnce(zipimport.zipimporter):
-    """zipimport compiles each module twice, the first time only to learn whether its name ends in .py or .pyc."""
+def read_bytecode(archive: str) -> "dict[str, bytes]":
+    """The modules of a launch, as deploy/bundle.py compiled them. There are none for another release of Python."""
+    try:
+        data = zipimport.zipimporter(archive).get_data("bytecode-" + MAGIC_NUMBER.hex())
+    except OSError:
+        return {}
+    return dict(marshal.loads(data))
 
-    def get_filename(self, fullname: str) -> str:
-        stem = os.path.join(self.archive, self.prefix + fullname.rpartition(".")[2])
-        return stem + ("/__init__.py" if self.is_package(fullname) else ".py")
 
+def import_quickly_from(archive: str) -> None:
+    bytecode = read_bytecode(archive)
 
-def import_with_one_compile(archive: str) -> None:
-    def hook(path: str) -> CompileOnce:
+    class Importer(zipimport.zipimporter):
+        def get_filename(self, fullname: str) -> str:
+            """zipimport would compile the module, only to learn whether its name ends in .py or .pyc."""
+            stem = os.path.join(self.archive, self.prefix + fullname.rpartition(".")[2])
+            return stem + ("/__init__.py" if self.is_package(fullname) else ".py")
+
+        def get_code(self, fullname: str) -> "CodeType":
+            compiled = bytecode.get(self.get_filename(fullname)[len(archive) + 1 :])
+            return marshal.loads(compiled) if compiled else super().get_code(fullname)
+
+    def hook(path: str) -> Importer:
         if not (path + "/").startswith(archive + "/"):
             raise ImportError
-        return CompileOnce(path)
+        return Importer(path)
 
     sys.path_hooks.insert(0, hook)
     sys.path_importer_cache.pop(archive, None)
@@ -45,7 +64,7 @@ def main() -> None:
     if sys.argv[1:2] == ["bench"]:
         refuse("bench is not in the zipapp; in a checkout of numalaunch, run: pip install '.[bench]'")
     release_sigterm()
-    import_with_one_compile(os.path.dirname(__file__))
+    import_quickly_from(os.path.dirname(__file__))
 
     from numalaunch.__main__ import main as launch
 

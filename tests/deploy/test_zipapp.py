@@ -10,6 +10,7 @@ import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 
 import pytest
@@ -65,7 +66,7 @@ def test_run_plan_and_snapshot_need_only_the_standard_library(zipapp, python, tm
 
 
 @pytest.mark.parametrize("spelling", ["{path}", "{name}", "./{name}"])
-def test_each_module_is_compiled_once(zipapp, python, tmp_path, spelling):
+def test_a_launch_compiles_nothing_on_the_builders_python_and_each_module_once_on_others(zipapp, python, tmp_path, spelling):
     hook = (
         "import os, sys; sys.addaudithook(lambda event, a: event == 'compile' and os.write(1, f'{a[1]}\\n'.encode()))"
     )
@@ -73,7 +74,10 @@ def test_each_module_is_compiled_once(zipapp, python, tmp_path, spelling):
     path = spelling.format(path=zipapp, name=zipapp.name)
     compiled = output(python, path, "true", env=clean_env(PYTHONPATH=str(tmp_path)), cwd=zipapp.parent).split()
     ours = [name for name in compiled if ".pyz/numalaunch/" in name]
-    assert len(ours) == len(set(ours)) > 10
+    if Path(python).resolve().name == f"python3.{sys.version_info.minor}":
+        assert [name for name in compiled if ".pyz/" in name] == []
+    else:
+        assert len(ours) == len(set(ours)) > 10
 
 
 def test_every_module_compiles(zipapp, python):
@@ -112,7 +116,8 @@ def test_it_holds_the_licences_and_no_native_code(zipapp):
         assert archive.read("licenses/numalaunch.txt") == (ROOT / "LICENSE").read_bytes()
         assert all(b"Copyright" in archive.read(f"licenses/{name}.txt") for name in ("click", "PyYAML"))
     top = {name.split("/")[0] for name in names}
-    assert top == {"__main__.py", "click", "licenses", "numalaunch", "numalaunch_native", "yaml"}
+    bytecode = {"__main__.pyc", f"bytecode-{MAGIC_NUMBER.hex()}"}
+    assert top == {"__main__.py", *bytecode, "click", "licenses", "numalaunch", "numalaunch_native", "yaml"}
     assert not [name for name in names if name.endswith(".so")]
 
 
@@ -150,7 +155,7 @@ def build(*command, **options):
     assert result.returncode == 0, result.stderr
 
 
-def test_a_fresh_clone_with_another_bare_python_gives_the_same_bytes(tmp_path):
+def test_a_fresh_clone_with_a_bare_environment_gives_the_same_bytes(tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     for folder in ("launcher", "native", "scripts"):
         shutil.copytree(ROOT / folder, first / folder)
@@ -160,9 +165,9 @@ def test_a_fresh_clone_with_another_bare_python_gives_the_same_bytes(tmp_path):
 
     with ThreadPoolExecutor() as pool:
         with_this_python = pool.submit(build, sys.executable, first / "scripts/build-zipapp", tmp_path / "a.pyz")
-        output(find_python("3.12" if sys.version_info < (3, 11) else "3.10"), "-m", "venv", tmp_path / "bare")
+        output(sys.executable, "-m", "venv", tmp_path / "bare")
         command = [tmp_path / "bare/bin/python", "../second/scripts/build-zipapp", "new/b.pyz"]
-        build(*command, cwd=tmp_path / "bare", env=clean_env(TZ="Asia/Tokyo"), umask=0o077)
+        build(*command, cwd=tmp_path / "bare", env=clean_env(TZ="Asia/Tokyo", PYTHONOPTIMIZE="2"), umask=0o077)
         with_this_python.result()
 
     built = tmp_path / "bare/new/b.pyz"

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import io
+import marshal
+import os
 import stat
+import subprocess
+import sys
 import zipfile
 import zipimport
 from collections.abc import Iterator, Mapping
@@ -18,17 +22,27 @@ OWN_PACKAGES = ("numalaunch", "numalaunch_native")
 LIBRARIES = {"click": "click", "yaml": "PyYAML"}
 _LEFT_OUT = (".pyc", ".so", ".orig", ".rej", "~")
 _PACKAGE = Path(__file__).parents[1]
+_NOT_IN_A_LAUNCH = (*LIBRARIES, *(f"numalaunch/{layer}/" for layer in ("cli", "bench", "deploy", "replicas", "live")))
+_IMPORTED_BY_PYTHON_ITSELF = ("__main__.py", "sitecustomize.py")
+_UNCHECKED_PYC_HEADER = util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # PEP 552
+_COMPILER = """
+import marshal, sys
+sources = marshal.loads(sys.stdin.buffer.read())
+compiled = {name: marshal.dumps(compile(text, name, "exec")) for name, text in sources.items()}
+sys.stdout.buffer.write(marshal.dumps(compiled))
+"""
 
 
 def build_zipapp() -> bytes:
     """The zipapp of the packages that this Python imports. Paths, times and modes on disk do not show in it.
 
-    It holds no bytecode, which would serve one Python version only and make the bytes depend on the builder's.
+    It holds bytecode for this release of Python. Any other compiles the sources at each start.
     """
     if __spec__ and isinstance(__spec__.loader, zipimport.zipimporter):
         return Path(__spec__.loader.archive).read_bytes()
     members = {name: data for package in (*OWN_PACKAGES, *LIBRARIES) for name, data in _package_files(package)}
     members["__main__.py"] = members.pop("numalaunch/zipapp_main.py")
+    members.update(_bytecode_members(members))
     members["licenses/numalaunch.txt"] = _own_licence()
     members.update({f"licenses/{name}.txt": licence(name) for name in LIBRARIES.values()})
     return SHEBANG + _archive(members)
@@ -60,6 +74,30 @@ def _package_files(package: str) -> Iterator[tuple[str, bytes]]:
         hidden = any(part.startswith((".", "#", "__pycache__")) for part in name.parts)
         if path.is_file() and not hidden and not path.name.endswith(_LEFT_OUT):
             yield name.as_posix(), path.read_bytes()
+
+
+def _bytecode_members(members: Mapping[str, bytes]) -> dict[str, bytes]:
+    """One member for zipapp_main.py to read, and a .pyc for each module that is loaded before that can run."""
+    names = sorted(name for name in members if name.endswith(".py") and not name.startswith(_NOT_IN_A_LAUNCH))
+    together = _compile({name: members[name] for name in names})
+    apart = {
+        f"{name}c": _UNCHECKED_PYC_HEADER + code
+        for name, code in marshal.loads(together).items()
+        if name.rpartition("/")[2] in _IMPORTED_BY_PYTHON_ITSELF
+    }
+    return {f"bytecode-{util.MAGIC_NUMBER.hex()}": together, **apart}
+
+
+def _compile(sources: Mapping[str, bytes]) -> bytes:
+    """In a fresh Python: what marshal writes depends on the hash seed, and on the strings that a process holds."""
+    # A Python that is built as a shared library may need its LD_LIBRARY_PATH to start.
+    env = {name: value for name, value in os.environ.items() if name == "PYTHONHOME" or not name.startswith("PYTHON")}
+    command = [sys.executable, "-S", "-c", _COMPILER]
+    done = subprocess.run(command, input=marshal.dumps(sources), env=env | {"PYTHONHASHSEED": "0"}, capture_output=True)
+    if done.returncode:
+        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise LaunchError(f"{sys.executable} cannot compile numalaunch ({reason}); reinstall numalaunch with pip")
+    return done.stdout
 
 
 def _archive(members: Mapping[str, bytes]) -> bytes:
