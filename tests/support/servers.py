@@ -29,6 +29,7 @@ class Server:
     process: subprocess.Popen
     port: int
     log_path: Path
+    health_path: str = "/health"
 
     @property
     def pid(self):
@@ -48,17 +49,20 @@ class Server:
 
     def healthy(self):
         try:
-            with _DIRECT.open(f"{self.url}/health", timeout=5):
+            with _DIRECT.open(self.url + self.health_path, timeout=5):
                 return True
         except OSError:
             return False
 
     def wait_healthy(self, seconds=600):
+        self.wait_until(self.healthy, seconds)
+
+    def wait_until(self, is_ready, seconds=600):
         deadline = time.monotonic() + seconds
         pause = 0.02
-        while not self.healthy():
+        while not is_ready():
             if self.process.poll() is not None or time.monotonic() > deadline:
-                pytest.fail(f"the server never became healthy (exit {self.process.poll()}):\n{self.log()[-6000:]}")
+                pytest.fail(f"the server never became ready (exit {self.process.poll()}):\n{self.log()[-6000:]}")
             time.sleep(pause := min(0.25, pause * 1.2))
 
     def complete(self, prompt="The capital of France is", **fields):
@@ -75,7 +79,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(command, env=None, *, wait=True):
+def serve(command, env=None, *, wait=True, health_path="/health"):
     """Run a server, with `{port}` in the command replaced by a free port.
 
     With `wait=False` several can load at once; call `wait_healthy` on each.
@@ -86,7 +90,7 @@ def serve(command, env=None, *, wait=True):
         process = subprocess.Popen(
             words, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
         )
-        server = Server(process, port, Path(log.name))
+        server = Server(process, port, Path(log.name), health_path)
         try:
             if wait:
                 server.wait_healthy()
