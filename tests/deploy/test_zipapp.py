@@ -66,7 +66,7 @@ def test_run_plan_and_snapshot_need_only_the_standard_library(zipapp, python, tm
 
 
 @pytest.mark.parametrize("spelling", ["{path}", "{name}", "./{name}"])
-def test_a_launch_compiles_nothing_on_the_builders_python_and_each_module_once_on_others(zipapp, python, tmp_path, spelling):
+def test_modules_are_compiled_once_and_never_on_the_builders_python(zipapp, python, tmp_path, spelling):
     hook = (
         "import os, sys; sys.addaudithook(lambda event, a: event == 'compile' and os.write(1, f'{a[1]}\\n'.encode()))"
     )

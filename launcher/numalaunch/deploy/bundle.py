@@ -88,7 +88,7 @@ def _bytecode_members(members: Mapping[str, bytes]) -> dict[str, bytes]:
     return {f"bytecode-{util.MAGIC_NUMBER.hex()}": together, **apart}
 
 
-def _compile(sources: Mapping[str, bytes]) -> bytes:
+def _compile(sources: dict[str, bytes]) -> bytes:
     """In a fresh Python: what marshal writes depends on the hash seed, and on the strings that a process holds."""
     # A Python that is built as a shared library may need its LD_LIBRARY_PATH to start.
     env = {name: value for name, value in os.environ.items() if name == "PYTHONHOME" or not name.startswith("PYTHON")}
