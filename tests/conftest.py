@@ -19,7 +19,14 @@ MARKERS = {
 }
 MARKER_OF_FOLDER = {"kernel": "kernel", "real_engines": "engine"}
 # Under `-n 3 --dist loadgroup` one worker runs each group in order. Its tests would take each other's ports or CPUs.
-GROUP_OF_FILE = {"test_bench.py": "ports", "test_nginx.py": "ports", "test_check.py": "cpus", "test_repin.py": "cpus"}
+GROUP_OF_FILE = {
+    "test_bench.py": "ports",
+    "test_nginx.py": "ports",
+    "test_check.py": "cpus",
+    "test_fleet.py": "cpus",
+    "test_watch.py": "cpus",
+    "test_repin.py": "cpus",
+}
 
 
 def pytest_configure(config):
@@ -44,7 +51,7 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.xdist_group(group))
     if marker := MARKER_OF_FOLDER.get(item.path.parent.name):
         item.add_marker(marker)
-    if {"vllm_cpu", "llama_cpp"} & set(getattr(item, "fixturenames", ())):
+    if {"vllm_cpu", "llama_cpp", "pypi_servers"} & set(getattr(item, "fixturenames", ())):
         item.add_marker("engine")
 
 
@@ -79,6 +86,11 @@ class SkipsFail:
 @pytest.fixture(scope="session")
 def vllm_cpu():
     return lab.VllmCpu.find()
+
+
+@pytest.fixture(scope="session")
+def pypi_servers():
+    return lab.PypiServers.find()
 
 
 @pytest.fixture(scope="session")

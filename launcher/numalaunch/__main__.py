@@ -19,6 +19,8 @@ def main() -> int:
     try:
         env = process.true_environment()
         process.undo_preloaded_binding(env)
+        if sys.argv[1:2] == ["--from-hook"]:
+            return _from_hook(sys.argv[2], sys.argv[3:], env)
         parsed = None if "_NUMALAUNCH_COMPLETE" in env else parse_run(sys.argv[1:])
         if parsed is None:
             gc.enable()
@@ -33,6 +35,17 @@ def main() -> int:
         return error.status
     except KeyboardInterrupt:
         return 130
+
+
+def _from_hook(hook: str, words: list[str], env: dict[str, str]) -> int:
+    """The calls of launch/hook/ and the shims, which are no part of the interface."""
+    if hook in ("python", "shim"):
+        from .launch.handover import hand_over
+
+        hand_over(hook, words, env)
+    from .launch.workers import answer
+
+    return answer(hook, words[0], int(words[1]), env)
 
 
 def _demote_pythonpath() -> None:

@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+import tracemalloc
 
 import pytest
 
@@ -64,7 +65,6 @@ def test_words_are_split_as_a_real_shell_splits_them(words):
     [
         "sh -c 'vllm serve m -tp $(nproc)'",
         "sh -c '. ./settings.env; vllm serve m -tp $TP'",
-        "sh -c 'vllm serve a & vllm serve b'",
         "sh -c 'if true; then vllm serve m; fi'",
         "sh -c 'make-config >new.yaml && vllm serve m --config new.yaml'",
         "python -c 'import vllm; serve()'",
@@ -83,8 +83,75 @@ def test_words_are_split_as_a_real_shell_splits_them(words):
 def test_a_rank_count_is_never_guessed(line):
     got = plan(TWO_NODES, line)
     assert (got["ranks"], got["env"], got["affinity"], got.memory) == ([], {}, "0-31", "none")
-    assert got.warnings == ["opaque-command"]
-    assert "--engine and --ranks" in got.note("opaque-command")
+    assert got.note("opaque-command")
+    assert "--engine and --ranks" in plan(TWO_NODES, f"--hook never {line}").note("opaque-command")
+
+
+@pytest.mark.parametrize(
+    ("line", "warns"),
+    [
+        ("sh -c 'vllm serve m -tp $(nproc)'", False),
+        (f"numactl -N 1 {SERVE}", False),
+        ("--engine vllm ./start.sh", False),
+        ("--hook never --engine vllm ./start.sh", True),
+        ("python -c 'from vllm import LLM'", True),
+        ("torchrun train.py", True),
+    ],
+)
+def test_a_hidden_engine_is_a_warning_only_where_no_hook_will_find_it(line, warns):
+    assert plan(TWO_NODES, line).warnings == (["opaque-command"] if warns else [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "text", "plain"),
+    [
+        ("-c", 'exec vllm serve "$HOME" -tp ${N:-2} >log 2>&1 # a comment\n', True),
+        ("-euo pipefail -c", f"PYTHONPATH=/app /venv/bin/{SERVE};", True),
+        ("-c", f"A=1 {SERVE}", False),
+        ("-c", f"cd /srv; {SERVE}", False),
+        ("-c", f"{SERVE} | tee log", False),
+        ("-c", f"{SERVE} --port $(cat port)", False),
+        ("-lc", SERVE, False),
+    ],
+)
+def test_only_one_plain_command_decides_a_launch_and_the_rest_is_a_forecast(flags, text, plain):
+    command = ["bash", *flags.split(), text]
+    assert is_engine(see_through(command, {}, is_engine, forecast=False)) == plain
+    got = plan(TWO_NODES, shlex.join(command))
+    assert (len(got["ranks"]), "forecast" in [note["code"] for note in got["notes"]]) == (2, not plain)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(
+            "A+=' -tp 2'; vllm serve $A",
+            "vllm serve *",
+            "vllm serve m -tp {1,2}",
+            "vllm serve $RANDOM",
+            "vllm serve ~x",
+        ),
+        *(
+            "[ -x a ] && exec ./a; vllm serve m",
+            "N=2 | true; vllm serve $N",
+            "IFS=,; vllm serve $N",
+            "a || vllm serve m",
+        ),
+        *("set -- 2; vllm serve $1", "A=x; " + "A=$A$A; " * 40 + "vllm serve m"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_the_forecast_gives_up_on_what_it_does_not_model(text):
+    assert see_through(["bash", "-c", text], {}, is_engine).kind == "text"
+
+
+def test_the_forecasts_memory_is_linear():
+    text = "".join(f"export V{number}=x\n" for number in range(1000)) + SERVE
+    tracemalloc.start()
+    program = see_through(["bash", "-c", text], {}, is_engine)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (len(program.env), peak < 2 << 20) == (1000, True)
 
 
 def test_a_script_that_starts_an_engine_is_left_alone_until_it_is_described(tmp_path):
@@ -105,13 +172,13 @@ def test_another_programs_flags_are_not_read_as_the_engines(line):
 def test_a_config_that_the_shell_rewrites_is_not_trusted(tmp_path):
     (tmp_path / "c.yaml").write_text("port: 1")
     got = plan(TWO_NODES, f"sh -c 'cd {tmp_path}; make-config >c.yaml; vllm serve m --config c.yaml'")
-    assert got.warnings == ["opaque-command"]
+    assert got["ranks"] == [] and "cannot be read yet" in got.note("opaque-command")
 
 
 def test_an_unknown_script_gets_counts_and_a_hint():
     got = plan(TWO_NODES, "./start.sh")
     assert (got["engine"], got.warnings) == ("generic", [])
-    assert "--engine and --ranks" in got.note("opaque-command")
+    assert "it is planned then" in got.note("opaque-command")
 
 
 def test_vllms_clients_are_no_servers():

@@ -57,6 +57,15 @@ def test_a_non_root_user_on_a_read_only_root(run_container, image):
     assert [server["pid"] for server in json.loads(output)["servers"]] == [1]
 
 
+@pytest.mark.parametrize("more", [{}, {"ipc_mode": "none"}], ids=["with /dev/shm", "with nothing writable"])
+def test_a_script_hands_over_as_a_non_root_user_on_a_read_only_root(run_container, image, more):
+    entrypoint = ["python3", "-I", "/usr/local/bin/numalaunch", "--", "sh", "-c", "exec vllm serve m -tp $((1 + 1))"]
+    options = {"user": "12345:12345", "read_only": True, "cap_drop": ["ALL"], "cpuset_cpus": "0-1", **more}
+    report = run_container(image, entrypoint=entrypoint, **options).report()
+    assert (report["pid"], report["env"][BIND]) == (1, "0|1")
+    assert "numalaunch" not in str(report["env"]).lower() and "OMP_NUM_THREADS" not in report["env"]
+
+
 def test_a_base_with_a_non_root_user_keeps_it(run_container, wrap, extend, engine_image):
     report = run_container(wrap(extend(engine_image, "USER 12345")), "m", cpuset_cpus="1").report()
     assert (report["uid"], report["env"][BIND]) == (12345, "1")

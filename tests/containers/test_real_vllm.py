@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import pytest
 import requests
 
 from support.lab import clean_env
 
 CPU = "1"
+SCRIPT = 'size=$((3 - 2)); eval "exec vllm serve \\"\\$@\\" -tp $size"'
 
 
 def mounts(vllm_cpu):
@@ -23,7 +25,13 @@ def healthy(session, url):
         return False
 
 
-def test_vllm_answers_from_its_cpuset(run_container, wrap, base_image, vllm_cpu):
+@pytest.mark.parametrize("start", ["entrypoint", "script"])
+def test_vllm_answers_from_its_cpuset(run_container, wrap, base_image, vllm_cpu, start):
+    """The script computes its arguments, and leaves the launcher a second CPU that the worker must not be on."""
+    how = {"cpuset_cpus": CPU}
+    if start == "script":
+        how = {"entrypoint": ["python3", "-I", "/usr/local/bin/numalaunch", "--replica=1/2", "sh", "-c", SCRIPT, "sh"]}
+        how["cpuset_cpus"] = f"0,{CPU}"
     env = dict(vllm_cpu.env.items() - clean_env().items()) | {"HF_HUB_OFFLINE": "1"}
     env["PATH"] = f"{vllm_cpu.prefix}/bin:/usr/local/bin:/usr/bin"  # the venv first, as in the official image
     container = run_container(
@@ -34,7 +42,7 @@ def test_vllm_answers_from_its_cpuset(run_container, wrap, base_image, vllm_cpu)
         ports=[8000],
         env=env,
         volumes=mounts(vllm_cpu),
-        cpuset_cpus=CPU,
+        **how,
         cap_add=["SYS_NICE"],
         shm_size="1g",
     )
@@ -51,4 +59,7 @@ def test_vllm_answers_from_its_cpuset(run_container, wrap, base_image, vllm_cpu)
     assert "vllm\0serve" in container.exec("cat", "/proc/1/cmdline")[1]
     status, output = container.exec("numalaunch", "check", "--only=cpuset-changed", "--interval=0.1")
     assert status == 0, output
+    masks = container.exec("sh", "-c", "grep -h Cpus_allowed_list $(grep -l ^Name:.VLLM /proc/[0-9]*/status)")[1]
+    assert {line.split()[1] for line in masks.splitlines()} == {CPU}
+    assert "numalaunch" not in container.exec("cat", "/proc/1/environ")[1]
     assert container.stop(seconds=120) == 0

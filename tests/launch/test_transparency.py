@@ -12,6 +12,7 @@ from support.lab import NUMALAUNCH, need_cpus, need_program
 from support.launcher import cpu_ids
 
 PATH = {"PATH": os.environ["PATH"]}
+HOOK_VARIABLES = {b"PYTHONPATH", b"_NUMALAUNCH_HOOK", b"_NUMALAUNCH_HOOK_COMMAND", b"_NUMALAUNCH_HOOK_RECORD"}
 SCRIPT = str(Path(sys.executable).with_name("numalaunch"))
 
 
@@ -51,11 +52,13 @@ def test_no_descriptor_is_added_or_lost():
 
 
 @pytest.mark.parametrize("locale", [{}, {b"LC_CTYPE": b"C"}, {b"LC_ALL": b"POSIX"}, {b"LANG": b"C.UTF-8"}])
-def test_the_environment_differs_only_by_the_plan(locale):
-    env = {b"PATH": b"/usr/bin:/bin", b"ODD.name": b"\xff\n=", b"EMPTY": b"", **locale}
+@pytest.mark.parametrize(("hook", "hooks"), [(b"never", set()), (b"auto", HOOK_VARIABLES)])
+def test_the_environment_differs_only_by_the_plan_and_the_hooks(locale, hook, hooks):
+    env = {b"PATH": b"/usr/bin:/bin", b"ODD.name": b"\xff\n=", b"EMPTY": b"", b"NUMALAUNCH_HOOK": hook, **locale}
     plain, launched = (set(done.stdout.split(b"\0")) for done in both("cat", "/proc/self/environ", env=env))
     assert plain <= launched
-    assert {entry.partition(b"=")[0][-12:] for entry in launched - plain} == {b"_NUM_THREADS"}
+    added = {entry.partition(b"=")[0] for entry in launched - plain}
+    assert {name for name in added if not name.endswith(b"_THREADS")} == hooks
 
 
 def test_arguments_need_not_be_text():
@@ -101,7 +104,7 @@ def test_the_servers_pythonpath_cannot_replace_our_imports(tmp_path):
     (tmp_path / "s.yaml").write_text("mem-policy: bind\nverbose: yes")
     env = {**PATH, "PYTHONPATH": str(tmp_path)}
     done = start([SCRIPT, "--settings", tmp_path / "s.yaml"], "printenv", "PYTHONPATH", env=env)
-    assert done.stdout == f"{tmp_path}\n".encode()
+    assert done.stdout.endswith(f"/hook:{tmp_path}\n".encode())
 
 
 def test_the_servers_pythonhome_does_not_reach_an_isolated_launcher():

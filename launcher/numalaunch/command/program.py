@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from ..model.phrases import quoted
 from ..model.value import Value
 
 TYPE_CHECKING = False
@@ -31,6 +32,10 @@ class Program(Value):
     clears_env: bool = False
     # The `sh -c` text that the command stands in, if any.
     shell_text: str = ""
+    # That text is more than one plain command, so this is only what it will probably start.
+    forecast: bool = False
+    # Python is told to ignore PYTHONPATH or sitecustomize.
+    isolated: bool = False
     # A second numalaunch further down the command: its flags, and how many words follow its name.
     inner_flags: Mapping[str, Given] | None = None
     inner_words: int = 0
@@ -40,6 +45,16 @@ class Program(Value):
         if not self.words or self.kind in ("code", "text"):
             return ""
         return self.words[0] if self.kind == "module" else self.words[0].rpartition("/")[2]
+
+    @property
+    def title(self) -> str:
+        """For messages."""
+        return quoted(self.name) if self.name else "the inline script"
+
+    @property
+    def keeps_pythonpath(self) -> bool:
+        """Whether a Python that it starts will import a sitecustomize from the launcher's PYTHONPATH."""
+        return not (self.isolated or self.clears_env or "PYTHONPATH" in self.overrides)
 
     def with_variables(self, changes: Mapping[str, str | None]) -> Program:
         env = {name: value for name, value in {**self.env, **changes}.items() if value is not None}

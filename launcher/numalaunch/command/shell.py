@@ -1,204 +1,160 @@
-"""Read a `sh -c` text far enough to find its server. Whatever only running it could tell leaves it opaque."""
+"""Find what a shell will start. One plain command is a fact, and anything more is at best a forecast."""
 
 from __future__ import annotations
 
-from .program import Program
+from .shell_words import Opaque, Scanner
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
+    from collections.abc import Callable, Sequence
 
-_KEYWORDS = ("if", "for", "while", "until", "case", "function", "{", "!", "[[")
-_SETS_ANYTHING = ("source", ".", "eval", "read", "declare", "typeset", "local", "readonly", "shift")
-# No plan depends on their values, so those may come from a command substitution.
-_HARMLESS_FLAGS = ("--api-key", "--hf-token", "--host", "--port", "--served-model-name")
-_NAME = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
+    from .program import Program
+    from .shell_words import Command
+
+_PLAIN_FLAGS = ("--noprofile", "--norc", "--posix", "--")
+_PLAIN_LETTERS = "ceuvxo"
+_PLAIN_SETTINGS = ("errexit", "nounset", "pipefail", "verbose", "xtrace")
+# Keywords, and builtins that can end the text, skip a part of it or change what a word means.
+_NOT_MODELLED = (
+    "if for while until case select function coproc time { ! [[ exit return alias shopt enable hash builtin command "
+    "pushd popd setopt emulate trap exec"
+)
+_SETS_VARIABLES = "source . eval read declare typeset local readonly shift let getopts mapfile readarray printf wait"
+# The shell sets these itself, whatever it inherited.
+_OWN_VARIABLES = (
+    "_ PWD OLDPWD SHLVL IFS PPID UID EUID GROUPS HOSTNAME HOSTTYPE OSTYPE MACHTYPE RANDOM SRANDOM SECONDS LINENO "
+    "OPTIND OPTARG OPTERR PIPESTATUS SHELLOPTS EPOCHSECONDS EPOCHREALTIME PS1 PS2 PS4"
+)
 
 
-class _Opaque(Exception):
-    pass
-
-
-def simple_commands(shell: Program, text: str, parameters: Sequence[str]) -> list[Program]:
-    """The commands of a text, each with its environment and folder. None at all if the text is opaque."""
+def through_shell(
+    shell: Program, unwrap: Callable[[Program], Program], is_engine: Callable[[Program], object], forecast: bool
+) -> Program:
+    """The program that a shell starts, or else the shell's script or text."""
+    args, inline, plain_start = _read_flags(shell)
+    if not args:
+        return shell
+    if not inline:
+        return shell.replace(words=args, kind="script")
+    text, parameters = args[0], args[1:] or shell.words[:1]
     try:
-        return list(_Script(shell, text, parameters).commands())
-    except _Opaque:
-        return []
+        if plain_start and (program := _one_plain_command(_Shell(shell, text, parameters), unwrap)):
+            return program
+        if forecast and (program := _first_server(_Shell(shell, text, parameters, plain_start), unwrap, is_engine)):
+            # It is planned when it starts, when no wrapper can undo the plan any more.
+            return program.replace(forecast=True, overrides=frozenset(), clears_env=False)
+    except Opaque:
+        pass
+    return shell.replace(words=args, kind="text")
 
 
-class _Script:
-    """A list of simple commands, with quotes, variables, redirections, pipes, cd and export."""
+def _read_flags(shell: Program) -> tuple[tuple[str, ...], bool, bool]:
+    """The operands, whether the first is a text, and whether the shell starts as usual and reads no profile."""
+    words, at, inline = shell.words, 1, False
+    plain = shell.name != "zsh" and not any(
+        name.startswith(("BASH_ENV", "BASH_FUNC_", "SHELLOPTS")) for name in shell.env
+    )
+    while at < len(words) and words[at][:1] in ("-", "+"):
+        flag = words[at]
+        at += 1
+        if flag.startswith("--"):
+            plain &= flag in _PLAIN_FLAGS
+            at += flag in ("--rcfile", "--init-file")
+            continue
+        inline |= "c" in flag
+        plain &= not flag[1:].strip(_PLAIN_LETTERS)
+        if flag[-1] in "oO":
+            plain &= "".join(words[at : at + 1]) in _PLAIN_SETTINGS
+            at += 1
+    return words[at:], inline, plain
 
-    def __init__(self, shell: Program, text: str, parameters: Sequence[str]) -> None:
-        self.state = shell.replace(shell_text=f"{shell.shell_text}\n{text}")
-        self.text, self.at = text, 0
-        self.parameters = list(parameters) or [shell.words[0]]
-        self.unexported: dict[str, str] = {}
-        self.variables_known = True
-        self.separator = ";"
 
-    def commands(self) -> Iterator[Program]:
-        conditional = False
-        while self.at < len(self.text):
-            before = self.separator
-            assigned, words = self._simple_command()
-            name, *args = words or [""]
-            # What `a && X=1` sets is certain only for as long as the chain of && goes on.
-            conditional |= before != ";" and (name in ("export", "unset") if words else bool(assigned))
-            if conditional and (before == "||" or self.separator != "&&"):
-                self.variables_known = False
-            if name in _KEYWORDS:
-                raise _Opaque
-            if not words:
-                self.unexported.update(assigned)
-                self.state = self.state.with_variables({k: v for k, v in assigned.items() if k in self.state.env})
-            elif name == "export":
-                pairs = (arg.partition("=") for arg in args)
-                self.state = self.state.with_variables({k: v if equals else self._value(k) for k, equals, v in pairs})
-            elif name == "unset":
-                self.state = self.state.with_variables(dict.fromkeys(args))
-                self.unexported = {k: v for k, v in self.unexported.items() if k not in args}
-            elif name == "cd":
-                self.state = self.state.replace(cwd=self.state.path(args[-1] if args else self._value("HOME")))
-            elif name in ("source", ".") and args and args[0].endswith("/bin/activate"):
-                path = f"{self.state.path(args[0]).rpartition('/')[0]}:{self.state.env.get('PATH', '')}"
-                self.state = self.state.with_variables({"PATH": path})
-            elif name in _SETS_ANYTHING or (name == "set" and "--" in args):
-                self.variables_known = False
-            elif name not in ("set", "ulimit", "umask", "trap"):
-                yield self.state.with_variables(assigned).replace(words=tuple(words))
+def _one_plain_command(shell: _Shell, unwrap: Callable[[Program], Program]) -> Program | None:
+    command = shell.scanner.next_command()
+    if not command or not command.words or command.then != ";" or command.guessed or not shell.scanner.at_end():
+        return None
+    if command.words[0] != "exec" and shell.is_builtin(command.words[0]):
+        return None
+    program = unwrap(shell.program(command))
+    # A variable that the text sets could undo a plan made now, so that plan waits for a hook where one will be met.
+    by_name = not program.python and "/" not in program.words[0] and "PATH" not in program.overrides
+    meets_a_hook = not program.clears_env and (by_name or (program.python and program.keeps_pythonpath))
+    return None if program.overrides > shell.start.overrides and meets_a_hook else program
 
-    def _simple_command(self) -> tuple[dict[str, str], list[str]]:
-        assigned: dict[str, str] = {}
-        words: list[str] = []
-        while self.at < len(self.text):
-            ahead = self.text[self.at : self.at + 256]
-            name = ahead[: len(ahead) - len(ahead.lstrip(_NAME))]
-            if ahead[0] in " \t" or ahead.startswith("\\\n"):
-                self.at += 1 + (ahead[0] == "\\")
-            elif ahead[0] == "#":
-                self.at = (self.text + "\n").index("\n", self.at)
-            elif ahead.lstrip("0123456789")[:1] in ("<", ">") or ahead.startswith("&>"):
-                self._skip_redirection()
-            elif ahead[0] in ";&|\n":
-                if words or assigned:
-                    self.separator = ahead[:2] if ahead.startswith(("&&", "||")) else ";"
-                self.at += 1 + ahead.startswith(("&&", "||"))
-                break
-            elif not words and name and ahead[len(name) :].startswith("="):
-                self.at += len(name) + 1
-                assigned[name] = " ".join(self._word(split=False))
+
+def _first_server(
+    shell: _Shell, unwrap: Callable[[Program], Program], is_engine: Callable[[Program], object]
+) -> Program | None:
+    while command := shell.scanner.next_command():
+        # Without the environment, whose copy for each command would make the cost quadratic.
+        bare = unwrap(shell.start.replace(words=command.words, env={}, shell_text=""))
+        if is_engine(bare) or bare.inner_flags is not None:
+            return None if command.after == "||" else unwrap(shell.program(command))
+        shell.run(command)
+    return None
+
+
+class _Shell:
+    """The variables and the folder of a shell, as far as plain assignments, `export`, `unset` and `cd` change them."""
+
+    def __init__(self, start: Program, text: str, parameters: Sequence[str], variables_known: bool = True) -> None:
+        self.start = start.replace(shell_text=f"{start.shell_text}\n{text}")
+        self.scanner = Scanner(text, self._value, parameters)
+        self._values, self._exported = dict(start.env), set(start.env)
+        self._cwd, self._known = start.cwd, variables_known
+        # What `a && X=1` sets is certain only for as long as the chain of && goes on.
+        self._conditional = False
+
+    @staticmethod
+    def is_builtin(name: str) -> bool:
+        return name in f"{_NOT_MODELLED} {_SETS_VARIABLES} export unset cd set".split()
+
+    def program(self, command: Command) -> Program:
+        env = {name: value for name, value in self._values.items() if name in self._exported}
+        return self.start.replace(words=command.words, env=env, cwd=self._cwd).with_variables(command.assigned)
+
+    def run(self, command: Command) -> None:
+        name, *args = command.words or ("",)
+        if name in _NOT_MODELLED.split() and not (name == "trap" or (name == "exec" and not args)):
+            raise Opaque
+        changes_state = name in ("export", "unset", "cd", "source", ".") if name else bool(command.assigned)
+        if changes_state and {command.after, command.then} & {"|", "&"}:
+            raise Opaque  # a subshell
+        self._conditional |= changes_state and command.after in ("&&", "||")
+        if self._conditional and (command.after == "||" or command.then != "&&"):
+            self._known = False
+        if not name:
+            self._assign(command.assigned)
+        elif name in ("export", "unset", "cd"):
+            self._builtin(name, args)
+        elif name in ("source", ".") and args and args[0].endswith("/bin/activate"):
+            folder = self.start.replace(cwd=self._cwd).path(args[0]).rpartition("/")[0]
+            self._assign({"PATH": f"{folder}:{self._values.get('PATH', '')}"})
+        elif name == "set":
+            self._known &= all(arg in _PLAIN_SETTINGS or (len(arg) > 1 and not arg[1:].strip("euvxo")) for arg in args)
+        elif name in _SETS_VARIABLES.split() and (name not in ("printf", "wait") or {"-v", "-p"} & set(args)):
+            self._known = False
+
+    def _builtin(self, name: str, args: Sequence[str]) -> None:
+        if any(arg.startswith("-") for arg in args):
+            raise Opaque
+        if name == "cd":
+            self._cwd = self.start.replace(cwd=self._cwd).path(args[-1] if args else self._value("HOME") or "")
+        for variable, equals, value in (arg.partition("=") for arg in args if name != "cd"):
+            if name == "unset":
+                self._values.pop(variable, None)
+                self._exported.discard(variable)
             else:
-                harmless = any(words[-1:] == [flag] or ahead.startswith(f"{flag}=") for flag in _HARMLESS_FLAGS)
-                words += self._word(split=words[:1] != ["export"], harmless=harmless)
-        return assigned, words
+                self._assign({variable: value} if equals else {})
+                self._exported.add(variable)
 
-    def _skip_redirection(self) -> None:
-        start = self.at
-        self._take("0123456789")
-        self._take("<>&|")
-        if "<<" in self.text[start : self.at]:
-            raise _Opaque
-        self._take(" \t")
-        self._word(split=False)
+    def _assign(self, values: dict[str, str]) -> None:
+        if "IFS" in values or not all(name.isidentifier() for name in values):
+            raise Opaque
+        self._values.update(values)
 
-    def _word(self, *, split: bool, harmless: bool = False) -> list[str]:
-        """One word after expansion: no field, one, or several."""
-        fields: list[str | None] = [None]
-        quoted = False
-
-        def add(text: str) -> None:
-            fields[-1] = (fields[-1] or "") + text
-
-        if self.text.startswith("~/", self.at):
-            self.at += 1
-            add(self.state.env.get("HOME", ""))
-        while self.at < len(self.text) and (quoted or self.text[self.at] not in " \t\n;&|<>"):
-            if not quoted and self.text.startswith(('"$@"', '"${@}"'), self.at):
-                self.at = self.text.index('"', self.at + 1) + 1
-                self._require_known()
-                for index, parameter in enumerate(self.parameters[1:]):
-                    if index:
-                        fields.append(None)
-                    add(parameter)
-                continue
-            letter = self._next()
-            if letter == "`" or (letter in "()" and not quoted):
-                raise _Opaque
-            if letter == '"':
-                quoted = not quoted
-                add("")
-            elif letter == "'" and not quoted:
-                add(self._until("'"))
-            elif letter == "\\":
-                escaped = self._next()
-                if escaped != "\n":
-                    add("\\" + escaped if quoted and escaped not in '$`"\\' else escaped)
-            elif letter != "$":
-                add(letter)
-            elif harmless and self.text.startswith("(", self.at):
-                add(self._skip_substitution())
-            elif quoted or not split:
-                add(self._expansion())
-            else:
-                for piece in self._expansion():
-                    if piece in " \t\n":
-                        fields.append(None)
-                    else:
-                        add(piece)
-        if quoted:
-            raise _Opaque
-        return [field for field in fields if field is not None]
-
-    def _expansion(self) -> str:
-        letter = self._next()
-        if letter.isdigit() or letter in "@*":
-            return self._value(letter)
-        if letter in _NAME:
-            return self._value(letter + self._take(_NAME))
-        if letter != "{":
-            raise _Opaque
-        name, rest = self._take(_NAME), self._until("}")
-        default = rest.removeprefix(":-")
-        if not name or (rest and default == rest) or any(special in default for special in "$`'\"\\"):
-            raise _Opaque
-        return self._value(name) or default
-
-    def _skip_substitution(self) -> str:
-        depth = 0
-        while True:
-            depth += {"(": 1, ")": -1}.get(self._next(), 0)
-            if not depth:
-                return "..."
-
-    def _value(self, name: str) -> str:
-        self._require_known()
-        if name in ("@", "*"):
-            return " ".join(self.parameters[1:])
-        if name.isascii() and name.isdigit():
-            return "".join(self.parameters[int(name[:9]) :][:1])
-        return self.state.env.get(name, self.unexported.get(name, ""))
-
-    def _require_known(self) -> None:
-        if not self.variables_known:
-            raise _Opaque
-
-    def _next(self) -> str:
-        if self.at == len(self.text):
-            raise _Opaque
-        self.at += 1
-        return self.text[self.at - 1]
-
-    def _take(self, letters: str) -> str:
-        start = self.at
-        while self.at < len(self.text) and self.text[self.at] in letters:
-            self.at += 1
-        return self.text[start : self.at]
-
-    def _until(self, closer: str) -> str:
-        end = self.text.find(closer, self.at)
-        if end < 0:
-            raise _Opaque
-        found, self.at = self.text[self.at : end], end + 1
-        return found
+    def _value(self, name: str) -> str | None:
+        """For a parameter such as $1 it only says whether those are still known."""
+        if not self._known or name in _OWN_VARIABLES.split() or name.startswith("BASH"):
+            raise Opaque
+        return self._values.get(name)

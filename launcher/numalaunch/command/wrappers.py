@@ -38,46 +38,32 @@ _UV_VALUED = (
 )
 
 
-def see_through(command: Sequence[str], env: Mapping[str, str], is_engine: Callable[[Program], object]) -> Program:
-    return _unwrap(Program(tuple(command), env, tuple(command)), is_engine)
+def see_through(
+    command: Sequence[str], env: Mapping[str, str], is_engine: Callable[[Program], object], *, forecast: bool = True
+) -> Program:
+    """With `forecast` off, a shell text is followed only if it is one plain command."""
+    return _unwrap(Program(tuple(command), env, tuple(command)), is_engine, forecast)
 
 
 def find_engine(program: Program, is_engine: Callable[[Program], object]) -> Program:
     """Look among the arguments of an unknown wrapper, such as `conda run`, for an engine that the user has named."""
     if program.kind != "program" or is_engine(program):
         return program
-    tails = (_unwrap(program.replace(words=program.words[start:]), is_engine) for start in range(1, _MAX_WRAPPERS))
+    starts = range(1, _MAX_WRAPPERS)
+    tails = (_unwrap(program.replace(words=program.words[start:]), is_engine, forecast=False) for start in starts)
     return next(filter(is_engine, tails), program)
 
 
-def _unwrap(program: Program, is_engine: Callable[[Program], object], budget: int = _MAX_WRAPPERS) -> Program:
-    for left in range(budget, 0, -1):
-        if program.kind == "program" and program.name in SHELLS:
-            return _through_shell(program, is_engine, left // 2)
-        inner = _unwrap_once(program)
-        if inner is None or not inner.words:
-            break
-        program = inner
-    return program
+def _unwrap(
+    program: Program, is_engine: Callable[[Program], object], forecast: bool, budget: int = _MAX_WRAPPERS
+) -> Program:
+    while budget and (inner := _unwrap_once(program)) and inner.words:
+        program, budget = inner, budget - 1
+    if not (budget and program.kind == "program" and program.name in SHELLS):
+        return program
+    from .shell import through_shell
 
-
-def _through_shell(shell: Program, is_engine: Callable[[Program], object], budget: int) -> Program:
-    args = list(shell.words[1:])
-    inline = False
-    while args and args[0][:1] in ("-", "+"):
-        flag = args.pop(0)
-        if not flag.startswith("--"):
-            inline |= "c" in flag
-            args = args[1:] if flag[-1] in "oO" else args
-    if not args:
-        return shell
-    if not inline:
-        return shell.replace(words=tuple(args), kind="script")
-    from .shell import simple_commands
-
-    commands = [_unwrap(command, is_engine, budget) for command in simple_commands(shell, args[0], args[1:])]
-    servers = [command for command in commands if is_engine(command) or command.inner_flags is not None] or commands
-    return servers[0] if len(servers) == 1 else shell.replace(words=tuple(args), kind="text")
+    return through_shell(program, lambda inner: _unwrap(inner, is_engine, forecast, budget // 2), is_engine, forecast)
 
 
 def _unwrap_once(program: Program) -> Program | None:
@@ -88,7 +74,9 @@ def _unwrap_once(program: Program) -> Program | None:
             return None
         flags = {**(program.inner_flags or {}), **parsed[0]}
         following = program.inner_words or len(args) - (args[0] == "run")
-        return program.replace(words=parsed[1], kind="program", python="", inner_flags=flags, inner_words=following)
+        return program.replace(
+            words=parsed[1], kind="program", python="", isolated=False, inner_flags=flags, inner_words=following
+        )
     if program.kind != "program":
         return None
     if name in _PLAIN_WRAPPERS:
@@ -156,6 +144,8 @@ def _through_python(program: Program) -> Program | None:
     while args and args[0].startswith("-") and args[0] != "-":
         word = args.pop(0)
         letters = "" if word.startswith("--") else word[1:].lstrip("bBdEiIOPqRsSuvx")
+        if not word.startswith("--") and set("EIS") & set(word[: len(word) - len(letters)]):
+            program = program.replace(isolated=True)
         if letters[:1] in ("m", "c"):
             words = (letters[1:], *args) if letters[1:] else tuple(args)
             return program.replace(words=words, python=python, kind="module" if letters[0] == "m" else "code")

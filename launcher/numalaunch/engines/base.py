@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..command.program import SHELLS
 from ..model.options import variable
 from ..model.parsers import clean, natural
-from ..model.phrases import quoted
+from ..model.phrases import plural
 from ..model.plan import Workload, warning
 
 TYPE_CHECKING = False
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ..command.program import Program
     from ..model.machine import Machine
     from ..model.options import Options
-    from ..model.plan import Placement, Translation
+    from ..model.plan import Placement, Plan, Rank, Translation
 
 OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_HW_SUBSET")
 
@@ -106,10 +106,6 @@ class Engine:
     def is_set(self, name: str) -> bool:
         return variable(self.env, name) is not None
 
-    @classmethod
-    def is_shown_in(cls, text: str) -> bool:
-        return any(phrase in text for phrase in cls.script_phrases)
-
     def script_and_arguments(self) -> str:
         """A wrapper that is not known, such as numactl or a profiler, can have an engine among its arguments."""
         return " ".join([self.installation.script or "", *self.program.words])
@@ -122,21 +118,52 @@ class Engine:
             return self.program.name.endswith(".sh")
         return bool(script) and "python" not in script.partition("\n")[0]
 
+    def is_python_program(self) -> bool:
+        return bool(self.program.python) or (bool(self.installation.script) and not self.is_shell_script())
+
+    def count_is_hidden(self) -> bool:
+        """Whether the command does not show how many workers it starts."""
+        return True
+
     def hides_ranks(self, has_rank_flag: bool) -> bool:
         """Whether the command is something other than the engine, which may start it with flags of its own."""
         if not self.program.words or self.recognises(self.program) or has_rank_flag:
             return False
         if self.installation.script == "":
             return self.program.name in SHELLS or self.installation.names_a_program()
-        return (
-            self.installation.script is None or self.is_shell_script() or self.is_shown_in(self.script_and_arguments())
-        )
+        return self.installation.script is None or self.is_shell_script() or bool(self.phrases_shown())
+
+    def may_start_an_engine(self, options: Options) -> bool:
+        """Whether the launch leaves its hooks. Whoever asks for `generic` or `openmp` wants just that."""
+        chose_a_kind = options.engine and not self.programs
+        return options.hook != "never" and not chose_a_kind and not self.recognises(self.program)
+
+    def pool_of(self, plan: Plan) -> str:
+        """For a worker pool whose workers the hook is to place: how the hook knows them."""
+        return ""
+
+    def phrases_shown(self) -> list[str]:
+        """The signs of an engine in the command and its script."""
+        text = self.script_and_arguments()
+        return [phrase for phrase in self.script_phrases if phrase in text]
+
+    def starts_engine_as_a_program(self) -> bool:
+        """Whether a hidden engine will probably pass a hook. One that a program imports does not."""
+        imports = [phrase.startswith(("import ", "from ")) for phrase in self.phrases_shown()]
+        if self.is_python_program():
+            return bool(imports) and not any(imports)
+        return not imports or not all(imports)
 
     def left_alone(self, why: str = "") -> Workload:
         """For a command whose workers cannot be counted: a wrong count would crash the server or slow it."""
-        what = quoted(self.program.name) if self.program.name else "the inline script"
         message = (
-            f"{why or f'{what} hides how many workers it starts'}, so it starts unchanged; "
+            f"{why or f'{self.program.title} hides how many workers it starts'}, so it starts unchanged; "
             "set --engine and --ranks (or NUMALAUNCH_ENGINE and NUMALAUNCH_RANKS)"
         )
         return Workload(ranks=0, notes=(warning("opaque-command", message),))
+
+    def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
+        """For the launch's log. It is empty unless the server will follow the count."""
+        instructed = any(plan.env.values()) or plan.command != plan.typed_command
+        overridden = any(note.code in ("too-many-threads", "variable-overridden") for note in plan.notes)
+        return plural(rank.threads, "thread") if instructed and not overridden and not workload.accelerated else ""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..model.phrases import quoted
+from ..model.phrases import plural
 from ..model.plan import Translation, Workload, info
 from .base import Engine
 from .registry import engines_mentioned
@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..model.machine import Machine
     from ..model.options import Options
-    from ..model.plan import Placement
+    from ..model.plan import Placement, Plan, Rank
 
 _COUNTS = (
     "OMP_NUM_THREADS",
@@ -21,6 +21,8 @@ _COUNTS = (
     "NUMEXPR_NUM_THREADS",
     "RAYON_NUM_THREADS",
 )
+# ONNX Runtime's, TensorFlow's and llama.cpp's. No other program gives these names a meaning.
+_OWN_POOLS = ("ORT_INTRA_OP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "LLAMA_ARG_THREADS")
 # Each of their children would inherit a count that is meant for one process.
 _PROCESS_LAUNCHERS = (
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed", "accelerate"),
@@ -36,32 +38,53 @@ class Generic(Engine):
         """As under torchrun, where a process takes the device of its local rank."""
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
-        workload = Workload(options.ranks or 1, preset_threads=self.preset("OMP_NUM_THREADS"))
+        ranks = options.ranks or 1
+        # Nothing says which devices a sole process will use.
+        sole = ranks * options.replica[1] == 1
+        workload = Workload(ranks, preset_threads=self.preset("OMP_NUM_THREADS"), uses_all_devices=sole)
         if options.ranks or options.engine:
             return workload
         if self.program.name in _PROCESS_LAUNCHERS:
             return self.left_alone(f"{self.program.name} starts processes of its own (wrap each with --replica auto)")
-        text = self.script_and_arguments()
-        if any(engine.is_shown_in(text) for engine in engines_mentioned(text)):
+        if self.phrases_shown():
             return self.left_alone()
         if not self.program.words or self.installation.script == "":
             return workload
-        what = quoted(self.program.name) if self.program.name else "the inline script"
-        note = info("opaque-command", f"if {what} starts an engine, set --engine and --ranks")
-        return workload.replace(notes=(note,), uses_all_devices=accelerated and self.is_shell_script())
+        note = info("opaque-command", f"if {self.program.title} starts an engine, set --engine and --ranks")
+        return workload.replace(notes=(note,))
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
-        threads = min(rank.threads for rank in placement.ranks)
-        # A library's own preset may be above OpenMP's, as long as it fits the CPUs.
-        room = max(threads, min(len(rank.cpus) for rank in placement.ranks))
-        numexpr_room = min(threads, self.preset("NUMEXPR_MAX_THREADS") or _NUMEXPR_LIMIT)
-        return Translation(
-            {
-                **self.counts(_COUNTS, threads),
-                **self.counts(filter(self.preset, _COUNTS), room),
-                **self.counts(["NUMEXPR_NUM_THREADS"], numexpr_room),
-            }
+        rank = min(placement.ranks, key=lambda rank: rank.threads)
+        return Translation(self.thread_variables(rank, placement, machine, options))
+
+    def thread_variables(
+        self, rank: Rank, placement: Placement, machine: Machine, options: Options
+    ) -> dict[str, str | None]:
+        """A preset OpenMP count also holds for the libraries that would follow it, and for no other."""
+        budget = options.num_cpus or min(
+            machine.quota or len(placement.cores), machine.core_count or len(placement.cores)
         )
+        held_down = rank.threads == self.preset("OMP_NUM_THREADS")
+        room = max(rank.threads, len(rank.cpus) or (int(budget) // len(placement.shares) if held_down else 0))
+        numexpr_room = min(rank.threads, self.preset("NUMEXPR_MAX_THREADS") or _NUMEXPR_LIMIT)
+        return {
+            **self.counts(_COUNTS, rank.threads),
+            **self.counts([*filter(self.preset, _COUNTS), *_OWN_POOLS], room),
+            **self.counts(["NUMEXPR_NUM_THREADS"], numexpr_room),
+        }
+
+    def phrases_shown(self) -> list[str]:
+        text = self.script_and_arguments()
+        return [phrase for engine in engines_mentioned(text) for phrase in engine.script_phrases if phrase in text]
+
+    def starts_engine_as_a_program(self) -> bool:
+        if self.program.name in _PROCESS_LAUNCHERS:
+            return False
+        return not self.phrases_shown() or super().starts_engine_as_a_program()
+
+    def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
+        """Whether an unknown program reads them is not known."""
+        return plural(rank.threads, "thread") if plan.enforced_by == "engine" else f"thread variables at {rank.threads}"
 
 
 ENGINE = Generic

@@ -68,13 +68,16 @@ def say(line: str) -> None:
         pass
 
 
-def execute(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+def execute(command: Sequence[str], env: Mapping[str, str], search_path: str | None = None) -> NoReturn:
+    """`search_path` replaces PATH for finding the program."""
     # Python ignores these two, and an ignored signal stays ignored across exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     program = command[0]
     searched = "/" not in program
-    folders = env.get("PATH", "/bin:/usr/bin").split(":") if searched else [""]
+    folders = (
+        (env.get("PATH", "/bin:/usr/bin") if search_path is None else search_path).split(":") if searched else [""]
+    )
     failure = errno.ENOENT
     for folder in folders if program else ():
         path = os.path.join(folder or ".", program) if searched else program

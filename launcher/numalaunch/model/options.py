@@ -23,6 +23,9 @@ ENGINES = {
     "vllm": "vllm",
     "sglang": "sglang",
     "llamacpp": "llama",
+    "gunicorn": "gunicorn",
+    "uvicorn": "uvicorn",
+    "granian": "granian",
     "openmp": "",
     "generic": "",
 }
@@ -122,6 +125,19 @@ class Options(Value):
     store_cores: int | str = _option(
         "N|half", parsers.store_cores, "Cores per rank for KV-store threads. Default: 0.", 0
     )
+    hook: str = _choice(
+        ("auto", "never"),
+        "auto leaves hooks that plan an engine which the command starts later.",
+        "auto",
+        **dict.fromkeys(("no", "off", "false", "0"), "never"),
+        **dict.fromkeys(("yes", "on", "true", "1"), "auto"),
+    )
+    watch: str = _choice(
+        ("never", "repin", "restart"),
+        "Start a watcher that follows the cpuset and quota.",
+        "never",
+        **dict.fromkeys(("no", "off", "false", "none"), "never"),
+    )
     settings: str | None = _option("FILE", str, "A YAML file with these options as keys.")
     strict: bool = _option("", parsers.switch, "Refuse the launch on a warning.", False)
     quiet: bool = _option("", parsers.switch, "Print only warnings and errors.", False)
@@ -136,7 +152,9 @@ class Options(Value):
         return self.replace(given={**self.given, **layer}, **values)
 
     def as_texts(self) -> dict[str, str]:
-        """The given options for another process to read: `auto` replicas, lists and the settings file worked out."""
-        texts = {name: given.text for name, given in self.given.items() if name != "settings"}
+        """The given options for another process to read, with `auto` replicas and CPU lists worked out."""
+        texts = {
+            name: given.text for name, given in self.given.items() if getattr(self, name.replace("-", "_")) is not None
+        }
         worked_out = {"replica": "{}/{}".format(*self.replica), "cpus": str(self.cpus)}
         return {name: worked_out.get(name, text) for name, text in texts.items()}

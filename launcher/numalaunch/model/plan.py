@@ -55,6 +55,8 @@ class Workload(Value):
     uses_all_devices: bool = False
     # Ranks spin while they wait for each other, so they cannot share a core.
     lockstep: bool = False
+    # Ranks never wait for each other, so their shares need not be equal.
+    independent: bool = False
     # Why the engine cannot run unpinned, if it cannot.
     must_pin: str = ""
     # A sole rank streams the same weights from all its cores, which interleaving spreads over the nodes.

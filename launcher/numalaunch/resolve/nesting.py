@@ -9,6 +9,7 @@ from ..model.cpuset import CpuSet
 from ..model.options import OPTIONS, Given
 from ..model.value import Value
 from ..system import launch_record
+from .hook_variables import RECORD, without_hooks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,14 +26,11 @@ class Before(Value):
     """The process as it was before any launcher placed it."""
 
     env: Mapping[str, str]
-    # The changes that take the present environment back to `env`.
+    # The changes that take the present environment, less any hooks, back to `env`.
     undone: Mapping[str, str | None] = {}
-    # The launch whose mask and memory policy this one replaces.
+    # The launch that this one replaces, and its original mask, unless something has set another since.
     outer: LaunchRecord | None = None
-
-    @property
-    def affinity(self) -> CpuSet | None:
-        return self.outer.affinity_before if self.outer else None
+    affinity: CpuSet | None = None
 
 
 class Delegation(Value):
@@ -64,10 +62,7 @@ def leave_to_inner_launcher(
 
 def find_outer_launch(env: Mapping[str, str]) -> Before:
     """For a launcher that a script hid from the outer one: take back what is still as the outer one left it."""
-    try:
-        record = launch_record.find(os.getpid(), own=True)
-    except launch_record.DamagedRecord:
-        record = None
+    record, env = _outer_record(env), without_hooks(env)
     if record is None:
         return Before(env)
     undone = {
@@ -75,15 +70,35 @@ def find_outer_launch(env: Mapping[str, str]) -> Before:
     }
     original = {name: value for name, value in {**env, **undone}.items() if value is not None}
     mask_untouched = CpuSet(os.sched_getaffinity(0)) == record.plan.affinity
-    return Before(original, undone, record if mask_untouched else None)
+    return Before(original, undone, record, record.affinity_before if mask_untouched else None)
 
 
 def options_under(before: Before, options: Options, flags: Mapping[str, Given]) -> tuple[Options, Before]:
-    """Add the outer launcher's flags to ours, unless we divide its part further."""
-    if before.outer is None:
+    """Add the outer launcher's options to ours, unless we divide its part further."""
+    outer = before.outer
+    if outer is None:
         return options, before
-    ours, theirs = options.as_texts(), before.outer.options
+    ours, theirs = options.as_texts(), outer.options
     if any(name in ours and name in theirs and ours[name] != theirs[name] for name in _NARROWING):
-        return options, before.replace(outer=None)
-    names = (name for name in before.outer.flags if name in OPTIONS and name not in flags)
-    return options.overridden_by({name: Given(theirs[name], f"the outer --{name}") for name in names}), before
+        return options, before.replace(outer=None, affinity=None)
+    typed = {name: Given(theirs[name], f"the outer --{name}") for name in outer.flags if name in OPTIONS}
+    options = options.overridden_by({name: given for name, given in typed.items() if name not in flags})
+    if before.affinity is None:  # a mask that was set since is the user's choice, and is not narrowed a second time
+        options = options.replace(cpus=options.cpus if "cpus" in flags else None)
+        if outer.plan.pinned and outer.plan.replica == options.replica and "replica" not in flags:
+            options = options.replace(replica=(0, 1))
+    return options, before
+
+
+def _outer_record(env: Mapping[str, str]) -> LaunchRecord | None:
+    """The copy in the hooks also reaches a process that has lost its parent, or cannot see the record's folder."""
+    try:
+        if not env.get(RECORD):
+            return launch_record.find(os.getpid(), own=True)
+        import json
+
+        from ..system.record_reader import fields_of
+
+        return launch_record.LaunchRecord(0, **fields_of(dict(json.loads(bytes.fromhex(env[RECORD])))))
+    except (launch_record.DamagedRecord, ValueError, TypeError):
+        return None

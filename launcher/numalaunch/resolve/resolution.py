@@ -6,6 +6,8 @@ from ..command.installation import Installation
 from ..command.wrappers import find_engine, see_through
 from ..config.settings import read_options
 from ..engines.registry import engine_for, engine_named, is_engine
+from ..model.options import OPTIONS
+from ..model.plan import info
 from ..model.value import Value
 from ..system.accelerators import find_devices
 from ..system.probe import probe
@@ -26,6 +28,10 @@ if TYPE_CHECKING:
     from .planning import Job
 
 
+_FORECAST = "this is a forecast from the shell text; the engine is planned when it starts, from its real arguments"
+_UNHOOKED_FORECAST = "this is a forecast from the shell text; under --hook never the launch will not follow it"
+
+
 class Invocation(Value):
     """What was typed. With `live` off, nothing counts as installed or as launched before."""
 
@@ -35,6 +41,8 @@ class Invocation(Value):
     live: bool
     # Set where a second numalaunch in the command will do the placing.
     delegation: Delegation | None = None
+    # The command is an engine's real start, which a hook has brought back to the launcher.
+    handed_over: bool = False
 
 
 class Subject(Value):
@@ -54,24 +62,31 @@ class Resolution(Value):
 
 
 def read_invocation(
-    flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str], live: bool
+    flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str], live: bool, *, forecast: bool = True
 ) -> Invocation:
     """See through the command. No file of the user's is read yet, since it may be a pipe that is not ours to empty."""
     before = find_outer_launch(env) if live else Before(env)
-    program, flags, delegation = leave_to_inner_launcher(
-        see_through(command, before.env, is_engine), flags, before.env, env
-    )
+    program = see_through(command, before.env, is_engine, forecast=forecast)
+    program, flags, delegation = leave_to_inner_launcher(program, flags, before.env, env)
     return Invocation(program, flags, before, live, delegation)
 
 
 def read_subject(invocation: Invocation) -> Subject:
     """Read the options, choose the engine, and let it read its flags and config."""
-    program = invocation.program
-    options, notes = read_options(invocation.flags, program.env)
+    program, outer = invocation.program, invocation.before.outer
+    # The outer launch has read the file, from another folder or from a pipe, and its record holds the result.
+    env = {**program.env, OPTIONS["settings"].variable: ""} if outer and "settings" in outer.options else program.env
+    options, notes = read_options(invocation.flags, env)
     options, before = options_under(invocation.before, options, invocation.flags)
     if options.engine and engine_named(options.engine).programs:
+        if invocation.handed_over and not engine_named(options.engine).recognises(program):
+            options = options.replace(engine=None, ranks=None)
         program = find_engine(program, is_engine)
     engine = engine_for(program, Installation(program, invocation.live), options.engine)
+    if invocation.handed_over and not engine.count_is_hidden():
+        options = options.replace(ranks=None)  # it described a script, and now the engine's own flags are known
+    if program.forecast:
+        notes.append(info("forecast", _FORECAST if options.hook != "never" else _UNHOOKED_FORECAST))
     return Subject(engine, options, before, tuple(notes))
 
 
@@ -103,6 +118,16 @@ def resolve(invocation: Invocation, reader: Reader, *, thorough: bool = False) -
     job = read_job(subject, reader)
     machine = read_machine(job, subject.before, reader, thorough=thorough)
     plan = make_plan(machine, job)
-    plan = plan.replace(env={**subject.before.undone, **plan.env}, notes=(*subject.notes, *plan.notes))
+    notes = [_as_hand_over(note, subject) if note.code == "opaque-command" else note for note in plan.notes]
+    plan = plan.replace(env={**subject.before.undone, **plan.env}, notes=(*subject.notes, *notes))
     refuse_if_strict(plan.notes, job.options)
     return Resolution(plan, job, machine, subject.before)
+
+
+def _as_hand_over(note: Note, subject: Subject) -> Note:
+    """A command that hides an engine is no fault where the engine's start will come back to the launcher."""
+    engine = subject.engine
+    if not (engine.may_start_an_engine(subject.options) and engine.starts_engine_as_a_program()):
+        return note
+    message = f"if {engine.program.title} starts an engine through a hook, it is planned then and logs its own ranks"
+    return info(note.code, message)

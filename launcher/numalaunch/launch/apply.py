@@ -1,0 +1,69 @@
+"""Set this process's mask and memory policy, and correct the plan to what the kernel then holds."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from ..model.cpuset import CpuSet
+from ..model.plan import Memory, info, warning
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..model.plan import Note, Plan
+
+_POLICY_REMEDIES = {
+    errno.EPERM: "add the SYS_NICE capability (docker run --cap-add SYS_NICE), or pass --mem-policy none",
+    errno.EINVAL: "preferring several nodes needs Linux 5.15; name one usable node with --mem-nodes",
+}
+
+
+def apply_affinity(plan: Plan) -> Plan:
+    wanted = plan.affinity
+    if not hasattr(os, "sched_setaffinity"):
+        if not plan.pinned and len(wanted) == os.cpu_count():
+            return plan
+        note = warning("affinity-refused", "this system cannot hold a process to CPUs; use --num-cpus")
+        return noted(plan.replace(enforced_by="none"), note)
+    try:
+        if CpuSet(os.sched_getaffinity(0)) != wanted:
+            os.sched_setaffinity(0, wanted)
+        problem = "the cpuset changed meanwhile"
+    except OSError as error:
+        problem = error.strerror or ""
+    held = CpuSet(os.sched_getaffinity(0))
+    if held == wanted:
+        return plan
+    message = f"the process runs on CPUs {held}, not on {wanted} ({problem}); allow sched_setaffinity and start again"
+    enforced_by = "none" if plan.enforced_by == "mask" else plan.enforced_by
+    return noted(plan.replace(enforced_by=enforced_by), warning("affinity-refused", message), affinity=held)
+
+
+def apply_memory(plan: Plan, inherited: Memory, *, defer: bool) -> Plan:
+    """`inherited` is an outer launch's policy. With `defer`, a policy that something else has set since is kept."""
+    wanted = plan.memory
+    if wanted.policy == "none" and inherited.policy == "none":
+        return plan
+    try:
+        from numalaunch_native import Numa
+
+        numa = Numa()
+        if defer and (found := numa.get_policy())[0] != "default" and found != (inherited.policy, inherited.nodes):
+            kept = Memory(found[0], CpuSet(found[1]))
+            return noted(
+                plan, info("own-policy", f"the memory policy {kept} that the command set is kept"), memory=kept
+            )
+        held = CpuSet(numa.set_policy("default" if wanted.policy == "none" else wanted.policy, wanted.nodes))
+    except (OSError, ImportError) as error:
+        remedy = _POLICY_REMEDIES.get(getattr(error, "errno", 0), "pass --mem-policy none on this system")
+        message = f"memory policy {wanted} was refused ({getattr(error, 'strerror', error)}); {remedy}"
+        return noted(plan, warning("memory-policy-refused", message), memory=Memory())
+    if held == wanted.nodes:
+        return plan
+    message = f"memory policy {wanted} holds only for node {held}; allow the other nodes in cpuset.mems"
+    return noted(plan, warning("memory-policy-refused", message), memory=Memory(wanted.policy, held))
+
+
+def noted(plan: Plan, note: Note, **placed: object) -> Plan:
+    """With a note, and the fields that it corrects."""
+    return plan.replace(notes=(*plan.notes, note), **placed)

@@ -1,0 +1,41 @@
+"""Notice that a server is about to compute on the cores of another that numalaunch started here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..model.cpuset import NO_CPUS, CpuSet, union
+from ..model.plan import Note, warning
+from ..system import launch_record
+from ..system.launch_record import LaunchRecord
+from ..system.reader import LiveReader
+from ..system.tasks import read_stat
+
+
+def overlap_with(record: LaunchRecord, others: Iterable[int]) -> Note | None:
+    """An ancestor is no neighbour: this server is a part of it."""
+    reader, ancestors = LiveReader(), {record.pid}
+    stat = read_stat(reader, record.pid)
+    while stat and stat.parent not in ancestors:
+        ancestors.add(stat.parent)
+        stat = read_stat(reader, stat.parent)
+    for pid in sorted(set(others) - ancestors):
+        try:
+            other = launch_record.find(pid, own=True)
+        except launch_record.DamagedRecord:
+            continue
+        stat = read_stat(reader, pid)
+        if other and stat and stat.state != "Z" and (shared := _computing(record) & _computing(other)):
+            return warning(
+                "replicas-overlap",
+                f"the {other.plan.engine} server with PID {pid} already computes on CPUs {shared.brief()}; "
+                "start each through numalaunch --replica I/N, or give each its own --cpus",
+            )
+    return None
+
+
+def _computing(record: LaunchRecord) -> CpuSet:
+    """An unknown program may be no server, and one with an accelerator hardly uses its cores."""
+    if record.plan.engine == "generic" or record.workload.accelerated:
+        return NO_CPUS
+    return union(rank.cpus for rank in record.plan.ranks)

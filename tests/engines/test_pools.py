@@ -1,0 +1,79 @@
+"""How each pool's workers are counted, and what they are given. tests/real_engines has the real programs."""
+
+import pytest
+
+from numalaunch.launch.workers import longest_unclaimed
+from support.machines import GPU_HOST, LAPTOP, TWO_NODES, ids
+from support.planning import plan
+
+
+@pytest.mark.parametrize(
+    ("command", "env", "workers"),
+    [
+        ("gunicorn app:app", {}, 1),
+        ("gunicorn -w4 app:app", {"WEB_CONCURRENCY": "2"}, 4),
+        ("python -m gunicorn --workers=3 --worker-class gthread app:app", {"GUNICORN_CMD_ARGS": "-w 2"}, 3),
+        ("gunicorn app:app", {"GUNICORN_CMD_ARGS": "--bind=:1 --workers '2'", "WEB_CONCURRENCY": "4"}, 2),
+        ("gunicorn app:app", {"WEB_CONCURRENCY": "4"}, 4),
+        ("gunicorn -w many app:app", {}, 1),
+        ("uvicorn app:app --workers 2", {"UVICORN_WORKERS": "3"}, 2),
+        ("uvicorn app:app", {"UVICORN_WORKERS": "3", "WEB_CONCURRENCY": "4"}, 3),
+        ("uvicorn app:app", {"WEB_CONCURRENCY": "4"}, 4),
+        ("uvicorn app:app --workers 2 --reload", {}, 1),
+        ("granian --interface asgi --workers 2 app:app", {"GRANIAN_WORKERS": "3"}, 2),
+        ("granian app:app", {"GRANIAN_WORKERS": "3"}, 3),
+        ("granian app:app", {"WEB_CONCURRENCY": "4"}, 1),
+        ("python3.14t -m granian --workers 2 app:app", {}, 1),
+    ],
+)
+def test_workers_are_counted_as_the_pool_counts_them(command, env, workers):
+    assert len(plan(TWO_NODES, command, env)["ranks"]) == workers
+
+
+def test_each_worker_has_a_share_on_one_node():
+    got = plan(TWO_NODES, "gunicorn --workers 4 app:app")
+    assert (got.each("cpus"), got.each("nodes"), got["enforced_by"]) == ("0-7|8-15|16-23|24-31", "0|0|1|1", "engine")
+    assert (got["env"]["OMP_NUM_THREADS"], got["env"]["ORT_INTRA_OP_NUM_THREADS"], got.warnings) == ("8", "8", [])
+
+
+def test_no_core_is_left_idle_and_a_preloaded_app_gets_the_smallest_count():
+    got = plan(LAPTOP, "gunicorn -w 5 app:app")
+    assert (got.each("threads"), got["env"]["OMP_NUM_THREADS"], got.warnings) == ("2|2|2|1|1", "1", [])
+
+
+@pytest.mark.parametrize(
+    ("shape", "workers", "count"), [(LAPTOP, 17, "1"), (LAPTOP.but(quota=4), 2, "2"), (GPU_HOST, 2, "16")]
+)
+def test_workers_that_cannot_have_cores_of_their_own_get_counts(shape, workers, count):
+    got = plan(shape, f"gunicorn -w {workers} app:app")
+    assert (got["pinned"], got["env"]["OMP_NUM_THREADS"], got.warnings) == (False, count, [])
+
+
+def test_a_config_file_is_never_run(tmp_path):
+    (tmp_path / "gunicorn.conf.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w'); workers = 4")
+    got = plan(LAPTOP, f"env -C {tmp_path} gunicorn app:app", {"WEB_CONCURRENCY": "2"})
+    assert (len(got["ranks"]), (tmp_path / "ran").exists()) == (1, False)
+    assert "as they start" in got.note("workers-unknown")
+
+
+@pytest.mark.parametrize(
+    ("start", "warnings"),
+    [("python -I -m", ["binding-bypassed"]), ("env PYTHONPATH=.", ["binding-bypassed"]), ("--hook never", [])],
+)
+def test_no_share_is_claimed_where_the_hook_cannot_work(start, warnings):
+    got = plan(LAPTOP, f"{start} uvicorn --workers 2 app:app")
+    assert (got["enforced_by"], got.warnings, got["env"]["OMP_NUM_THREADS"]) == ("mask", warnings, "4")
+
+
+@pytest.mark.parametrize(
+    ("oldest_first", "share"),
+    [
+        ("0-7", 0),  # a helper that has the master's mask
+        ("4-5 0-1 6-7", 1),
+        ("4-5 0-1 6-7 2-3", 2),
+        ("4-5 0-1 6-7 2-3 4-5 0", 3),  # in a reload, and OpenMP has narrowed one
+    ],
+)
+def test_a_new_worker_takes_the_free_share_or_the_oldest_workers(oldest_first, share):
+    shares = [ids(cpus) for cpus in ("0-1", "2-3", "4-5", "6-7")]
+    assert longest_unclaimed(shares, [ids(mask) for mask in oldest_first.split()]) == share

@@ -1,0 +1,103 @@
+"""Run a real worker pool on a tiny app, whose workers each leave a file that says what they got."""
+
+import ast
+import contextlib
+import os
+
+import psutil
+
+from support.lab import NUMALAUNCH
+from support.replicas import wait_for
+from support.servers import serve
+
+APP = """
+import os, subprocess, sys
+
+COUNT_AT_IMPORT = os.environ.get("OMP_NUM_THREADS")
+
+
+def report():
+    block = bytearray(b"x") * (32 << 20)
+    code = "import os; print(sorted(os.sched_getaffinity(0)))"
+    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.strip()
+    if not (forked := os.fork()):
+        os._exit(str(sorted(os.sched_getaffinity(0))) != child)
+    seen = {"at_import": COUNT_AT_IMPORT, "count": os.environ.get("OMP_NUM_THREADS"), "child": eval(child)}
+    seen["fork_differs"] = os.waitpid(forked, 0)[1]
+    with open(f"{os.getpid()}.part", "w") as file:
+        print(seen, file=file)
+    os.rename(file.name, f"{os.getpid()}.worker")
+    return block
+
+
+def post_worker_init(worker):
+    worker.block = report()
+
+
+def wsgi(environ, start_response):
+    start_response("200 OK", [])
+    return [b"ok"]
+
+
+async def asgi(scope, receive, send):
+    if scope["type"] == "http":
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        return await send({"type": "http.response.body", "body": b"ok"})
+    await receive()
+    block = report()
+    await send({"type": "lifespan.startup.complete"})
+    await receive()
+    await send({"type": "lifespan.shutdown.complete"})
+"""
+# The hook is in a config file only so that a WSGI worker reports once it has loaded the app.
+GUNICORN_CONFIG = "def post_worker_init(worker):\n    __import__('app').post_worker_init(worker)\n"
+COMMANDS = {
+    "gunicorn": "gunicorn --bind 127.0.0.1:{port} --timeout 300 app:wsgi",
+    "uvicorn": "uvicorn --port {port} --timeout-worker-healthcheck 300 app:asgi",
+    "granian": "granian --port {port} --interface asgi --respawn-failed-workers --respawn-interval 0.1 app:asgi",
+}
+
+
+class Pool:
+    def __init__(self, server, folder):
+        self.server, self.folder = server, folder
+
+    def workers(self, count, without=()):
+        """What each worker saw, by PID, once just so many are alive and none of them is in `without`."""
+
+        def found():
+            assert self.server.process.poll() is None, self.server.log()
+            reports = {int(path.stem): path for path in self.folder.glob("*.worker")}
+            alive = {pid: ast.literal_eval(path.read_text()) for pid, path in reports.items() if psutil.pid_exists(pid)}
+            return len(alive) == count and alive.keys().isdisjoint(without) and alive
+
+        return wait_for(found, f"{count} workers")
+
+
+def masks(workers):
+    """From the kernel, for every thread."""
+    found = []
+    for pid in workers:
+        [mask] = {tuple(sorted(os.sched_getaffinity(thread.id))) for thread in psutil.Process(pid).threads()}
+        found.append(list(mask))
+    return sorted(found)
+
+
+@contextlib.contextmanager
+def pool(servers, folder, name, flags="", options=(), config="", env=None, prefix=()):
+    (folder / "app.py").write_text(APP)
+    (folder / "gunicorn.conf.py").write_text(GUNICORN_CONFIG + config)
+    command = [
+        "env",
+        "-C",
+        folder,
+        *NUMALAUNCH,
+        "--device=cpu",
+        *options,
+        "--",
+        *prefix,
+        *COMMANDS[name].split(),
+        *flags.split(),
+    ]
+    with serve(command, servers.env | {"HOME": str(folder)} | (env or {}), wait=False) as server:
+        yield Pool(server, folder)
