@@ -37,6 +37,14 @@ def test_sglang_warns_of_a_foreign_node_in_its_memory_range():
     assert "should not use 1" in plan(shape, f"{SGLANG} --tp 2").note("remote-memory")
 
 
+@pytest.mark.parametrize(
+    ("arguments", "affinity"),
+    [("m", "0-31"), ("m --port 1", "0-15"), ("m --numa-node 1", "0-31"), ("m --tp 2", "0-15")],
+)
+def test_sglang_keeps_the_gpus_that_a_recipe_may_use_and_the_nodes_that_it_is_given(arguments, affinity):
+    assert plan(GPU_HOST, f"sglang serve {arguments}")["affinity"] == affinity
+
+
 def test_sglang_on_gpus_loses_its_own_affinity_and_gets_no_list():
     got = plan(GPU_HOST, "sglang serve --model-path m --base-gpu-id 2", {"SGLANG_SET_CPU_AFFINITY": "1"})
     assert (got["env"], got["affinity"]) == ({"SGLANG_SET_CPU_AFFINITY": "0"}, "16-31")
@@ -58,31 +66,6 @@ def test_spyre_is_recognised_and_given_a_count(tmp_path, plugin, shape, flags, e
     reader, path = installed(shape, tmp_path, "vllm-0.30.0", plugin)
     got = plan(None, f"vllm serve m {flags}", env | path, reader)
     assert got["env"] == {"SENDNN_INFERENCE_NUM_CPUS": count, "VLLM_SPYRE_NUM_CPUS": count}
-
-
-@pytest.mark.parametrize(
-    ("flags", "env", "threads", "warnings"),
-    [
-        ("", {}, "8", []),
-        ("-tb 3", {"LLAMA_ARG_THREADS": "64"}, "8", []),
-        ("", {"LLAMA_ARG_THREADS": "2"}, "2", []),
-        ("-t 4", {}, "4", []),
-        ("--threads 32", {}, "8", ["too-many-threads"]),
-    ],
-)
-def test_llama_threads(flags, env, threads, warnings):
-    got = plan(SMT_VM, f"/app/llama-server -m m.gguf {flags}", env)
-    assert (got["env"], got.warnings) == ({"LLAMA_ARG_THREADS": threads}, warnings)
-
-
-@pytest.mark.parametrize(("quota", "threads"), [(1, "1"), (1.25, "1"), (1.5, "2"), (2.5, "2")])
-def test_llama_does_not_leave_half_a_cpu_of_a_small_quota_unused(quota, threads):
-    assert plan(LAPTOP.but(quota=quota), "llama-server")["env"] == {"LLAMA_ARG_THREADS": threads}
-
-
-@pytest.mark.parametrize(("flags", "affinity"), [("", "0-31"), ("-ngl 0", "0-15")])
-def test_llama_covers_all_its_gpus(flags, affinity):
-    assert plan(GPU_HOST, f"llama-server {flags}")["affinity"] == affinity
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,11 @@
 
 import pytest
 
-from support.machines import GPU_HOST, LAPTOP, TWO_NODES
+from support.machines import GPU_HOST, LAPTOP, SMT_VM, TWO_NODES, Shape
 from support.planning import installed, plan, refusal
 
 BIND, NODES = "VLLM_CPU_OMP_THREADS_BIND", "CPU_VISIBLE_MEMORY_NODES"
+SEPARATE = "VLLM_ENABLE_V1_MULTIPROCESSING"
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,75 @@ def test_groups_repeat_for_each_host():
     assert (env[BIND], env[NODES]) == ("0-14|16-30|0-14|16-30", "0,1,0,1")
 
 
+@pytest.mark.parametrize(("host", "bind"), [(0, "0-30|0-30"), (1, "0-30"), (3, "0-30")])
+def test_a_follower_of_a_data_parallel_engine_gets_exactly_its_own_groups(host, bind):
+    line = f"vllm serve m -tp 2 -dp 2 --nnodes 4 --node-rank {host} --headless"
+    assert plan(Shape({0: "0-31"}), line)["env"][BIND] == bind
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "bind", "nodes"),
+    [
+        ("--device-ids 1", {}, "16-30", "1,1"),
+        ("--device-ids 0", {NODES: "1,0"}, "16-30", "1"),
+        ("-tp 2 --device-ids 2,0", {NODES: "0,1,1"}, "0-14|16-30", "1,0,0"),
+    ],
+)
+def test_on_cpu_device_ids_index_the_memory_nodes(flags, env, bind, nodes):
+    assert plan(TWO_NODES, f"vllm serve m {flags}", env)["env"] == {BIND: bind, NODES: nodes}
+
+
+@pytest.mark.parametrize("shape", [TWO_NODES, GPU_HOST])
+def test_the_render_server_has_no_worker_to_place(shape):
+    got = plan(shape, "vllm launch render m -tp 2")
+    assert (got["ranks"], got["env"], got["affinity"], got.warnings) == ([], {}, "0-31", [])
+
+
+@pytest.mark.parametrize(
+    ("shape", "line", "env", "threads"),
+    [
+        (LAPTOP.but(quota=1), "vllm serve m", {}, "1"),
+        (LAPTOP.but(quota=6), "vllm serve m", {}, "5"),
+        (LAPTOP.but(cpuset="2-3"), "vllm serve m", {}, "2"),
+        (SMT_VM.but(cpuset="4-7"), "vllm serve m", {}, "2"),
+        (LAPTOP, "--replica 1/4 vllm serve m", {}, "2"),
+        (LAPTOP, "vllm serve m", {SEPARATE: "0"}, "7"),
+    ],
+)
+def test_a_sole_worker_stays_in_process_under_a_quota_and_on_two_cores(shape, line, env, threads):
+    got = plan(shape, line, env)
+    assert ((env | got["env"])[SEPARATE], got["env"]["OMP_NUM_THREADS"], got.each("threads")) == ("0", threads, threads)
+    assert (got["enforced_by"], got.warnings) == ("mask" if got["pinned"] else "none", [])
+
+
+@pytest.mark.parametrize(
+    ("shape", "line", "env", "threads"),
+    [
+        (LAPTOP.but(cpuset="2-4"), "vllm serve m", {}, "2"),
+        (LAPTOP.but(cpuset="2"), "vllm serve m", {}, "1"),
+        (LAPTOP.but(cpuset="2-3"), "--reserve 1 vllm serve m", {}, "1"),
+        (LAPTOP.but(cpuset="2-3"), "vllm serve m", {SEPARATE: "1"}, "1"),
+        (LAPTOP.but(cpuset="2-3"), "vllm serve m", {BIND: "2-3"}, "2"),
+        (LAPTOP.but(cpuset="2-3", isolated="2-3"), "vllm serve m", {}, "1"),
+        (LAPTOP.but(cpuset="0-3"), "vllm serve m -tp 2", {}, "1|1"),
+        (LAPTOP.but(quota=2), "--pin always vllm serve m", {}, "1"),
+        (LAPTOP.but(quota=1), "vllm serve m --distributed-executor-backend mp", {}, "1"),
+        (LAPTOP.but(quota=1), "vllm serve m -tp 2 --nnodes 2", {}, "1"),
+        (LAPTOP.but(quota=1), "vllm bench latency", {}, "1"),
+    ],
+)
+def test_elsewhere_the_worker_keeps_its_process_and_its_reserve(shape, line, env, threads):
+    got = plan(shape, line, env)
+    assert (SEPARATE in got["env"], got.each("threads")) == (False, threads)
+
+
+@pytest.mark.parametrize(("releases", "threads"), [([], "1"), (["vllm-0.21.0+cpu"], "1"), (["vllm-0.30.0+cpu"], "2")])
+def test_only_a_release_that_is_known_to_allow_it_stays_in_process(tmp_path, releases, threads):
+    reader, env = installed(LAPTOP.but(cpuset="2-3"), tmp_path, *releases)
+    got = plan(None, "vllm serve m", env, reader)
+    assert (got.each("threads"), SEPARATE in got["env"]) == (threads, threads == "2")
+
+
 def test_the_users_memory_nodes_choose_the_cpus():
     assert plan(TWO_NODES, env={NODES: "1"})["env"] == {BIND: "16-30", NODES: "1"}
 
@@ -99,7 +169,7 @@ def test_a_connector_reserves_a_second_core():
         ("--distributed-executor-backend ray", {}),
         ("--distributed_executor_backend=external_launcher", {}),
         ("-dpm", {}),
-        ("", {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}),
+        ("-dp 2", {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}),
     ],
 )
 def test_no_binding_is_claimed_where_vllm_bypasses_it(flags, env):

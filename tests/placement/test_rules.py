@@ -143,7 +143,7 @@ def test_refusals_name_the_value_and_its_source(line, env, words):
         (LAPTOP, f"--replica 0/2 {VLLM}", {CACHE: "30"}, []),
         (LAPTOP, f"--replica 0/2 {VLLM}", {CACHE: "40"}, ["memory-does-not-fit"]),
         (LAPTOP.but(memory_limit_gib=8), f"{VLLM} -tp 2", {CACHE: "5"}, ["memory-does-not-fit"]),
-        (LAPTOP, f"{VLLM} -tp 2", {}, ["memory-does-not-fit"]),
+        (LAPTOP, f"{VLLM} -tp 2 --gpu-memory-utilization 0.6", {}, ["memory-does-not-fit"]),
         (LAPTOP, f"{VLLM} -tp 2 --gpu-memory-utilization 0.3", {}, []),
     ],
 )
@@ -152,7 +152,7 @@ def test_warnings(shape, line, env, warnings):
 
 
 def test_the_suggested_cache_size_fits():
-    size = plan(LAPTOP, f"{VLLM} -tp 2").note("memory-does-not-fit").partition(f"{CACHE}=")[2].split()[0]
+    size = plan(LAPTOP, f"{VLLM} -tp 2", {CACHE: "99"}).note("memory-does-not-fit").partition(f"{CACHE}=")[2].split()[0]
     assert plan(LAPTOP, f"{VLLM} -tp 2", {CACHE: size}).warnings == []
 
 

@@ -13,7 +13,7 @@ from support.threads import busy_threads
 
 def test_vllm_computes_on_the_planned_cpus_and_stops_on_sigterm(vllm_cpu):
     need_cpus(2)
-    command = ["--", "vllm", "serve", *vllm_cpu.serve_args]
+    command = ["--reserve", "1", "--", "vllm", "serve", *vllm_cpu.serve_args]
     (rank,) = plan(*command, env=vllm_cpu.env)["ranks"]
     # Inherited as they are, these would put the whole server on one CPU.
     env = vllm_cpu.env | {"OMP_PROC_BIND": "true", "OMP_PLACES": "cores"}

@@ -22,6 +22,7 @@ class Shape:
     sockets: tuple = ()  # groups of nodes; by default each node is a socket
     l3: tuple = ()  # CPU lists; by default each node has one
     slow: str = ""
+    isolated: str = ""
     gib: dict = field(default_factory=dict)  # by node; 64 by default
     gpus: tuple = ()  # the node of each NVIDIA GPU, in PCI order
     # The container's limits, under cgroup v2.
@@ -29,6 +30,7 @@ class Shape:
     mems: str = ""
     quota: float = 0
     memory_limit_gib: int = 0
+    denied: tuple = ()  # device files that are there, but may not be opened
     changes: dict = field(default_factory=dict)  # other files; None deletes those that start with the path
 
     def but(self, **changes):
@@ -56,7 +58,7 @@ class Shape:
         return {path: str(text) for path, text in files.items()}
 
     def reader(self):
-        return TreeReader(self.files())
+        return TreeReader(self.files(), self.denied)
 
     def write(self, folder):
         files = {folder / path[1:]: text for path, text in self._files.items()}
@@ -84,6 +86,8 @@ class Shape:
             for cpu in cache:
                 files[f"{CPU}/cpu{cpu}/cache/index3/level"] = 3
                 files[f"{CPU}/cpu{cpu}/cache/index3/shared_cpu_list"] = listed
+        if self.isolated:
+            files[f"{CPU}/isolated"] = self.isolated
         if self.slow:
             files["/sys/devices/cpu_atom/cpus"] = self.slow
         return files
@@ -139,8 +143,11 @@ def gpu_uuid(index):
 class TreeReader(Reader):
     """Remembers which files were read."""
 
-    def __init__(self, files):
-        self.files, self.read = files, []
+    def __init__(self, files, denied=()):
+        self.files, self.denied, self.read = files, denied, []
+
+    def forbids(self, path):
+        return path in self.denied
 
     def text(self, path):
         self.read.append(path)

@@ -57,3 +57,11 @@ def installed(shape, prefix, *releases):
     reader = shape.reader()
     reader.live = True
     return reader, {"PATH": str(prefix / "bin")}
+
+
+def sparse_file(path, gib):
+    """Weights of any size that take no room on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.truncate(int(gib * (1 << 30)))
+    return path

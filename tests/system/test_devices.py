@@ -14,6 +14,7 @@ PCI, KFD = "/sys/bus/pci/devices", "/sys/class/kfd/kfd/topology/nodes"
 UNLIKE_GPUS = GPU_HOST.with_files(
     {f"/proc/driver/nvidia/gpus/{gpu_address(3)}/information": "Model: Faster GPU\nDevice Minor: 3"}
 )
+SLURM_JOB = GPU_HOST.but(denied=("/dev/nvidia0", "/dev/nvidia1", "/dev/nvidia3"))
 DAMAGED_GPU = GPU_HOST.with_files({f"/proc/driver/nvidia/gpus/{gpu_address(0)}/information": ""})
 ROCM_HOST = TWO_NODES.with_files(
     {
@@ -41,6 +42,10 @@ ROCM_HOST = TWO_NODES.with_files(
         (GPU_HOST, "", {"CUDA_VISIBLE_DEVICES": "MIG-1234"}, "0", "none", ["device-node-unknown"]),
         (GPU_HOST, "--device-ids 3", {}, "1", "preferred:1", []),
         (GPU_HOST.with_files({"/dev/nvidia0": None, "/dev/nvidia1": None}), "", {}, "1", "preferred:1", []),
+        (GPU_HOST, f"-tp 2 --device-ids {gpu_uuid(3)},{gpu_uuid(0)}", {}, "1|0", "none", []),
+        (GPU_HOST, "--device-ids 1", {"CUDA_VISIBLE_DEVICES": "0,2"}, "1", "preferred:1", []),
+        (SLURM_JOB, "", {"CUDA_VISIBLE_DEVICES": "0"}, "1", "preferred:1", []),
+        (ROCM_HOST.but(denied=("/dev/dri/renderD128",)), "", {}, "0", "preferred:0", []),
         (UNLIKE_GPUS, "-tp 2", {}, "0|1", "none", ["device-node-unknown"]),
         (UNLIKE_GPUS, "-tp 2", {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, "0|0", "preferred:0", []),
         (SUB_NUMA.but(gpus=(3,), cpuset="0-23"), "", {}, "2", "preferred:2", ["device-not-local"]),

@@ -27,6 +27,8 @@ def replayed(shape, tmp_path):
         (SUB_NUMA.but(mems="1-3", memory_limit_gib=4), "--cpus 3-30 sglang serve --tp 2", {}),
         (WITH_HBM.but(quota=3), "--mem-nodes 2 vllm serve m", {"VLLM_CPU_KVCACHE_SPACE": "99"}),
         (GPU_HOST, "vllm serve m -tp 2", {"CUDA_VISIBLE_DEVICES": f"{gpu_uuid(3)},{gpu_uuid(0)}"}),
+        (GPU_HOST.but(denied=("/dev/nvidia0", "/dev/nvidia1")), "vllm serve m", {"CUDA_VISIBLE_DEVICES": "0"}),
+        (CHIPLETS.but(isolated="12-15"), "llama-server", {}),
         (GPU_HOST, "--device 24:00.0 ./app", {}),
     ],
 )

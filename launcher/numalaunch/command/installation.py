@@ -6,11 +6,12 @@ import os
 
 from ..model.errors import LaunchError
 from ..model.parsers import natural
+from ..model.plan import Weights
 from ..model.value import Value
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterator, Mapping
     from typing import Any
 
     from .program import Program
@@ -36,10 +37,13 @@ class Release(Value):
 
 
 class Installation:
-    """With `live` off, as under --machine, nothing counts as installed and every tool as present."""
+    """With `live` off, as under --machine, nothing counts as installed and every tool as present.
 
-    def __init__(self, program: Program, live: bool) -> None:
-        self._program, self._live = program, live
+    `mounts` gives the host's path for each that is mounted in the container where the command will run.
+    """
+
+    def __init__(self, program: Program, live: bool, mounts: Mapping[str, str] | None = None) -> None:
+        self._program, self._live, self._mounts = program, live, mounts or {}
         self._packages: dict[str, str] | None = None
         self._script: list[str | None] = []
 
@@ -53,6 +57,10 @@ class Installation:
                         name, _, version = entry.removesuffix(".dist-info").rpartition("-")
                         self._packages.setdefault(name.lower().replace("-", "_"), version)
         return Release.parse(self._packages[package]) if package in self._packages else None
+
+    def lacks(self, package: str) -> bool:
+        """Whether it was looked for in vain, so that nothing may be assumed of its release."""
+        return self._live and self.release(package) is None
 
     def has_program(self, name: str) -> bool:
         return not self._live or self._which(name) is not None
@@ -72,11 +80,11 @@ class Installation:
             return False
         return True
 
-    def libraries(self) -> list[str]:
+    def libraries(self, subfolder: str = "") -> list[str]:
         """The names of the files beside the program and in its prefix's lib."""
         path = self._which(self._program.words[0]) if self._live and self._program.words else None
         folder = os.path.dirname(os.path.realpath(path)) if path else None
-        return [*_listing(folder), *_listing(f"{folder}/../lib")] if folder else []
+        return [*_listing(folder), *_listing(f"{folder}/../lib/{subfolder}")] if folder else []
 
     @property
     def script(self) -> str | None:
@@ -92,7 +100,7 @@ class Installation:
         return self._script[0]
 
     def config(self, path: str, source: str) -> dict[Any, Any]:
-        path = self._program.path(path)
+        path = self._on_host(path)
         shell_text = self._program.shell_text
         may_be_rewritten = shell_text.count(os.path.basename(path)) > 1
         if may_be_rewritten or (not os.path.isfile(path) and (shell_text or os.path.exists(path))):
@@ -107,23 +115,33 @@ class Installation:
         folders = (self._program.env.get("TMPDIR", ""), "/tmp", "/dev/shm")
         return next((folder for folder in folders if os.path.isabs(folder) and os.access(folder, os.W_OK)), "/tmp")
 
-    def weight_bytes(self, model: str) -> int:
-        """The size of local weights; 0 for a model that a hub holds."""
-        path = self._program.path(model)
-        folder, name = os.path.split(path)
-        if os.path.isfile(path):
-            stem, split, _ = name.rpartition("-00001-of-")
-            files = [entry for entry in _listing(folder or ".") if entry.startswith(f"{stem}-0")] if split else [name]
-        else:
-            folder, entries = path, _listing(path)
-            tensors = [entry for entry in entries if entry.endswith(".safetensors")]
-            # Some repositories hold the same weights twice.
-            files = [entry for entry in tensors if not entry.startswith("consolidated")] or tensors
-            files = files or [entry for entry in entries if entry.endswith(".bin")]
-        try:
-            return sum(os.path.getsize(os.path.join(folder, entry)) for entry in files)
-        except OSError:
-            return 0
+    def weights(self, model: str, revision: str = "", hub: str = "") -> Weights:
+        """Of a local path, or of a repository in the Hugging Face cache; `hub` names that cache if the engine does."""
+        path = self._on_host(model) if model else ""
+        if model and not os.path.exists(path):
+            path = self._cached_repository(model, hub)
+        if not path:
+            return Weights()
+        from .weights import read_weights
+
+        return read_weights(path, revision)
+
+    def _cached_repository(self, model: str, hub: str) -> str:
+        env = self._program.env
+        caches = env.get("XDG_CACHE_HOME") or "~/.cache"
+        hub = hub or env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or ""
+        hub = hub or f"{env.get('HF_HOME') or f'{caches}/huggingface'}/hub"
+        if hub.startswith("~/") and env.get("HOME"):
+            hub = env["HOME"] + hub[1:]
+        folder = self._on_host(f"{hub}/models--{model.replace('/', '--')}")
+        return folder if os.path.isdir(folder) else ""
+
+    def _on_host(self, path: str) -> str:
+        path = self._program.path(path)
+        for inside in sorted(self._mounts, key=len, reverse=True):
+            if f"{path}/".startswith(f"{inside.rstrip('/')}/"):
+                return self._mounts[inside] + path[len(inside.rstrip("/")) :]
+        return path
 
     def _which(self, name: str) -> str | None:
         folders = [""] if "/" in name else self._program.env.get("PATH", os.defpath).split(":")

@@ -62,10 +62,15 @@ class Flags:
     def is_on(self, name: str) -> bool:
         return name in self._values and self._values[name].text != _SWITCHED_OFF
 
+    def extended(self, *words: str) -> tuple[str, ...]:
+        """The arguments with more flags, which must stand before any `--`."""
+        end = self.args.index("--") if "--" in self.args else len(self.args)
+        return (*self.args[:end], *words, *self.args[end:])
+
     def replaced(self, name: str, value: str) -> tuple[str, ...]:
         """The arguments with a flag's value changed, or with the flag added."""
         if name not in self._positions:
-            return (*self.args, f"--{name}", value)
+            return self.extended(f"--{name}", value)
         index = self._positions[name]
         flag, equals, _ = self.args[index].partition("=")
         if equals:
@@ -92,6 +97,11 @@ class Flags:
             return self._names.get(flag)
         matches = {name for spelling, name in self._names.items() if spelling.startswith(flag)}
         return matches.pop() if len(matches) == 1 else None
+
+
+def decimal(text: str) -> float:
+    """0 for anything but a plain number."""
+    return float(text) if parsers.natural(text.replace(".", "", 1)) is not None else 0.0
 
 
 def _as_argument(value: object) -> str:

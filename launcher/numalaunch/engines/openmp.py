@@ -18,6 +18,10 @@ _LONGEST_VALUE = 4000  # Intel's runtime cuts a longer one
 class OpenMp(Generic):
     name = "openmp"
 
+    def workload(self, options: Options, accelerated: bool) -> Workload:
+        workload = super().workload(options, accelerated)
+        return workload.replace(pins_threads=workload.ranks == 1)
+
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         counts = super().translate(placement, machine, workload, options)
         if not placement.pinned:

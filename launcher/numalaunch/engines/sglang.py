@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 _SIZES = {"tp-size": "--tensor-parallel-size", "dp-size": "--data-parallel-size", "pp-size": "--pipeline-parallel-size"}
 _OTHERS = ("nnodes", "node-rank", "device", "enable-dp-attention", "base-gpu-id", "gpu-id-step", "numa-node")
-_SPELLINGS = {**_SIZES, **dict.fromkeys(_OTHERS, ""), "model-path": "--model"}
+_MEMORY = ("mem-fraction-static", "max-total-tokens", "revision", "download-dir")
+_SPELLINGS = {**_SIZES, **dict.fromkeys((*_OTHERS, *_MEMORY, "num-gpus"), ""), "model-path": "--model"}
 _OWN_AFFINITY = "SGLANG_SET_CPU_AFFINITY"
 
 
@@ -66,21 +67,30 @@ class Sglang(BindingEngine):
         if not options.ranks and self.count_is_hidden() and (accelerated or not self.own_groups()):
             return self.left_alone(self.unreadable)
         if accelerated:
-            return self.plain_workload(sizes.ranks)
+            chooses_devices = self._may_run_a_recipe() or bool(self.flags.get("num-gpus"))
+            own_nodes = bool(self.flags.get("numa-node"))  # it binds a worker only to CPUs of its mask
+            return self.plain_workload(sizes.ranks).replace(
+                uses_all_devices=chooses_devices, keeps_mask=own_nodes, places_memory=own_nodes
+            )
         positions = self._positions(sizes)
         notes: tuple[Note, ...] = ()
         if self._lists_by_tp_rank() and len(positions) < sizes.ranks:
             message = "before 0.5.19, SGLang's data- and pipeline-parallel workers share the same CPUs; upgrade it"
             notes = (warning("binding-bypassed", message),)
-        model = self.flags.text("model-path")
+        weights = self.installation.weights(self._model(), self.flags.text("revision"), self.flags.text("download-dir"))
         return self.plain_workload(len(positions)).replace(
             implied=self.implied_pin(),
             own_list=self.own_list(positions),
+            pins_threads=True,
             lockstep=True,
+            # It divides the free memory by the nodes in its mask, so a narrower one would raise its budget.
+            keeps_mask=True,
+            budgets_memory=not self.flags.get("max-total-tokens"),
+            heads=weights.heads,
             must_pin="SGLang on CPU cannot run unpinned, so it is pinned to CPUs that others may use; give it a cpuset",
             interleaves=True,
             rebinds_memory=True,
-            weight_bytes=self.installation.weight_bytes(model) // (sizes.tp * sizes.pp) if model else 0,
+            weight_bytes=weights.size // (sizes.tp * sizes.pp),
             notes=notes,
         )
 
@@ -88,7 +98,7 @@ class Sglang(BindingEngine):
         env: dict[str, str | None] = {_OWN_AFFINITY: "0"} if self.is_set(_OWN_AFFINITY) else {}
         if workload.accelerated:
             wanted = any(rank.store for rank in placement.ranks) and self._gpu_ids(workload.ranks)[-1] < workload.ranks
-            if not wanted or self.flags.get("numa-node") or not self.can_edit_command():
+            if not wanted or workload.uses_all_devices or self.flags.get("numa-node") or not self.can_edit_command():
                 return Translation(env)
             return Translation(
                 env, args=(*self.flags.args, "--numa-node", *(str(min(r.nodes)) for r in placement.ranks))
@@ -98,7 +108,20 @@ class Sglang(BindingEngine):
         length = sizes.tp if self._lists_by_tp_rank() else positions[-1] + 1
         env[self.bind_variable] = self.bind_list(placement, workload, positions, length)
         env.update(self.removed(OPENMP_BINDING))
-        return Translation(env, "engine", notes=tuple(_memory_overrides(placement, machine)))
+        translation = Translation(env, "engine", notes=tuple(_memory_overrides(placement, machine)))
+        if workload.budgets_memory:
+            from .sglang_memory import with_budget
+
+            return with_budget(self, translation, placement, machine, workload)
+        return translation
+
+    def _model(self) -> str:
+        positional = self.flags.args[1:2] if self.flags.args[:1] == ("serve",) else ()
+        return self.flags.text("model-path") or "".join(word for word in positional if not word.startswith("-"))
+
+    def _may_run_a_recipe(self) -> bool:
+        """Given only a model, it takes its flags from a recipe, and most of those use every visible GPU."""
+        return len(self.flags.args) == 2 and self.flags.args == ("serve", self._model())
 
     def _sizes(self, options: Options, accelerated: bool) -> _Sizes:
         tp, pp, hosts = map(self.flags.count, ("tp-size", "pp-size", "nnodes"))

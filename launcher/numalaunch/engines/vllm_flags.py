@@ -1,9 +1,17 @@
-"""Count vLLM's local workers from its flags and its --config file."""
+"""Read vLLM's flags and its --config file: how many workers run here, and what they need."""
 
 from __future__ import annotations
 
+from ..model.cpuset import MAX_ID
+from ..model.parsers import natural
 from ..model.value import Value
-from .flags import Flags
+from .binding import BindingEngine
+from .flags import Flags, decimal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..command.installation import Installation
+    from ..command.program import Program
 
 SIZES = {
     "tensor-parallel-size": "-tp",
@@ -27,10 +35,38 @@ SPELLINGS = {
     "gpu-memory-utilization": "--device-memory-utilization",
     "device": "",
     "device-ids": "",
+    "dtype": "",
+    "revision": "",
+    "download-dir": "",
+    "cpu-offload-gb": "",
+    "kv-offloading-size": "",
+    "enable-sleep-mode": "",
     "numa-bind": "",
     "numa-bind-nodes": "",
     "numa-bind-cpus": "",
 }
+_NEWEST = (9999, 0, 0)
+
+
+class VllmCommand(BindingEngine):
+    """A command's flags, and the release that will read them."""
+
+    spellings, sizes = SPELLINGS, SIZES
+
+    def __init__(self, program: Program, installation: Installation) -> None:
+        super().__init__(program, installation)
+        release = installation.release("vllm")
+        self.build = release.build if release else ""
+        # A build from a shallow clone calls itself 0.1.dev.
+        self.version = release.number if release and release.number >= (0, 2) else _NEWEST
+        if (uuids := self.flags.text("device-ids")) and not device_ids_of(self.flags):
+            # Named so, the devices are the same as if no others were visible.
+            self.env = {**self.env, "CUDA_VISIBLE_DEVICES": ",".join(uuids.replace(",", " ").split())}
+
+    def is_known_server(self) -> bool:
+        """Not a batch job, a benchmark or a script, and not a release that could not be found."""
+        serves = self.flags.args[:1] == ("serve",) or "api_server" in self.program.name
+        return serves and self.recognises(self.program) and not self.installation.lacks("vllm")
 
 
 class Layout(Value):
@@ -40,6 +76,8 @@ class Layout(Value):
     world: int
     hosts: int = 1
     host_index: int = 0
+    # A further host of one of several data-parallel engines: it starts workers, but no engine.
+    follows_an_engine: bool = False
 
     @property
     def ranks(self) -> int:
@@ -56,8 +94,26 @@ def layout_of(flags: Flags, ranks: int | None = None) -> Layout:
     else:
         engines = min(replicas, flags.count("data-parallel-size-local", max(1, replicas // nnodes), least=0))
     hosts = max(1, nnodes // max(1, replicas // max(1, engines)))
-    layout = Layout(engines, world, hosts, flags.count("node-rank", 0, least=0) % hosts)
+    host_index = flags.count("node-rank", 0, least=0) % hosts
+    layout = Layout(engines, world, hosts, host_index, follows_an_engine=replicas > 1 and host_index > 0)
     return Layout(1, ranks) if ranks and ranks != layout.ranks else layout
+
+
+def backends_of(flags: Flags) -> set[str]:
+    return {flags.text("distributed-executor-backend"), flags.text("data-parallel-backend")}
+
+
+def device_ids_of(flags: Flags) -> list[int]:
+    """Empty if --device-ids is absent, or names UUIDs."""
+    ids = [natural(word) for word in flags.text("device-ids").replace(",", " ").split()]
+    return [] if any(id is None or id > MAX_ID for id in ids) else [id or 0 for id in ids]
+
+
+def cache_bytes_of(flags: Flags) -> int:
+    """vLLM itself reports a size that it cannot read."""
+    text = flags.text("kv-cache-memory-bytes")
+    power = "KMGT".find(text[-1:].upper() or " ") + 1
+    return int(decimal(text[:-1] if power else text) * (1024 if text[-1:].isupper() else 1000) ** power)
 
 
 def model_of(flags: Flags) -> str:

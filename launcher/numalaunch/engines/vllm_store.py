@@ -9,9 +9,10 @@ import os
 from typing import Any
 
 from ..command.installation import Installation, Unreadable
-from ..model.plan import Placement, Translation, warning
+from ..model.plan import Placement, Translation, Workload, warning
 from .flags import Flags
-from .vllm_flags import Layout
+from .vllm_flags import SPELLINGS, Layout, VllmCommand
+from .vllm_gpu import binding_obstacle, has_own_binding
 
 _FLAG = "kv-transfer-config"
 _FILE_KEY = "UCM_CONFIG_FILE"
@@ -22,15 +23,31 @@ class _Undeliverable(Exception):
 
 
 def with_store_cores(
-    translation: Translation, placement: Placement, flags: Flags, installation: Installation
+    vllm: VllmCommand, translation: Translation, placement: Placement, workload: Workload, layout: Layout
 ) -> Translation:
+    translation = translation.replace(takes_store=True)
+    if not vllm.can_edit_command():
+        reason = "a command inside a script cannot be edited; put numalaunch directly before vllm"
+        return _not_bound(translation, "store", reason)
+    cores = sorted(cpu for rank in placement.ranks for cpu in rank.store)
     try:
-        return _to_ucm(translation, flags, installation, sorted(cpu for rank in placement.ranks for cpu in rank.store))
+        translation = _to_ucm(translation, vllm.flags, vllm.installation, cores)
     except _Undeliverable as reason:
-        return not_bound(translation, "store", str(reason))
+        translation = _not_bound(translation, "store", str(reason))
+    return _with_worker_cores(vllm, translation, placement, layout) if workload.accelerated else translation
 
 
-def with_worker_cores(translation: Translation, placement: Placement, flags: Flags) -> Translation:
+def _with_worker_cores(
+    vllm: VllmCommand, translation: Translation, placement: Placement, layout: Layout
+) -> Translation:
+    obstacle = binding_obstacle(vllm)
+    if has_own_binding(vllm):
+        obstacle = "the command has --numa-bind flags of its own; remove them"
+    elif not obstacle and vllm.version < (0, 23) and layout.world > 1:
+        # There EngineCore is bound to the first list, and numactl then refuses the other workers' CPUs.
+        obstacle = "before 0.23, --numa-bind-cpus fails with several workers in an engine; upgrade vLLM"
+    if obstacle:
+        return _not_bound(translation, "worker", obstacle)
     added = (
         "--numa-bind",
         "--numa-bind-nodes",
@@ -38,31 +55,13 @@ def with_worker_cores(translation: Translation, placement: Placement, flags: Fla
         "--numa-bind-cpus",
         *(str(rank.cpus) for rank in placement.ranks),
     )
-    return translation.replace(args=(*(translation.args or flags.args), *added), enforced_by="engine")
+    return translation.replace(args=(*(translation.args or vllm.flags.args), *added), enforced_by="engine")
 
 
-def not_bound(translation: Translation, kind: str, reason: str) -> Translation:
+def _not_bound(translation: Translation, kind: str, reason: str) -> Translation:
     """With a warning about the "store" or "worker" threads."""
     note = warning(f"{kind}-cores-not-bound", f"nothing holds the {kind} threads to their cores: {reason}")
     return translation.replace(notes=(*translation.notes, note))
-
-
-def binding_obstacle(flags: Flags, installation: Installation, version: tuple[int, ...], layout: Layout) -> str:
-    """Why vLLM's per-GPU binding flags would not work here, if they would not."""
-    if any(map(flags.get, ("numa-bind", "numa-bind-nodes", "numa-bind-cpus"))):
-        return "the command has --numa-bind flags of its own; remove them"
-    if version < (0, 20):
-        return "vLLM has per-GPU binding flags only from 0.20; upgrade it"
-    if version < (0, 23) and layout.world > 1:
-        # There EngineCore is bound to the first list, and numactl then refuses the other workers' CPUs.
-        return "before 0.23, --numa-bind-cpus fails with several workers in an engine; upgrade vLLM"
-    if installation.release("vllm_ascend"):
-        return "vllm-ascend chooses its own CPUs inside the process mask"
-    if not installation.has_program("numactl"):
-        return "vLLM binds workers through numactl; install it"
-    if version < (0, 24) and not installation.may_set_memory_policy():
-        return "before 0.24, vLLM's binding fails without memory-policy calls; add the SYS_NICE capability"
-    return ""
 
 
 def _to_ucm(translation: Translation, flags: Flags, installation: Installation, cores: list[int]) -> Translation:
@@ -89,7 +88,9 @@ def _to_ucm(translation: Translation, flags: Flags, installation: Installation, 
         config["kv_connector_extra_config"] = _with_cores(extra, cores)
     return translation.replace(
         env={**translation.env, "VLLM_CPU_AFFINITY": "0"},  # at 1, UCM overwrites the list
-        args=flags.replaced(_FLAG, json.dumps(config, separators=(",", ":"))),
+        args=Flags(translation.args or flags.args, SPELLINGS).replaced(
+            _FLAG, json.dumps(config, separators=(",", ":"))
+        ),
         files=files,
     )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .cpuset import CpuSet
+from .cpuset import NO_CPUS, CpuSet, union
 from .value import Value
 
 TYPE_CHECKING = False
@@ -32,6 +32,8 @@ class Node(Value):
     distances: dict[int, int] | None = None
     total: int | None = None
     available: int | None = None
+    # The part of its CPUs' time that is unused. Read only for --pin node.
+    idle: float = 1.0
 
 
 class Device(Value):
@@ -56,7 +58,16 @@ class Machine(Value):
     nodes: dict[int, Node]
     cpuset: CpuSet | None = None
     quota: float | None = None
+    # The tightest of all, and the one at the top of /sys/fs/cgroup, which is all that engines read.
     memory_limit: int | None = None
+    visible_memory_limit: int | None = None
+    available: int | None = None
+    # The kernel moves no thread to or from these.
+    isolated: CpuSet = NO_CPUS
+    # A Kubernetes pod that has a quota and cannot have exclusive CPUs.
+    in_shared_pool: bool = False
+    # Differs between processes that start together, so that they can choose differently.
+    turn: int = 0
     # Set only where the system gives a count but no CPU ids worth pinning to.
     core_count: int | None = None
     limits: tuple[Limit, ...] = ()
@@ -64,6 +75,15 @@ class Machine(Value):
     @property
     def usable_nodes(self) -> CpuSet:
         return CpuSet(node.id for node in self.nodes.values() if node.usable)
+
+    @property
+    def all_cpus(self) -> CpuSet:
+        return union(node.cpus for node in self.nodes.values())
+
+    def reachable(self, nodes: Iterable[int]) -> CpuSet:
+        """The CPUs that a thread gets when it asks for whole nodes: only the cpuset limits it, not its mask."""
+        cpus = union(self.nodes[node].cpus for node in nodes if node in self.nodes)
+        return cpus & self.cpuset if self.cpuset else cpus
 
     def nearest(self, origin: int, candidates: Iterable[int]) -> CpuSet:
         """All the candidates at the least distance from a node; all of them when distances are unknown."""

@@ -95,7 +95,9 @@ class Options(Value):
     span: str | None = _choice(SPANS, "The most that one rank covers. Default: by engine.")
     cpus: CpuSet | None = _option("LIST", parsers.id_list, "Narrow the allowed CPUs, as in 0-3,8 or 0-14:2.")
     num_cpus: float | None = _option("N", parsers.cpu_budget, "A CPU budget that replaces detection: 4, 3.5 or 3500m.")
-    pin: str = _option("NAME", parsers.pin, "auto pins unless the CPUs look shared.", "auto", parsers.PIN_MODES)
+    pin: str = _option(
+        "NAME", parsers.pin, "auto pins unless the CPUs look shared; node stays on one node.", "auto", parsers.PIN_MODES
+    )
     threads_per_core: int | None = _option(
         "N", parsers.whole(1), "SMT siblings that compute. Default: 1; 4 on SMT4 and up."
     )

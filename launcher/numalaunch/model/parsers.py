@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 DEVICE_KINDS = ("auto", "cpu", "cuda", "rocm", "ascend")
-PIN_MODES = ("auto", "always", "never")
+PIN_MODES = ("auto", "always", "never", "node")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 _DASHES = dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2014\u2212"), "-")

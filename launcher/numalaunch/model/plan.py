@@ -9,7 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from .machine import Core, Limit
+    from .machine import Core, Device, Limit
     from .options import Given
 
 
@@ -34,6 +34,14 @@ class OwnList(Value):
     given: Given
 
 
+class Weights(Value):
+    """A model's files on this host and their size, and its attention heads. What is not known is empty."""
+
+    files: tuple[str, ...] = ()
+    size: int = 0
+    heads: int = 0
+
+
 class Workload(Value):
     """An engine's demands on the planner. With no ranks, the server is left as it is."""
 
@@ -45,14 +53,28 @@ class Workload(Value):
     own_list: OwnList | None = None
     # A thread count that the user set, or 0.
     preset_threads: int = 0
+    # A count that the command fixes or the engine needs. A sole rank with fewer cores than this gets them all.
+    wanted_threads: int = 0
+    # When pinned, each compute thread is held to one CPU, so it can use an isolated one.
+    pins_threads: bool = False
     # When pinned, the engine starts one thread for each CPU of its list, whatever the preset.
     counts_from_list: bool = False
     # Under a quota above this and below 2, two throttled threads were measured to beat one.
     two_threads_above: float = 2.0
+    # In a share of two cores it is faster with both computing than with its default reserve.
+    fills_two_cores: bool = False
     only_nodes: CpuSet | None = None
     accelerated: bool = False
     # One rank drives every visible device.
     uses_all_devices: bool = False
+    # It draws conclusions from its mask, so only the user or other replicas may narrow that.
+    keeps_mask: bool = False
+    # Its threads go to several nodes by its own rule, and its memory must be free to follow.
+    places_memory: bool = False
+    # Under a whole mask and no memory policy, it binds each worker to its device's node.
+    binds_workers: bool = False
+    # The model's attention heads, which the ranks must divide; 0 if unknown.
+    heads: int = 0
     # Ranks spin while they wait for each other, so they cannot share a core.
     lockstep: bool = False
     # Ranks never wait for each other, so their shares need not be equal.
@@ -71,6 +93,15 @@ class Workload(Value):
     weight_bytes: int = 0
     # The part of its node that each rank takes when no cache size is set.
     node_fraction: float = 0.0
+    # It takes that part of the visible cgroup limit instead, where that is smaller.
+    sees_memory_limit: bool = False
+    # The user chose neither a size nor a part, so the plan may set the cache's size.
+    cache_is_open: bool = False
+    # It works out a budget from the free memory, which its translation may have to correct.
+    budgets_memory: bool = False
+    # The weights that it maps, and the variables that make it read them into its own memory instead.
+    mapped_files: tuple[str, ...] = ()
+    unmapping: Mapping[str, str] = {}
     notes: tuple[Note, ...] = ()
 
     def threads_within(self, fitting: int) -> int:
@@ -104,6 +135,9 @@ class Placement(Value):
     memory: Memory = Memory()
     cores: tuple[Core, ...] = ()
     shares: tuple[Rank, ...] = ()
+    # The device of each of `ranks`, and the cache size that each must be given; 0 leaves that to the engine.
+    devices: tuple[Device, ...] = ()
+    cache_gib: int = 0
     notes: tuple[Note, ...] = ()
 
     @property

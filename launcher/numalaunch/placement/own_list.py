@@ -7,11 +7,14 @@ from ..model.errors import LaunchError
 from ..model.machine import Core, cpus_of, nodes_of
 from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import OwnList, Placement, Workload, info
+from ..model.plan import OwnList, Placement, Workload, info, warning
 from .shares import cores_within, divide_share
 
 
-def place_own_list(own: OwnList, cores: tuple[Core, ...], workload: Workload, options: Options) -> Placement:
+def place_own_list(
+    own: OwnList, cores: tuple[Core, ...], workload: Workload, options: Options, shared: str
+) -> Placement:
+    """`shared` says why others run on these CPUs too, if they do."""
     allowed = cpus_of(cores)
     listed = _check(own, workload.ranks, allowed)
 
@@ -28,8 +31,14 @@ def place_own_list(own: OwnList, cores: tuple[Core, ...], workload: Workload, op
         ranks.append(rank.replace(reserved=reserved, store=store))
     homes = nodes_of(cores_within(cores, listed))
     affinity = with_siblings(listed) if options.replica[1] > 1 else cpus_of(c for c in cores if c.node in homes)
-    note = info("own-list", f"the bind list in {own.given.source} is kept")
-    return Placement(True, allowed, affinity, tuple(ranks), cores=cores, shares=tuple(ranks), notes=(note,))
+    notes = [info("own-list", f"the bind list in {own.given.source} is kept")]
+    if shared:
+        message = (
+            f"{shared}, so every container with {own.given} computes on the same CPUs; "
+            "unset it, or pass --pin always if these CPUs are this server's alone"
+        )
+        notes.append(warning("own-list-on-shared-cpus", message))
+    return Placement(True, allowed, affinity, tuple(ranks), cores=cores, shares=tuple(ranks), notes=tuple(notes))
 
 
 def _check(own: OwnList, ranks: int, allowed: CpuSet) -> CpuSet:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ..model.cpuset import MAX_ID
+from ..model.cpuset import MAX_ID, CpuSet
 from ..model.errors import LaunchError
-from ..model.machine import UNKNOWN_NODE, Core, cpus_of, nodes_of
+from ..model.machine import Core, cpus_of, nodes_of
 from ..model.phrases import plural
 from ..model.plan import Note, Placement, Rank, info, warning
 from .memory import with_memory_nodes, with_memory_policy
-from .shares import GOOD_ENOUGH, cores_within, divide_share, share_near, share_out, split_by_speed
+from .shares import GOOD_ENOUGH, cores_within, divide_share, share_out, split_by_speed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,13 +34,14 @@ class _Planner:
     def __init__(self, machine: Machine, workload: Workload, options: Options, devices: Sequence[Device]) -> None:
         self.machine, self.workload, self.options, self.devices = machine, workload, options, devices
         self.notes: list[Note] = []
+        self.homes: Sequence[CpuSet] = ()  # under --pin node, the nodes of each replica
         self.allowed = machine.allowed & options.cpus if options.cpus else machine.allowed
         if not self.allowed:
             raise LaunchError(
                 f"{options.given['cpus']} has none of the allowed CPUs, {machine.allowed.brief()}; "
                 "name some of those, or leave it out"
             )
-        self.cores = cores_within(machine.cores, self.allowed)
+        self.cores = self.all_cores = cores_within(machine.cores, self.allowed)
         self.replicas = options.replica[1]
         self.count = self.replicas * workload.ranks
         if self.count > MAX_ID:
@@ -51,12 +52,22 @@ class _Planner:
         """A placement with the shares of all replicas, and the cores of each share that the planner chose."""
         if not self.workload.ranks:
             return self._whole(False, []), []
+        reason = self._why_shared()
         if self.workload.own_list and self.options.pin != "never":
             from .own_list import place_own_list
 
-            return place_own_list(self.workload.own_list, self.cores, self.workload, self.options), []
-        reason = self._why_shared()
+            shared = reason if self.machine.quota and self.options.pin != "always" else ""
+            return place_own_list(self.workload.own_list, self.cores, self.workload, self.options, shared), []
         pin = self.options.pin == "always" or (self.options.pin == "auto" and not reason)
+        if self.machine.isolated and not (self.workload.pins_threads and (pin or self.workload.must_pin)):
+            self._leave_out_isolated()
+        if self.options.pin == "node":
+            from .one_node import nodes_of_replicas
+
+            self.homes = nodes_of_replicas(
+                self.machine, self._wanted_cores(), self._budget(), self.replicas, self.devices
+            )
+            self.cores = tuple(core for core in self.cores if any(core.node in home for home in self.homes))
         computing, spare = split_by_speed(self._wanted_cores(), self.options.core_type, self.count)
         if self.count > len(computing) and (self.options.pin != "never" or self.workload.must_pin):
             self._too_few(len(computing))
@@ -65,33 +76,34 @@ class _Planner:
             self.notes.append(warning("cannot-unpin", self.workload.must_pin))
             pin = True
         if reason:
-            outcome = "only that many cores are pinned" if pin else "nothing is pinned; --pin always overrides this"
+            outcome = "only that many cores are pinned" if pin else "no thread is pinned; --pin always overrides this"
             self.notes.append(info("shared-cpus", f"{reason}, so {outcome}"))
         if not pin:
-            threads = self.workload.threads_within(max(1, self._budget() // self.count - self.reserve))
-            return self._whole(False, [Rank(threads)] * self.count), []
+            return self._whole(False, self._unpinned_shares()), []
         return self._pin(computing, spare, max(1, self._budget() // self.count) if reason else len(self.cores))
 
     def part_of(self, whole: Placement, shares: Sequence[Sequence[Core]], replica: int) -> Placement:
-        if whole.ranks:  # the user's own list, which is this replica's alone
+        if whole.ranks or not whole.shares:  # the user's own list, which is this replica's alone, or no worker
             return whole
         mine = range(replica * self.workload.ranks, (replica + 1) * self.workload.ranks)
         part = whole.replace(ranks=tuple(whole.shares[index] for index in mine))
-        if not part.pinned:
-            return part
-        cores = [core for index in mine for core in shares[index]]
-        homes = nodes_of(cores)
-        affinity = cpus_of(cores if self.replicas > 1 else (core for core in self.cores if core.node in homes))
-        affinity |= part.reserved
-        notes = self._device_notes(shares, mine)
-        # A server needs a CPU for each worker, its scheduler and its API; far CPUs are better than none.
-        if self.devices and self.replicas == 1 and len(affinity) < min(self.count + 2, len(self.allowed) / 4):
-            message = (
-                f"only CPUs {affinity} are near the device, too few for a server, so it may use all; allow more there"
-            )
-            notes.append(warning("device-not-local", message))
-            affinity = self.allowed
-        return part.replace(affinity=affinity, notes=(*part.notes, *notes))
+        if part.pinned:
+            cores = [core for index in mine for core in shares[index]]
+            homes = nodes_of(cores)
+            affinity = cpus_of(cores if self.replicas > 1 else (core for core in self.cores if core.node in homes))
+        else:
+            affinity = cpus_of(core for core in self.cores if not self.homes or core.node in self.homes[replica])
+        part = part.replace(affinity=affinity | part.reserved)
+        if part.pinned and self.replicas > 1:
+            from .advice import crossed_sockets
+
+            part = part.replace(notes=(*part.notes, *crossed_sockets(self.machine, homes, self.replicas)))
+        if self.devices:
+            from .devices import beside_devices
+
+            part = beside_devices(part, self.machine, self.workload, self.devices, mine, shares)
+        keeps_mask = self.workload.keeps_mask and self.replicas == 1 and not self.homes
+        return part.replace(affinity=self.allowed) if keeps_mask else part
 
     def _why_shared(self) -> str:
         """Why others probably run on these CPUs too, and would pin to the same ones."""
@@ -100,9 +112,31 @@ class _Planner:
             return f"the CPU budget is {self.options.given['num-cpus']}"
         if quota and quota < len(self.allowed):
             return f"the quota of {quota:g} is below the {len(self.allowed)} allowed CPUs"
+        if self.machine.in_shared_pool and "cpus" not in self.options.given:
+            return "this pod is not Guaranteed, and other pods run on its CPUs"
         if self.machine.core_count:
             return f"the system reports {plural(self.machine.core_count, 'core')} but no layout"
         return ""
+
+    def _leave_out_isolated(self) -> None:
+        if floating := cores_within(self.cores, self.allowed - self.machine.isolated):
+            self.cores = floating
+        elif self.count < len(self.cores):
+            message = (
+                f"CPUs {self.allowed.brief()} are all isolated, so threads that are not pinned stay on one of them; "
+                "allow other CPUs, or pin an OpenMP program with --engine openmp"
+            )
+            self.notes.append(warning("isolated-cpus", message))
+
+    def _unpinned_shares(self) -> list[Rank]:
+        budget = self._budget() // self.count
+        for home in self.homes:
+            cores = sum(core.node in home for core in self.cores) * (self.options.threads_per_core or 1)
+            budget = min(budget, cores // (self.homes.count(home) * self.workload.ranks))
+        rank = Rank(self.workload.threads_within(max(1, budget - self.reserve)))
+        return [rank.replace(nodes=home) for home in self.homes for _ in range(self.workload.ranks)] or [
+            rank
+        ] * self.count
 
     def _budget(self) -> int:
         if self.options.num_cpus:
@@ -131,7 +165,8 @@ class _Planner:
         )
         if self.workload.lockstep:
             raise LaunchError(f"{problem}, and ranks that share one spin against each other; use fewer, or more CPUs")
-        self.notes.append(warning("too-few-cores", f"{problem}, so nothing is pinned; allow more CPUs"))
+        level = info if self.workload.independent else warning
+        self.notes.append(level("too-few-cores", f"{problem}, so nothing is pinned; allow more CPUs"))
 
     def _pin(
         self, computing: Sequence[Core], spare: Sequence[Core], most: int
@@ -140,68 +175,45 @@ class _Planner:
         from_slow = min(self.reserve, len(spare) // self.count, most - 1)
         most -= from_slow
         shares = self._shares(computing, most)
+        reserve = self.reserve - from_slow
+        if self.workload.fills_two_cores and self._is_two_cores_alone(shares[0], most):
+            reserve = 0
         slow = spare[len(spare) - from_slow * self.count :]
         ranks = [
             divide_share(
                 share,
                 self.workload,
                 self.options,
-                self.reserve - from_slow,
+                reserve,
                 slow[index * from_slow : (index + 1) * from_slow],
             )
             for index, share in enumerate(shares)
         ]
-        if self.devices:
-            ranks = [rank.replace(device=self._device(index).name) for index, rank in enumerate(ranks)]
         idle = len(computing) - sum(map(len, shares))
         if 4 * idle > len(computing) and not self.devices and len(shares[0]) < most:
-            self._warn_idle(idle, computing)
+            from .advice import idle_cores
+
+            self.notes.append(idle_cores(idle, computing, self.workload, self.options))
         return self._whole(True, ranks), shares
 
+    def _is_two_cores_alone(self, share: Sequence[Core], most: int) -> bool:
+        """Whether a share is that small, is all of its mask, and is divided by default."""
+        divided_by_user = self.options.reserve is not None or self.options.store_cores
+        return len(share) == 2 and most >= len(self.cores) and not divided_by_user and not self.machine.isolated
+
     def _shares(self, computing: Sequence[Core], most: int) -> list[Sequence[Core]]:
-        if not self.devices:
-            return share_out(self.machine, computing, self.count, self.options.span or self.workload.span, most)
-        if self._one_share_for_all_devices():
-            present = nodes_of(computing)
-            near = {node for device in self.devices for node in self.machine.nearest(device.node, present)}
-            return [[core for core in computing if core.node in near][:most]]
-        return share_near(self.machine, computing, [self._device(index).node for index in range(self.count)], most)
+        if self.devices:
+            from .devices import shares_near_devices
 
-    def _one_share_for_all_devices(self) -> bool:
-        return self.workload.uses_all_devices and self.count == 1
-
-    def _device(self, share: int) -> Device:
-        return self.devices[share % len(self.devices)]
-
-    def _device_notes(self, shares: Sequence[Sequence[Core]], mine: range) -> list[Note]:
-        if not self.devices or len(self.machine.nodes) == 1:
-            return []
-        if self._one_share_for_all_devices():
-            placed = [(device, nodes_of(shares[0])) for device in self.devices]
+            shares = shares_near_devices(self.machine, self.workload, self.devices, computing, self.count, most)
         else:
-            placed = [(self._device(index), nodes_of(shares[index])) for index in mine]
-        notes = []
-        if unknown := {device.name: device.doubt for device, _ in placed if device.node == UNKNOWN_NODE}:
-            message = (
-                f"the node of {', '.join(unknown)} is unknown ({'; '.join(dict.fromkeys(unknown.values()))}), "
-                "so ranks are spread evenly; --cpus can name the CPUs near it"
-            )
-            notes.append(warning("device-node-unknown", message))
-        far = (
-            f"{device.name} is on node {device.node}, which has no allowed core to spare, so its rank runs on node "
-            f"{nodes}; allow CPUs of node {device.node}"
-            for device, nodes in placed
-            if device.node != UNKNOWN_NODE and device.node not in nodes
-        )
-        return notes + [warning("device-not-local", message) for message in dict.fromkeys(far)]
-
-    def _warn_idle(self, idle: int, computing: Sequence[Core]) -> None:
-        nodes = len(nodes_of(computing))
-        remedy = f"run a multiple of {nodes} ranks or replicas to fill the {nodes} nodes, or pass --span all"
-        if nodes == 1 or (self.options.span or self.workload.span) == "all":
-            remedy = f"choose a number of ranks or replicas that divides {len(computing)}"
-        self.notes.append(warning("idle-cores", f"{idle} of {len(computing)} cores are in no rank's share; {remedy}"))
+            span = self.options.span or self.workload.span
+            shares = share_out(self.machine, computing, self.count, span, most, equal=not self.workload.independent)
+        chosen_by_user = self.options.span or isinstance(self.options.device, tuple)
+        if self.count == 1 and len(shares[0]) < self.workload.wanted_threads and not chosen_by_user:
+            return [computing[:most]]
+        return shares
 
     def _whole(self, pinned: bool, shares: Sequence[Rank]) -> Placement:
         allowed, notes = self.allowed, tuple(self.notes)
-        return Placement(pinned, allowed, allowed, ranks=(), cores=self.cores, shares=tuple(shares), notes=notes)
+        return Placement(pinned, allowed, allowed, ranks=(), cores=self.all_cores, shares=tuple(shares), notes=notes)

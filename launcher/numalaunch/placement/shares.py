@@ -48,7 +48,7 @@ def split_by_speed(cores: Cores, core_type: str, count: int) -> tuple[Cores, Cor
     return cores, []
 
 
-def share_out(machine: Machine, cores: Cores, count: int, span: str, most: int) -> list[Cores]:
+def share_out(machine: Machine, cores: Cores, count: int, span: str, most: int, *, equal: bool) -> list[Cores]:
     """Shares of at most `most` cores, in the finest kind of domain that wastes little."""
     candidates = []
     for level in SPANS[: SPANS.index(span) + 1]:
@@ -59,7 +59,13 @@ def share_out(machine: Machine, cores: Cores, count: int, span: str, most: int) 
         candidates.append((_size(domains, taken, most), domains, taken))
     best = max(size for size, _, _ in candidates)
     size, domains, taken = next(candidate for candidate in candidates if candidate[0] >= GOOD_ENOUGH * best)
-    return [domain[i * size : (i + 1) * size] for domain, n in zip(domains, taken, strict=True) for i in range(n)]
+    shares = []
+    for domain, n in zip(domains, taken, strict=True):
+        # Unequal shares take in turn the cores that equal ones would leave over.
+        each, extra = divmod(size * n if equal else min(len(domain), most * n), n or 1)
+        starts = [index * each + min(index, extra) for index in range(n + 1)]
+        shares += [domain[starts[index] : starts[index + 1]] for index in range(n)]
+    return shares
 
 
 def share_near(machine: Machine, cores: Cores, homes: Sequence[int], most: int) -> list[Cores]:

@@ -43,6 +43,8 @@ class Invocation(Value):
     delegation: Delegation | None = None
     # The command is an engine's real start, which a hook has brought back to the launcher.
     handed_over: bool = False
+    # For a command that will run in a container: the host's path for each that is mounted there.
+    mounts: Mapping[str, str] = {}
 
 
 class Subject(Value):
@@ -82,7 +84,7 @@ def read_subject(invocation: Invocation) -> Subject:
         if invocation.handed_over and not engine_named(options.engine).recognises(program):
             options = options.replace(engine=None, ranks=None)
         program = find_engine(program, is_engine)
-    engine = engine_for(program, Installation(program, invocation.live), options.engine)
+    engine = engine_for(program, Installation(program, invocation.live, invocation.mounts), options.engine)
     if invocation.handed_over and not engine.count_is_hidden():
         options = options.replace(ranks=None)  # it described a script, and now the engine's own flags are known
     if program.forecast:
@@ -100,16 +102,23 @@ def read_job(subject: Subject, reader: Reader) -> Job:
 def read_machine(job: Job, before: Before, reader: Reader, *, thorough: bool = False) -> Machine:
     """As much of it as the job's plans depend on. `thorough` also reads what only a person looking at them needs."""
     workload, options = job.workload, job.options
-    may_share_a_node = workload.ranks * options.replica[1] > 1
-    sized = workload.cache_bytes or workload.weight_bytes or (workload.node_fraction and may_share_a_node)
-    return probe(
+    replicas, one_node = options.replica[1], options.pin == "node"
+    sole_and_careful = workload.ranks * replicas == 1 and workload.sees_memory_limit
+    sized = workload.cache_bytes or workload.weight_bytes or (workload.node_fraction and not sole_and_careful)
+    machine = probe(
         reader,
         affinity=before.affinity,
         only=options.cpus,
-        sizes=thorough or bool(sized),
+        sizes=thorough or bool(sized) or workload.budgets_memory or one_node,
+        hidden_limit=bool(workload.node_fraction),
         distances=bool(job.devices or options.mem_nodes),
-        sockets=(options.span or workload.span) != "node",
+        sockets=(options.span or workload.span) != "node" or replicas > 1,
     )
+    if one_node and replicas == 1 and len(machine.nodes) > 1:
+        from ..system.load import with_load
+
+        return with_load(reader, machine)
+    return machine
 
 
 def resolve(invocation: Invocation, reader: Reader, *, thorough: bool = False) -> Resolution:

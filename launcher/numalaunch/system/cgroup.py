@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from .reader import Reader
 
 FILESYSTEMS = ("cgroup", "cgroup2", "cpuset")
+TOP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_KUBELET_MOUNTS = ("/dev/termination-log", "/var/run/secrets/kubernetes.io")
 _UNIFIED = ""
 _NO_MEMORY_LIMIT = 1 << 60  # v1 writes "unlimited" as a number near 2**63
 
@@ -28,7 +30,7 @@ class Cgroups:
     """Each limit comes with the file that it was read from."""
 
     def __init__(self, reader: Reader, process: str = "self") -> None:
-        self._reader = reader
+        self._reader, self._process = reader, process
         self._paths: dict[str, str] = {}
         for line in (reader.text(f"/proc/{process}/cgroup") or "").splitlines():
             fields = line.split(":", 2)
@@ -62,11 +64,22 @@ class Cgroups:
                     found.append((runtime / period, path))
         return min(found, default=None)
 
-    def memory_limit(self) -> tuple[int, str] | None:
+    def memory_limits(self) -> list[tuple[int, str]]:
+        """Of all visible ancestors, tightest first. Above memory.high, a server without swap all but stops."""
         unified, folders = self.folders("memory")
-        paths = (f"{folder}/{'memory.max' if unified else 'memory.limit_in_bytes'}" for folder in folders)
+        names = ("memory.max", "memory.high") if unified else ("memory.limit_in_bytes",)
+        paths = (f"{folder}/{name}" for folder in folders for name in names)
         found = ((self._reader.number(path) or _NO_MEMORY_LIMIT, path) for path in paths)
-        return min((pair for pair in found if pair[0] < _NO_MEMORY_LIMIT), default=None)
+        return sorted(pair for pair in found if pair[0] < _NO_MEMORY_LIMIT)
+
+    def is_pod_without_exclusive_cpus(self) -> bool:
+        """Only a Guaranteed pod can have any, and the kubelet gives every other kind a positive OOM adjustment."""
+        path = "".join(self._paths.values())
+        if "kubepods" in path and ("burstable" in path or "besteffort" in path):
+            return True
+        # In a cgroup namespace of its own, a container sees none of that path.
+        adjustment = self._reader.number(f"/proc/{self._process}/oom_score_adj")
+        return bool(adjustment) and any(map(self._reader.exists, _KUBELET_MOUNTS))
 
     def folders(self, controller: str) -> tuple[bool, list[str]]:
         """Whether a controller is on v2, and its folders from the process's own up to the mount point."""

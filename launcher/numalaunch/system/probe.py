@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from ..model.cpuset import CpuSet
+from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.errors import LaunchError
 from ..model.machine import Limit, Machine, nodes_of
 from ..model.parsers import natural
 from ..model.phrases import gibibytes, plural
-from .cgroup import Cgroups
+from .cgroup import TOP_MEMORY_LIMITS, Cgroups
 from .reader import parse_ids
-from .topology import CPU_DIR, read_cores, read_nodes, with_distances, with_packages, with_sizes
+from .topology import CPU_DIR, read_available, read_cores, read_nodes, with_distances, with_packages, with_sizes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,10 +23,14 @@ def probe(
     affinity: CpuSet | None = None,
     only: CpuSet | None = None,
     sizes: bool = True,
+    hidden_limit: bool = False,
     distances: bool = True,
     sockets: bool = True,
 ) -> Machine:
-    """`affinity` replaces the process's mask. The other arguments skip files that a plan will not need."""
+    """`affinity` replaces the process's mask. The other arguments skip files that a plan will not need.
+
+    `hidden_limit` reads the sizes after all if the tightest memory limit is one that engines do not see.
+    """
     status_path = f"/proc/{process}/status"
     status = reader.fields(status_path)
     cgroups = Cgroups(reader, process)
@@ -47,11 +51,17 @@ def probe(
         nodes = with_distances(
             reader, nodes, [n.id for n in nodes.values() if distances or (n.id in homes and not n.usable)]
         )
+    memory_limits = cgroups.memory_limits() if sizes or hidden_limit else []
+    memory_limit = memory_limits[0] if memory_limits else None
+    visible_limit = next((size for size, path in memory_limits if path in TOP_MEMORY_LIMITS), None)
+    sizes = sizes or (memory_limit is not None and memory_limit[0] != visible_limit)
     if sizes:
         nodes = with_sizes(reader, nodes)
 
     quota = cgroups.quota()
-    memory_limit = cgroups.memory_limit() if sizes else None
+    isolated = (reader.ids(f"{CPU_DIR}/isolated") or NO_CPUS) & allowed
+    if isolated:
+        limits.append(Limit("isolated", str(isolated), f"{CPU_DIR}/isolated"))
     if mems and len(nodes) > 1:
         limits.append(Limit("memory nodes", str(mems[0]), mems[1]))
     if quota:
@@ -65,6 +75,10 @@ def probe(
         cpuset=cpuset[0] if cpuset else None,
         quota=quota[0] if quota else None,
         memory_limit=memory_limit[0] if memory_limit else None,
+        visible_memory_limit=visible_limit,
+        available=read_available(reader) if sizes else None,
+        isolated=isolated,
+        in_shared_pool=quota is not None and cgroups.is_pod_without_exclusive_cpus(),
         core_count=None if online else natural(reader.ask("physical-cores") or ""),
         limits=tuple(limits),
     )

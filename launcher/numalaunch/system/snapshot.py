@@ -31,6 +31,7 @@ class _Replay(Reader):
         self._files: dict[str, str] = document["files"]
         self._folders: dict[str, list[str]] = document["folders"]
         self._present = set(document["present"])
+        self._forbidden = set(document.get("forbidden", []))
         self._answers: dict[str, str] = document["answers"]
 
     def text(self, path: str) -> str | None:
@@ -42,6 +43,9 @@ class _Replay(Reader):
     def exists(self, path: str) -> bool:
         return path in self._present or path in self._files
 
+    def forbids(self, path: str) -> bool:
+        return path in self._forbidden
+
     def ask(self, question: str) -> str | None:
         return self._answers.get(question)
 
@@ -52,6 +56,7 @@ class _Recorder(Reader):
         self.files: dict[str, str] = {}
         self.folders: dict[str, list[str]] = {}
         self.present: set[str] = set()
+        self.forbidden: set[str] = set()
         self.answers: dict[str, str] = {}
 
     def text(self, path: str) -> str | None:
@@ -69,6 +74,11 @@ class _Recorder(Reader):
         if self._source.exists(path):
             self.present.add(path)
         return path in self.present
+
+    def forbids(self, path: str) -> bool:
+        if self._source.forbids(path):
+            self.forbidden.add(path)
+        return path in self.forbidden
 
     def ask(self, question: str) -> str | None:
         answer = self._source.ask(question)
@@ -99,6 +109,7 @@ def take_snapshot(source: Reader) -> dict[str, object]:
         "files": {hide(path, path): hide(path, text) for path, text in sorted(recorder.files.items())},
         "folders": {path: names for path, names in sorted(recorder.folders.items()) if names},
         "present": sorted(recorder.present),
+        "forbidden": sorted(recorder.forbidden),
     }
 
 
@@ -137,6 +148,7 @@ def _well_formed(document: dict[str, Any]) -> bool:
     if not (isinstance(files, dict) and isinstance(folders, dict) and isinstance(answers, dict)):
         return False
     lists = [list(files.values()), list(answers.values()), document.get("present"), *folders.values()]
+    lists.append(document.get("forbidden", []))
     return document.get("version") == VERSION and all(
         isinstance(items, list) and all(isinstance(item, str) for item in items) for items in lists
     )

@@ -88,6 +88,11 @@ def with_sizes(reader: Reader, nodes: dict[int, Node]) -> dict[int, Node]:
     return result
 
 
+def read_available(reader: Reader) -> int | None:
+    """On the whole host, also on nodes that the cpuset leaves out."""
+    return _meminfo(reader, "/proc/meminfo").get("MemAvailable")
+
+
 def _meminfo(reader: Reader, path: str) -> dict[str, int]:
     return {
         name.rpartition(" ")[2]: size << 10

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...model.machine import Device
 from ...model.parsers import clean
-from .pci import PCI_DIR, one_of, pci_device, visible
+from .pci import PCI_DIR, granted_numbers, one_of, pci_device, visible
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ _VENDOR, _ACCELERATOR_CLASS = "0x19e5", "0x1200"
 
 
 def ascend_devices(reader: Reader, env: Mapping[str, str]) -> list[Device]:
-    granted = reader.numbered("/dev", "davinci")
+    granted = granted_numbers(reader, "davinci")
     if not granted:
         return []
     addresses = (reader.ask("npu-addresses") or "").split()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .pci import by_serial, one_of, pci_device, visible
+from .pci import by_serial, granted_numbers, is_granted, one_of, pci_device, visible
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 def cuda_devices(reader: Reader, env: Mapping[str, str], folder: str) -> list[Device]:
     described = {address: reader.fields(f"{folder}/{address}/information") for address in reader.names(folder)}
-    # /proc can list the host's GPUs; a container has only those with a device file.
+    # /proc can list all the host's GPUs.
     granted = {
         address: fields
         for address, fields in described.items()
-        if reader.exists(f"/dev/nvidia{fields.get('Device Minor', '?')}")
+        if is_granted(reader, f"/dev/nvidia{fields.get('Device Minor', '?')}")
     }
     if any("Device Minor" not in fields for fields in described.values()):
-        minors = reader.numbered("/dev", "nvidia")
+        minors = granted_numbers(reader, "nvidia")
         if len(minors) > len(granted):
             on_host = [pci_device(reader, address.lower()) for address in described]
             unknown = [one_of(on_host, f"nvidia{minor}", "the driver's files are damaged") for minor in minors]

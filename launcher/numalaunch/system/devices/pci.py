@@ -15,6 +15,15 @@ PCI_DIR = "/sys/bus/pci/devices"
 DIGEST_PREFIX = "sha256:"
 
 
+def is_granted(reader: Reader, path: str) -> bool:
+    """A container has only its own device files. Slurm leaves them all in place, and denies the others by cgroup."""
+    return reader.exists(path) and not reader.forbids(path)
+
+
+def granted_numbers(reader: Reader, prefix: str) -> list[int]:
+    return [number for number in reader.numbered("/dev", prefix) if is_granted(reader, f"/dev/{prefix}{number}")]
+
+
 def pci_device(reader: Reader, address: str) -> Device:
     node = reader.number(f"{PCI_DIR}/{address}/numa_node")
     return Device(address, doubt="the firmware names none") if node is None else Device(address, node)

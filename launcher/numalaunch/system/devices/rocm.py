@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...model.machine import UNKNOWN_NODE, Device
 from ...model.parsers import natural
-from .pci import DIGEST_PREFIX, by_serial, pci_device, visible
+from .pci import DIGEST_PREFIX, by_serial, is_granted, pci_device, visible
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ def rocm_devices(reader: Reader, env: Mapping[str, str], topology: str) -> list[
     for index in reader.numbered(topology, ""):
         fields = reader.fields(f"{topology}/{index}/properties", None)
         render = f"renderD{fields.get('drm_render_minor')}"
-        if fields.get("simd_count") != "0" and reader.exists(f"/dev/dri/{render}"):
+        if fields.get("simd_count") != "0" and is_granted(reader, f"/dev/dri/{render}"):
             gpus.append(_locate(reader, fields, render))
             uuids.append(uuid_of(fields.get("unique_id", "")))
 

@@ -1,0 +1,99 @@
+"""llama.cpp's thread counts, its own NUMA modes, and its work beside a GPU."""
+
+import pytest
+
+from support.machines import GPU_HOST, LAPTOP, SMT_VM, SUB_NUMA, TWO_NODES
+from support.planning import plan, sparse_file
+
+THREADS, UNMAP = "LLAMA_ARG_THREADS", "LLAMA_ARG_NO_MMAP"
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "threads", "warnings"),
+    [
+        ("", {}, "8", []),
+        ("-tb 3", {THREADS: "64"}, "8", []),
+        ("", {THREADS: "2"}, "2", []),
+        ("-t 4 -tb 16", {}, "4", []),
+        ("--threads 32", {}, "8", ["too-many-threads"]),
+        ("-tb 64", {}, "8", ["too-many-threads"]),
+        ("--threads-batch -1", {}, "8", ["too-many-threads"]),
+        ("-td 17", {}, "8", ["too-many-threads"]),
+    ],
+)
+def test_threads(flags, env, threads, warnings):
+    got = plan(SMT_VM, f"/app/llama-server -m m.gguf {flags}", env)
+    assert (got["env"], got.warnings) == ({THREADS: threads}, warnings)
+
+
+def test_prompt_threads_must_fit_the_quota():
+    assert "write -tb 4" in plan(LAPTOP.but(quota=4), "llama-server -t 2 -tb 8").note("too-many-threads")
+
+
+@pytest.mark.parametrize(("quota", "threads"), [(1, "1"), (1.25, "1"), (1.5, "2"), (2.5, "2")])
+def test_half_a_cpu_of_a_small_quota_is_not_left_unused(quota, threads):
+    assert plan(LAPTOP.but(quota=quota), "llama-server")["env"] == {THREADS: threads}
+
+
+@pytest.mark.parametrize(("command", "engine"), [("serve", "llamacpp"), ("cli", "llamacpp"), ("stack run", "generic")])
+def test_the_llama_command(command, engine):
+    assert plan(LAPTOP, f"llama {command}")["engine"] == engine
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "env", "affinity", "memory", "threads"),
+    [
+        (TWO_NODES, "-t 32", {}, "0-31", "interleave:0-1", "32"),
+        (TWO_NODES, "-tb 24", {}, "0-31", "interleave:0-1", "32"),
+        (TWO_NODES, "--numa distribute", {}, "0-31", "none", "32"),
+        (TWO_NODES, "", {"LLAMA_ARG_NUMA": "distribute"}, "0-31", "none", "32"),
+        (TWO_NODES.but(cpuset="8-23"), "--numa distribute", {}, "8-23", "none", "16"),
+        (SUB_NUMA, "--numa isolate", {}, "0-7", "bind:0", "8"),
+        (SUB_NUMA, "--numa numactl", {}, "0-15", "interleave:0-1", "16"),
+    ],
+)
+def test_the_mask_covers_what_the_command_will_use(shape, flags, env, affinity, memory, threads):
+    got = plan(shape, f"llama-server {flags}", env)
+    assert (got["affinity"], got.memory, got["env"][THREADS]) == (affinity, memory, threads)
+    assert set(got.warnings) <= {"idle-cores"}
+
+
+@pytest.mark.parametrize(
+    ("replica", "mode", "escapes"),
+    [("1/2", "distribute", True), ("1/2", "isolate", False), ("1/4", "isolate", True), ("1/4", "numactl", False)],
+)
+def test_no_share_is_claimed_that_a_numa_mode_leaves(replica, mode, escapes):
+    got = plan(TWO_NODES, f"--replica {replica} llama-server --numa {mode}")
+    assert (got.warnings, got["enforced_by"]) == ((["binding-bypassed"], "none") if escapes else ([], "mask"))
+
+
+@pytest.mark.parametrize(("flags", "affinity"), [("", "0-31"), ("-ngl 0", "0-15")])
+def test_all_its_gpus_are_covered(flags, affinity):
+    assert plan(GPU_HOST, f"llama-server {flags}")["affinity"] == affinity
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "offloads"),
+    [
+        ("-ngl 99 -ot blk.0=CUDA0 -ncmoe 0", {"LLAMA_ARG_CPU_MOE": "false"}, False),
+        ("-ngl 20", {}, True),
+        ("-ot exps=CPU -ot blk.0=CUDA0", {}, True),
+        ("--cpu-moe", {}, True),
+        ("-ncmoe 12", {}, True),
+        ("", {"LLAMA_ARG_OVERRIDE_TENSOR": "exps=CPU"}, True),
+        ("", {"LLAMA_ARG_CPU_MOE": "1"}, True),
+        ("", {"LLAMA_ARG_N_CPU_MOE": "4"}, True),
+    ],
+)
+def test_work_on_the_cpu_beside_a_gpu_keeps_every_node(flags, env, offloads):
+    got = plan(TWO_NODES.but(gpus=(1,)), f"llama-server {flags}", env)
+    assert (got["affinity"], got.memory) == (("0-31", "none") if offloads else ("16-31", "preferred:1"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "gib", "copies"),
+    [(TWO_NODES, "", 4, True), (TWO_NODES, "--mmap", 4, False), (TWO_NODES, "", 30, False), (LAPTOP, "", 4, False)],
+)
+def test_replicas_on_different_nodes_read_their_own_weights_if_those_fit(tmp_path, shape, flags, gib, copies):
+    model = sparse_file(tmp_path / "m.gguf", gib)
+    assert (UNMAP in plan(shape, f"--replica 1/4 llama-server -m {model} {flags}")["env"]) == copies

@@ -1,0 +1,56 @@
+"""vLLM's workers reach their GPUs' nodes by its own means."""
+
+import pytest
+
+from support.machines import GPU_HOST, SUB_NUMA
+from support.planning import installed, plan
+
+HALF_WITH_GPUS = SUB_NUMA.but(gpus=(0, 0, 2, 2))
+BOUND = "--numa-bind --numa-bind-nodes 0 0 2 2"
+
+
+def planned(tmp_path, shape, version, line):
+    """The mask, the memory policy and the added arguments."""
+    reader, env = installed(shape, tmp_path, *([f"vllm-{version}"] if version else []))
+    got = plan(None, line, env, reader)
+    typed = line.split()[line.split().index("vllm") :]
+    return got["affinity"], got.memory, " ".join(got["command"][len(typed) :]), got.warnings
+
+
+@pytest.fixture(autouse=True)
+def _policy_calls_are_allowed(monkeypatch):
+    monkeypatch.setattr("numalaunch.command.installation.Installation.may_set_memory_policy", lambda self: True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "version", "flags", "expected"),
+    [
+        (HALF_WITH_GPUS, "0.35.0", "-tp 4", ("0-31", "none", "")),
+        (HALF_WITH_GPUS, "0.35.0", "-tp 2", ("0-7", "preferred:0", "")),
+        (HALF_WITH_GPUS, "0.30.0", "-tp 4", ("0-7,16-23", "none", BOUND)),
+        (HALF_WITH_GPUS, "0.20.0", "-tp 2 -dp 2", ("0-7,16-23", "none", BOUND)),
+        (HALF_WITH_GPUS.but(cpuset="4-19"), "0.35.0", "-tp 4", ("4-7,16-19", "none", BOUND)),
+        (GPU_HOST, "0.35.0", "-tp 2 --device-ids 3,0", ("0-31", "none", "--numa-bind --numa-bind-nodes 1 0")),
+        (HALF_WITH_GPUS, "0.19.1", "-tp 4", ("0-7,16-23", "none", "")),
+        (HALF_WITH_GPUS, "", "-tp 4 --device-ids 0,1,2,3", ("0-7,16-23", "none", "")),
+        (HALF_WITH_GPUS, "0.35.0", "-tp 4 --no-numa-bind", ("0-7,16-23", "none", "")),
+        (HALF_WITH_GPUS, "0.30.0", "-tp 4 --cpu-offload-gb 90", ("0-7,16-23", "none", "")),
+        (HALF_WITH_GPUS, "0.30.0", "--distributed-executor-backend ray", ("0-31", "none", "")),
+        (GPU_HOST, "0.30.0", "-tp 2 --numa-bind", ("0-31", "none", "")),
+        (GPU_HOST, "0.30.0", "--numa-bind --numa-bind-nodes 1", ("0-31", "none", "")),
+        (GPU_HOST.but(cpuset="4-27"), "0.30.0", "-tp 3 --numa-bind", ("4-27", "none", "--numa-bind-nodes 0 0 1")),
+        (GPU_HOST.but(cpuset="4-27", quota=4), "0.30.0", "--numa-bind", ("4-27", "none", "--numa-bind-nodes 0")),
+    ],
+)
+def test_who_binds_the_workers(tmp_path, shape, version, flags, expected):
+    assert planned(tmp_path, shape, version, f"vllm serve m {flags}") == (*expected, [])
+
+
+def test_a_replica_is_given_no_flag_that_would_take_it_out_of_its_share(tmp_path):
+    got = planned(tmp_path, GPU_HOST, "0.35.0", "--replica 0/2 vllm serve m -tp 4")
+    assert got == ("0-7,16-23", "none", "", [])
+
+
+def test_a_replica_that_asks_for_binding_still_starts_and_is_warned(tmp_path):
+    got = planned(tmp_path, GPU_HOST, "0.35.0", "--replica 0/2 vllm serve m --numa-bind")
+    assert got == ("0-7", "none", "--numa-bind-nodes 0", ["binding-bypassed"])
