@@ -96,6 +96,8 @@ def test_a_rank_count_is_never_guessed(line):
         ("--hook never --engine vllm ./start.sh", True),
         ("python -c 'from vllm import LLM'", True),
         ("torchrun train.py", True),
+        ("sh -c 'export PYTHONPATH=/app; vllm serve m -tp $(nproc)'", False),
+        ("sh -c 'export PYTHONPATH=/app; /venv/bin/vllm serve m -tp $(nproc)'", True),
     ],
 )
 def test_a_hidden_engine_is_a_warning_only_where_no_hook_will_find_it(line, warns):

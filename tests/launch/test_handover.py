@@ -64,9 +64,10 @@ def test_the_engine_is_placed_and_sees_no_trace(tmp_path, case):
     assert_placed(folder.launched(command), folder.plain(command))
 
 
-def test_a_module_is_placed(tmp_path):
+@pytest.mark.parametrize("first", ["", "export PYTHONPATH=/app; python3 -c 'import sys; print(sys.prefix)';"])
+def test_a_module_is_placed(tmp_path, first):
     module = STAND_IN.replace("/../..", "/../../..")
-    command, files = script("exec python3 -um vllm.entrypoints.cli serve m -tp 2")
+    command, files = script(f"{first} exec python3 -um vllm.entrypoints.cli serve m -tp 2")
     folder = Folder(tmp_path, {**files, "vllm/entrypoints/cli.py": module})
     assert_placed(folder.launched(command), folder.plain(command))
 

@@ -147,9 +147,18 @@ class Engine:
         text = self.script_and_arguments()
         return [phrase for phrase in self.script_phrases if phrase in text]
 
+    def replaces_pythonpath(self) -> bool:
+        """Whether the script is seen to drop what PYTHONPATH held."""
+        lines = self.script_and_arguments().splitlines()
+        return any(line.count("PYTHONPATH") == 1 and "PYTHONPATH=" in line for line in lines)
+
     def starts_engine_as_a_program(self) -> bool:
         """Whether a hidden engine will probably pass a hook. One that a program imports does not."""
-        imports = [phrase.startswith(("import ", "from ")) for phrase in self.phrases_shown()]
+        phrases, text = self.phrases_shown(), self.script_and_arguments()
+        passes_the_shims = any(path in text for path in ("/activate", "bin/python", *(f"/{each}" for each in phrases)))
+        if passes_the_shims and self.replaces_pythonpath():
+            return False
+        imports = [phrase.startswith(("import ", "from ")) for phrase in phrases]
         if self.is_python_program():
             return bool(imports) and not any(imports)
         return not imports or not all(imports)

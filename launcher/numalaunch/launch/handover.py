@@ -45,4 +45,6 @@ def _behind_shim(
     folder, name = os.path.split(shim)
     if env.get("_") == shim:  # bash tells a program its path
         env = {**env, "_": real}
-    return [name if folder in env.get("PATH", "").split(":") else real, *args], env
+    # Python would look for itself on PATH, and find the shim.
+    by_name = folder in env.get("PATH", "").split(":") and not name.startswith("python")
+    return [name if by_name else real, *args], env
