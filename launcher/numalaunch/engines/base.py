@@ -149,8 +149,8 @@ class Engine:
 
     def replaces_pythonpath(self) -> bool:
         """Whether the script is seen to drop what PYTHONPATH held."""
-        lines = self.script_and_arguments().splitlines()
-        return any(line.count("PYTHONPATH") == 1 and "PYTHONPATH=" in line for line in lines)
+        text = self.script_and_arguments()
+        return "PYTHONPATH=" in text and "$PYTHONPATH" not in text.replace("${", "$")
 
     def starts_engine_as_a_program(self) -> bool:
         """Whether a hidden engine will probably pass a hook. One that a program imports does not."""

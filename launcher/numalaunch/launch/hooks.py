@@ -83,14 +83,11 @@ def _hook_folder(env: Mapping[str, str]) -> str:
 
 
 def _programs_on_path(env: Mapping[str, str], others: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    """The engines' programs and `others`, the first of each name last. A shim for an absent one would make `command -v` lie."""
+    """The engines' programs and `others`, the first of each name last. A shim for an absent one would lie."""
+    stems = _STEMS + others
     for folder in reversed(dict.fromkeys(env.get("PATH", "").split(":"))):
         try:
-            names = (
-                [name for name in os.listdir(folder) if name.startswith(_STEMS + others)]
-                if os.path.isabs(folder)
-                else []
-            )
+            names = [name for name in os.listdir(folder) if name.startswith(stems)] if os.path.isabs(folder) else []
         except OSError:
             continue
         for name in names:

@@ -13,7 +13,16 @@ if TYPE_CHECKING:
     from ..resolve.resolution import Resolution
 
 # The info notes that tell of something which the launch does, or leaves for later.
-_WORTH_SAYING = ("opaque-command", "cache-size", "no-thread-knob", "workers-unknown")
+_WORTH_SAYING = (
+    "opaque-command",
+    "cache-size",
+    "worker-binding",
+    "own-weights",
+    "in-process",
+    "remote-memory",
+    "no-thread-knob",
+    "workers-unknown",
+)
 
 
 def report(plan: Plan, resolution: Resolution) -> None:
@@ -33,7 +42,7 @@ def report(plan: Plan, resolution: Resolution) -> None:
         elif note.code == "opaque-command" and lines:
             lines[-1] += f" ({note.message})"
         else:
-            lines.append(note.message)
+            lines.append(note.message if note.code == "opaque-command" else f"{note.message} [{note.code}]")
     if lines:
         say("\n".join(f"numalaunch: {line}" for line in lines))
 

@@ -43,6 +43,10 @@ def launch(invocation: Invocation) -> NoReturn:
     plan = apply_affinity(resolution.plan)
     inherited = before.outer.plan.memory if before.outer else Memory()
     plan = apply_memory(plan, inherited, defer=invocation.handed_over and job.options.mem_policy == "auto")
+    if job.workload.mapped_files and len(resolution.machine.nodes) > 1:
+        from .weights import with_local_weights
+
+        plan = with_local_weights(plan, resolution.machine, job.workload)
     refuse_if_strict(plan.notes, job.options)
     plan = _write_files(plan, resolution)
     record = record_of(plan, resolution)
