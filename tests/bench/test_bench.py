@@ -158,6 +158,7 @@ def test_cpus_narrows_every_arm_and_arguments_arrive_unchanged(bench):
     assert (bench.folder / "args").read_text().split("\0")[-len(AWKWARD_WORDS) - 1 : -1] == AWKWARD_WORDS
 
 
+@pytest.mark.engine
 def test_nginx_and_the_load_keep_off_the_servers_cores_and_later_arms_get_all_cpus(bench):
     cores = probe(LiveReader()).cores
     need_cpus(len(cores[0].cpus) + 1)
@@ -177,6 +178,7 @@ def test_nginx_and_the_load_keep_off_the_servers_cores_and_later_arms_get_all_cp
     assert (arms["narrow"]["load_cpus"], arms["later"]["load_cpus"]) == (str(spare), "")
 
 
+@pytest.mark.engine
 def test_precision_adds_rounds_until_it_is_reached(bench):
     done = bench.run("--replicas", 1, "--precision", 100, "--rate", 100, "--", *SERVER)
     result = bench.saved()
@@ -185,6 +187,7 @@ def test_precision_adds_rounds_until_it_is_reached(bench):
     assert "100 a second" in done.stdout and "time budget" not in done.stdout
 
 
+@pytest.mark.engine
 def test_precision_ends_with_the_time_budget_and_says_so(bench):
     arms = ["--replicas", "auto", "--without-default", "--arm", "own=env"]
     done = bench.run(*arms, "--precision", 0.1, "--time-budget", 0.001, "--", *SERVER)

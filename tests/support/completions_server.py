@@ -6,6 +6,7 @@ after its first chunk until GET /release/NAME, which proves streaming without a 
 
 import argparse
 import collections
+import contextlib
 import hashlib
 import itertools
 import json
@@ -20,6 +21,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 FAULTS = ("die", "stall", "mute", "cut", "error-event", "http-500", "no-usage", "garbage", "loading")
 RELEASED = collections.defaultdict(threading.Event)
+TURN = threading.Lock()
 NUMBERS = itertools.count(1)
 
 
@@ -31,6 +33,7 @@ def parse_arguments():
     parser.add_argument("--delay", type=float, default=0.002)
     parser.add_argument("--tokens-per-chunk", type=int, default=1)
     parser.add_argument("--spin", action="store_true", help="keep one thread busy, as an engine does")
+    parser.add_argument("--one-at-a-time", action="store_true", help="so that more replicas serve more")
     parser.add_argument("--api-key")
     parser.add_argument("--fault", choices=FAULTS)
     parser.add_argument("--only", help="only the server with this name has the fault")
@@ -81,7 +84,8 @@ class Handler(BaseHTTPRequestHandler):
         elif fault == "mute":
             threading.Event().wait()
         else:
-            self.stream(body, fault)
+            with TURN if ARGS.one_at_a_time else contextlib.nullcontext():
+                self.stream(body, fault)
 
     def fault(self, number):
         due = ARGS.fault == "loading" or (number > ARGS.after and number % ARGS.every == 0)

@@ -37,6 +37,7 @@ class Trial:
     load: Load
     session: aiohttp.ClientSession
     progress: Progress
+    asks_check: bool = True
     model: str | None = None
     rounds: list[Round] = field(default_factory=list)
     inspection: Inspection = field(default_factory=lambda: not_inspected("the warm-up did not finish"))
@@ -95,10 +96,10 @@ class Trial:
 
         async def check() -> None:
             pids = await self.arm.pids()
+            self.pids = {} if isinstance(pids, str) else pids
             if isinstance(pids, str):
                 self.inspection = not_inspected(pids)
-            else:
-                self.pids = pids
+            elif self.asks_check:
                 while not (first_wave_done.is_set() or {s.replica for s in samples if s.chunk_times} >= set(pids)):
                     await asyncio.sleep(0.05)
                 self.inspection = await inspect(pids)

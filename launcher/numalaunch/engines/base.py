@@ -49,6 +49,8 @@ class Engine:
     cache_folders: Mapping[str, str] = {}
     # Whether its servers map their weights, and so share one copy of them.
     maps_weights = False
+    # Variables of its own that change only its speed, each with the values that autotune tries, its default first.
+    switches: Mapping[str, tuple[str, ...]] = {}
 
     def __init__(self, program: Program, installation: Installation) -> None:
         self.program, self.installation, self.env = program, installation, program.env

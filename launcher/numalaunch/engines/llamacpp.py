@@ -60,6 +60,7 @@ class LlamaCpp(Engine):
     keeps_connections = False  # it closes one after a stream, unannounced
     cache_folders = {"LLAMA_CACHE": "llama.cpp"}
     maps_weights = True
+    switches = {"LLAMA_ARG_FLASH_ATTN": ("auto", "off")}
 
     def __init__(self, program: Program, installation: Installation) -> None:
         super().__init__(program, installation)

@@ -37,6 +37,7 @@ class Vllm(VllmCommand):
     process_title = "VLLM::"
     worker_title = "VLLM::Worker"
     key_variables = ("VLLM_API_KEY",)
+    switches = {"VLLM_ENABLE_V1_MULTIPROCESSING": ("1", "0")}
     bind_variable = "VLLM_CPU_OMP_THREADS_BIND"
 
     @classmethod

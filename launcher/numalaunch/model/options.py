@@ -140,6 +140,9 @@ class Options(Value):
         "never",
         **dict.fromkeys(("no", "off", "false", "none"), "never"),
     )
+    switches: Mapping[str, str] = _option(
+        "NAME=VALUE", parsers.assignments, "The engine's own switches, as autotune writes them.", {}
+    )
     settings: str | None = _option("FILE", str, "A YAML file with these options as keys.")
     strict: bool = _option("", parsers.switch, "Refuse the launch on a warning.", False)
     quiet: bool = _option("", parsers.switch, "Print only warnings and errors.", False)

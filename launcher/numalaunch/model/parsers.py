@@ -96,6 +96,13 @@ def replica(text: str) -> tuple[int, int] | str:
     return index, count
 
 
+def assignments(text: str) -> dict[str, str]:
+    pairs = [word.partition("=") for word in text.replace(",", " ").split()]
+    if not all(name and value for name, _, value in pairs):
+        raise ValueError("write NAME=VALUE, with commas between several")
+    return {name: value for name, _, value in pairs}
+
+
 def store_cores(text: str) -> int | str:
     if text.lower() == "half":
         return "half"

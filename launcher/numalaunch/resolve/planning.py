@@ -81,9 +81,10 @@ def _plan(placement: Placement, index: int, machine: Machine, job: Job) -> Plan:
     if not workload.ranks:
         return plan
     translation = engine.translate(placement, machine, workload, options)
+    switched = {name: engine.env[name] for name in options.switches if name in engine.switches and name in engine.env}
     return plan.replace(
         enforced_by=translation.enforced_by if placement.pinned else "none",
-        env=translation.env,
+        env={**switched, **translation.env},
         command=program.typed if translation.args is None else program.with_arguments(translation.args),
         files=translation.files,
         notes=(*plan.notes, *translation.notes, *caveats(placement, translation, options, program)),

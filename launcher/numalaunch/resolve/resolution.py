@@ -85,6 +85,12 @@ def read_subject(invocation: Invocation) -> Subject:
             options = options.replace(engine=None, ranks=None)
         program = find_engine(program, is_engine)
     engine = engine_for(program, Installation(program, invocation.live, invocation.mounts), options.engine)
+    if known := {name: value for name, value in options.switches.items() if value in engine.switches.get(name, ())}:
+        program = program.replace(env={**known, **program.env})
+        engine = engine_for(program, Installation(program, invocation.live, invocation.mounts), options.engine)
+    if len(known) < len(options.switches) and not engine.may_start_an_engine(options):
+        message = f"{options.given['switches'].source} names a switch or value that {engine.name} does not have"
+        notes.append(info("unknown-switch", f"{message}, which is ignored"))
     if invocation.handed_over and not engine.count_is_hidden():
         options = options.replace(ranks=None)  # it described a script, and now the engine's own flags are known
     if program.forecast:

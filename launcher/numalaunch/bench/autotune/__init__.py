@@ -1,0 +1,1 @@
+"""`autotune`: search the layouts of a command for the best under a load."""
