@@ -10,6 +10,11 @@ import sys
 def main() -> int:
     gc.disable()  # a launch is over before it has any garbage, and collecting would add a twentieth to its time
     _demote_pythonpath()
+    finders = list(sys.meta_path)
+    if os.path.isfile(__file__):  # a zipapp has its own way
+        from .quick_imports import QuickImports
+
+        sys.meta_path.insert(0, QuickImports())
     from .launch import process
 
     process.stop_on_signals()
@@ -24,6 +29,7 @@ def main() -> int:
         parsed = None if "_NUMALAUNCH_COMPLETE" in env else parse_run(sys.argv[1:])
         if parsed is None:
             gc.enable()
+            sys.meta_path[:] = finders
             from .cli.main import main as click_main
 
             return click_main(sys.argv[1:])

@@ -114,7 +114,8 @@ def test_the_servers_pythonhome_does_not_reach_an_isolated_launcher():
 def test_a_launch_imports_no_heavy_module():
     source = os.pathsep.join(str(Path(__file__).parents[2] / folder) for folder in ("launcher", "native"))
     code = "from numalaunch.__main__ import main; main()"
-    python = [sys.executable, "-S", "-X", "importtime", "-c", code, "--mem-policy", "bind", "--engine", "vllm"]
+    options = ["--mem-policy=bind", "--engine=vllm", "--pin=never"]  # pinned, it reads any other server's record
+    python = [sys.executable, "-S", "-X", "importtime", "-c", code, *options]
     log = start(python, "true", env={**PATH, "PYTHONPATH": source}).stderr.decode()
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines() if line.startswith("import time")}
     assert "numalaunch.placement.planner" in imported
