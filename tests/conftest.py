@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from unittest import mock
@@ -113,15 +114,18 @@ def call(capfd):
     """Like `support.launcher.run`, but in this process: for `compose`, and for a `bench` that starts nothing."""
     from numalaunch.__main__ import main
 
+    on_interrupt = signal.getsignal(signal.SIGINT)
+
     def call(subcommand, *args, env=None, check=True):
         argv, env = ["numalaunch", subcommand, *map(str, args)], lab.clean_env(**env or {})
         capfd.readouterr()
         with (
-            mock.patch(f"numalaunch.cli.{subcommand}.true_environment", env.copy),
+            mock.patch(f"numalaunch.cli.{subcommand.replace('-', '_')}.true_environment", env.copy),
             mock.patch.dict(os.environ, env, clear=True),
             mock.patch.multiple(sys, argv=argv, path=list(sys.path)),
         ):
             done = subprocess.CompletedProcess(argv, main(), *capfd.readouterr())
+        signal.signal(signal.SIGINT, on_interrupt)
         assert not check or done.returncode == 0, done.stderr
         return done
 

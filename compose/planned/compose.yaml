@@ -93,7 +93,7 @@ services:
   nginx:
     image: "nginx:stable"
     entrypoint: ["sh", "/etc/numalaunch/start-nginx.sh"]
-    command: ["replica-0:8000", "replica-1:8000"]
+    command: ["/etc/numalaunch/nginx.conf", "/tmp/numalaunch", "/health"]
     volumes:
       - type: "bind"
         source: "./nginx.conf"
@@ -104,11 +104,10 @@ services:
         target: "/etc/numalaunch/start-nginx.sh"
         read_only: true
     ports: ["127.0.0.1:8000:8080"]
-    depends_on:
-      replica-0:
-        condition: "service_healthy"
-      replica-1:
-        condition: "service_healthy"
+    healthcheck:
+      test: ["CMD", "grep", "-q", "max_fails", "/tmp/numalaunch/live.conf"]
+      interval: "5s"
+      start_period: "1h"
     restart: "unless-stopped"
 volumes:
   models:

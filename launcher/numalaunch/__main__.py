@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import gc
 import os
 import sys
 
 
 def main() -> int:
+    # Inside an import a KeyboardInterrupt can turn into another error. cli/main.py brings it back for its commands.
+    if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
+        _signal.signal(_signal.SIGINT, lambda *_: os._exit(130))
     gc.disable()  # a launch is over before it has any garbage, and collecting would add a twentieth to its time
     _demote_pythonpath()
     finders = list(sys.meta_path)

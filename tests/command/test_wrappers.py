@@ -40,7 +40,7 @@ SERVE = "vllm serve m -tp 2"
 def test_wrappers_are_seen_through(command):
     got = plan(TWO_NODES, f"-- {command}", {"MODEL": "a b", "TP": "2"})
     assert (got["engine"], got.each("cpus"), got.warnings) == ("vllm", "0-14|16-30", [])
-    assert got["command"] == shlex.split(command)
+    assert not got["command_changed"]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 
 from support.containers import base_image, build_image, docker_engine, run_container  # noqa: F401
 from support.lab import ROOT
+from support.stacks import compose_program, generate, server_image, up  # noqa: F401
 
 
 def pytest_itemcollected(item):

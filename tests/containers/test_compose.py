@@ -2,86 +2,14 @@
 
 import json
 import os
-import subprocess
-import uuid
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from support import completions_server
-from support.lab import need_program
 from support.launcher import cpu_ids, run
 from support.replicas import AWKWARD_WORDS, fetch, request, wait_for
-from support.servers import free_port
-
-SERVER = ["python3", "/server.py", "--host", "0.0.0.0", "--port", "{port}", "--name", "{replica}"]
-BOTH = {"replica-0", "replica-1"}
-
-
-@pytest.fixture(scope="module")
-def compose_program(docker_engine):
-    if subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0:
-        return ["docker", "compose"]
-    return [str(need_program("docker-compose", "install Docker Compose"))]
-
-
-@pytest.fixture(scope="module")
-def image(build_image):
-    """It has an entrypoint and a command of its own, as the engines' images do."""
-    dockerfile = 'ARG BASE_IMAGE\nFROM $BASE_IMAGE\nCOPY server.py /\nENTRYPOINT ["false"]\nCMD ["--unused"]\n'
-    return build_image(dockerfile, {"server.py": Path(completions_server.__file__).read_bytes()})
-
-
-@pytest.fixture(scope="module")
-def generate(image, tmp_path_factory):
-    def generate(*options, command=SERVER):
-        folder, port = tmp_path_factory.mktemp("stack"), free_port()
-        images = ["--image", image, "--nginx-image", image]
-        places = ["--out", folder, "--publish", port, "--cache", tmp_path_factory.mktemp("cache")]
-        run("compose", "--replicas", 2, *images, *places, *options, "--", *command)
-        return folder, port
-
-    return generate
-
-
-@dataclass(frozen=True)
-class Stack:
-    program: list
-    port: int
-
-    def compose(self, *args):
-        done = subprocess.run([*self.program, *args], capture_output=True, text=True, timeout=600)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.strip()
-
-    def replicas(self):
-        """What each replica that answers says of itself, by the name that nginx gives it."""
-        answers = (fetch(self.port, "/self") for _ in range(8))
-        return {name: json.loads(body) for status, name, body in answers if status == 200}
-
-    def serves(self):
-        try:
-            return set(self.replicas()) == BOTH
-        except OSError:
-            return False
-
-
-@pytest.fixture(scope="module")
-def up(compose_program):
-    @contextmanager
-    def up(folder, port):
-        project = ["-p", f"numalaunch-test-{uuid.uuid4().hex[:8]}", "-f", str(folder / "compose.yaml")]
-        stack = Stack([*compose_program, *project], port)
-        try:
-            stack.compose("up", "--detach")
-            wait_for(stack.serves, "both replicas to answer through nginx")
-            yield stack
-        finally:
-            stack.compose("down", "--timeout", "5")
-
-    return up
+from support.stacks import BOTH, SERVER
 
 
 @pytest.fixture(scope="module")
@@ -97,8 +25,7 @@ def test_both_replicas_stream_and_the_first_chunk_arrives_before_the_last_is_sen
         texts = {name: json.loads(line[5:])["choices"][0]["text"] for name, line in first_chunks.items()}
         assert texts == {"replica-0": " 0", "replica-1": " 1"}
         for name in BOTH:
-            release = "import urllib.request as u; u.build_opener(u.ProxyHandler({})).open('http://127.0.0.1:8000/release/go')"
-            stack.compose("exec", "-T", name, "python3", "-c", release)
+            stack.release(name, "go")
         assert all(each.read().endswith(b"data: [DONE]\n\n") for each in held)
 
 
@@ -126,11 +53,11 @@ def test_killing_one_replica_leaves_the_other_serving_and_it_rejoins(docker_engi
     wait_for(stack.serves, "replica-0 to rejoin")
 
 
-def test_replicas_that_come_back_at_other_addresses_are_found_and_named(docker_engine, stack, image):
+def test_replicas_that_come_back_at_other_addresses_are_found_and_named(docker_engine, stack, server_image):
     stack.compose("kill", *BOTH)
     proxy = docker_engine.containers.get(stack.compose("ps", "--quiet", "nginx"))
     (network,) = proxy.attrs["NetworkSettings"]["Networks"]
-    squatter = docker_engine.containers.run(image, entrypoint=["sleep", "600"], network=network, detach=True)
+    squatter = docker_engine.containers.run(server_image, entrypoint=["sleep", "600"], network=network, detach=True)
     try:
         stack.compose("start", *BOTH)
         right = {"replica-0": "0", "replica-1": "1"}
@@ -145,6 +72,18 @@ def test_the_placements_without_the_launcher_run_too(docker_engine, generate, up
         first, second = stack.replicas().values()
     planned = placement == "static"
     assert (set(first["cpus"]).isdisjoint(second["cpus"]), "OMP_NUM_THREADS" in first["env"]) == (planned, planned)
+
+
+def test_containers_that_run_as_another_user_read_their_files(docker_engine, generate, up):
+    before = os.umask(0o077)
+    try:
+        folder, port = generate()
+    finally:
+        os.umask(before)
+    path = folder / "compose.yaml"
+    path.write_text(path.read_text().replace("    image:", '    user: "65534"\n    image:'))
+    with up(folder, port) as stack:
+        assert {stack.compose("exec", "-T", name, "id", "-u") for name in ("replica-0", "nginx")} == {"65534"}
 
 
 def bench(compose_program, folder, *options):

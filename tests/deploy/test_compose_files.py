@@ -21,6 +21,7 @@ from support.launcher import cpu_ids
 from support.replicas import AWKWARD_WORDS
 
 VLLM = ["vllm", "serve", "m"]
+DEFAULTS = ([], "127.0.0.1:8000", None, None, "an/image", "planned", [], None, "4g", "nginx")
 SHAPES = {name: shape for name, shape in vars(machines).items() if isinstance(shape, machines.Shape)}
 SHAPES["FEW_FAST"] = machines.Shape({0: "0-15"}, slow="3-15")
 SHAPES["UNEVEN"] = machines.Shape({0: "0-11", 1: "12-17"})
@@ -62,7 +63,7 @@ def services(tmp_path):
     return lambda: load_services((tmp_path / "out/compose.yaml").read_text())
 
 
-def test_each_replica_has_its_node_and_nginx_waits_for_them(generate, services):
+def test_each_replica_has_its_node_and_nginx_needs_none_to_start(generate, services):
     done = generate(shape=machines.TWO_SOCKETS_SMT)
     *replicas, proxy = services().values()
     assert [replica["cpuset"] for replica in replicas] == ["0-59,120-179", "60-119,180-239"]
@@ -70,7 +71,7 @@ def test_each_replica_has_its_node_and_nginx_waits_for_them(generate, services):
     for replica in replicas:
         assert (replica["cap_add"], replica["shm_size"], replica["command"]) == (["SYS_NICE"], "4g", VLLM)
         assert "models:/root/.cache/huggingface" in replica["volumes"] and "ports" not in replica
-    assert proxy["depends_on"] == {f"replica-{index}": {"condition": "service_healthy"} for index in range(2)}
+    assert "depends_on" not in proxy
     assert proxy["ports"] == ["127.0.0.1:8000:8080"]
 
 
@@ -80,8 +81,7 @@ def planned(flags, command, shape):
 
 def test_the_machine_is_read_once_for_all_replicas():
     reader = machines.SUB_NUMA.reader()
-    rest = ("an/image", "planned", "127.0.0.1:8000", None, "/health", [], [], None, "4g", "nginx")
-    assert len(compose(ComposeRequest(VLLM, {}, 8, *rest), {}, reader).shares) == 8
+    assert len(compose(ComposeRequest(VLLM, {}, 8, *DEFAULTS), {}, reader).shares) == 8
     assert len(reader.read) == len(set(reader.read))
 
 
@@ -103,7 +103,6 @@ def ranks_of(plan):
 )
 def test_the_launcher_in_a_cpuset_plans_that_replicas_share_of_the_host(name, command, options):
     shape, flags = SHAPES[name], {option: Given(text, "test") for option, text in options.items()}
-    rest = ("an/image", "planned", "127.0.0.1:8000", None, "/health", [], [], None, "4g", "nginx")
     for count in (1, 2, 3, 4):
         of_host = {**flags, "device": Given("cpu", "test")}
         try:
@@ -115,7 +114,7 @@ def test_the_launcher_in_a_cpuset_plans_that_replicas_share_of_the_host(name, co
             continue
         if not shares[0].pinned:
             continue
-        files = compose(ComposeRequest(command, flags, count, *rest), {}, shape.reader()).files
+        files = compose(ComposeRequest(command, flags, count, *DEFAULTS), {}, shape.reader()).files
         replicas = list(load_services(files["compose.yaml"]).values())[:-1]
         for first, second in itertools.combinations(replicas, 2):
             assert set(cpu_ids(first["cpuset"])).isdisjoint(cpu_ids(second["cpuset"]))
@@ -176,12 +175,24 @@ def test_the_static_placement_writes_the_plan_as_variables_and_needs_no_python(g
     assert not (tmp_path / "out/numalaunch.pyz").exists()
 
 
+def test_a_forecast_is_called_one_and_gives_no_static_bind_list(generate, services):
+    command = ["sh", "-c", ". ./settings.sh; vllm serve m -tp 2"]
+    assert "[forecast]" in generate(command=command).stderr
+    assert "[no-bind-list]" in generate("--force", "--placement", "static", command=command).stderr
+    replica = services()["replica-1"]
+    assert (replica["cpuset"], replica["environment"]["VLLM_CPU_OMP_THREADS_BIND"]) == ("16-31", "nobind")
+    generate("--force", "--placement", "static", "--ranks", 2, command=command)
+    assert services()["replica-1"]["environment"]["VLLM_CPU_OMP_THREADS_BIND"].count("|") == 1
+
+
 @pytest.mark.parametrize(
     ("options", "command", "port", "written"),
     [
         ([], [*VLLM, "--port=9001"], 9001, None),
         ([], ["sh", "-c", "exec vllm serve m --port 9002"], 9002, None),
         ([], ["llama-server"], 8080, None),
+        ([], ["gunicorn", "-b", ":9004", "app:app"], 9004, None),
+        ([], ["gunicorn", "app:app"], 8000, ["gunicorn", "app:app", "--bind", "0.0.0.0:8000"]),
         (["--server-port", 9003], [*VLLM, "--port", "{port}", "{replica}"], 9003, [*VLLM, "--port", "9003", "1"]),
         ([], ["sglang", "serve"], 30000, ["sglang", "serve", "--host", "0.0.0.0"]),
     ],
@@ -209,12 +220,13 @@ def test_every_dollar_is_escaped(generate, services):
     assert replica["volumes"][1:] == ["/c$$d:/root/.cache/huggingface", "/m$$n:/m:ro"]
 
 
-def test_a_variable_passed_by_name_is_not_stored_and_a_typed_secret_makes_the_file_private(generate, tmp_path):
+def test_a_variable_passed_by_name_is_not_stored_and_only_the_files_that_containers_read_are_public(generate, tmp_path):
     path = tmp_path / "out/compose.yaml"
-    generate("--env", "VLLM_API_KEY", env={"VLLM_API_KEY": "hush-1", "HF_TOKEN": "hush-2"})
-    assert ("hush" in path.read_text(), stat.S_IMODE(path.stat().st_mode)) == (False, 0o644)
+    done = generate("--env", "VLLM_API_KEY", env={"VLLM_API_KEY": "hush-1", "HF_TOKEN": "hush-2"})
+    assert ("hush" in path.read_text(), "stored-secret" in done.stderr) == (False, False)
+    modes = {each.name: stat.S_IMODE(each.stat().st_mode) for each in path.parent.iterdir()}
+    assert modes == {"compose.yaml": 0o600, "nginx.conf": 0o644, "numalaunch.pyz": 0o644, "start-nginx.sh": 0o644}
     done = generate("--force", command=[*VLLM, "--api-key", "hush-3"])
-    assert stat.S_IMODE(path.stat().st_mode) == 0o600
     assert "stored-secret" in done.stderr and "hush" not in done.stdout + done.stderr
 
 
@@ -241,7 +253,7 @@ def test_one_existing_file_stops_all_writing_until_force(generate, tmp_path):
         (["--shm-size", "big"], VLLM, "from --shm-size"),
         (["--volume", "/models"], VLLM, "SOURCE:TARGET"),
         (["--env", "A B=1"], VLLM, "from --env"),
-        (["--env", "NUMALAUNCH_CPUS=1"], VLLM, "give the option to compose"),
+        (["--env", "NUMALAUNCH_CPUS=1"], VLLM, "give it as an option"),
         (["--env", "VLLM_CPU_OMP_THREADS_BIND=0-3"], VLLM, "would share CPUs 0-3"),
         (["--pin", "never"], VLLM, "--placement default"),
         (["--device", "cuda"], VLLM, "finds no device"),

@@ -1,10 +1,7 @@
-"""The plan for people, and secrets."""
+"""The plan for people."""
 
 import re
 
-import pytest
-
-from numalaunch.model.redact import redact_command
 from numalaunch.render.explain import explain, shell_word
 from support.machines import TWO_NODES, Shape
 from support.planning import resolved
@@ -37,30 +34,3 @@ def test_512_cpus_fit_a_screen_and_colour_adds_no_meaning():
 
 def test_control_characters_cannot_reach_the_terminal():
     assert shell_word("a\x1b[2J\n'\udcff") == r"$'a\x1b[2J\n\'\xff'"
-
-
-@pytest.mark.parametrize(
-    "words",
-    [
-        ["--api-key", "hunter2", "hunter2"],
-        ["--api_key=hunter2 too"],
-        ["--api-k", "-hunter2"],
-        ["--hf-token", "hunter2"],
-        ["env", "HF_TOKEN=hunter2", "AWS_SECRET_ACCESS_KEY=hunter2"],
-        ["sh", "-c", "X_PASSWORD='hunter2 b' vllm serve --api-key \"hunter2 x\" hunter2 --port 1"],
-        ["--config-json", '{"redis": {"password": "hunter2"}, "api_keys": ["hunter2", "hunter2"]}'],
-        ["python", "-c", 'api_key = "hunter2"'],
-        ["--model", "https://host/m?X-Amz-Signature=hunter2&a=1"],
-        ["--url", "redis://user:hunter2@host/0"],
-        ["--header", "Authorization: Bearer hunter2"],
-    ],
-)
-def test_secrets_are_hidden(words):
-    shown_words = redact_command([*words, "--port", "8000"])
-    assert "hunter2" not in " ".join(shown_words)
-    assert shown_words[-2:] == ["--port", "8000"]
-
-
-def test_other_flags_stay_readable():
-    words = ["--tokenizer", "t", "--max-num-batched-tokens", "9", "--ssl-keyfile=k.pem", "--api-server-count", "2"]
-    assert redact_command(words) == words

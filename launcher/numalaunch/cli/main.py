@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
-import sys
+import signal
 from collections.abc import Sequence
 
 import click
@@ -12,6 +12,7 @@ import click
 from .. import __version__
 from ..config.arguments import SUBCOMMANDS
 from ..model.errors import LaunchError
+from .streams import guarded_streams
 
 _EXAMPLES = """\b
 Examples:
@@ -31,7 +32,7 @@ class _Subcommands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        command: click.Command = importlib.import_module(f"{__package__}.{cmd_name}").command
+        command: click.Command = importlib.import_module(f"{__package__}.{cmd_name.replace('-', '_')}").command
         return command
 
 
@@ -46,8 +47,13 @@ class _Subcommands(click.Group):
     },
 )
 @click.version_option(__version__, prog_name="numalaunch", message="%(prog)s %(version)s")
-def group() -> None:
+@click.pass_context
+def group(context: click.Context) -> None:
     """Start an inference server bound to the CPUs and memory that it was given."""
+    # While modules load, Ctrl-C just ends the process. From here on there may be something to clean up.
+    if callable(handler := signal.getsignal(signal.SIGINT)):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        context.call_on_close(lambda: signal.signal(signal.SIGINT, handler))
 
 
 def main(argv: Sequence[str]) -> int:
@@ -58,8 +64,8 @@ def main(argv: Sequence[str]) -> int:
     if argv and argv[0].startswith("-") and argv[0] not in ("-h", "--help"):
         argv = ["--version"] if "--version" in argv else ["run", "--help"]
     try:
-        status = group.main(list(argv), "numalaunch", "_NUMALAUNCH_COMPLETE", standalone_mode=False)
-        sys.stdout.flush()
+        with guarded_streams():
+            status = group.main(list(argv), "numalaunch", "_NUMALAUNCH_COMPLETE", standalone_mode=False)
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
         raise LaunchError(

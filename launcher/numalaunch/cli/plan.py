@@ -47,4 +47,4 @@ def command(
             if as_json
             else explain_replicas(host.plans, host.machine, host.notes, colour=colour)
         )
-    click.echo(shown.encode(errors="backslashreplace") if isinstance(shown, str) else json.dumps(shown, indent=2))
+    print(shown if isinstance(shown, str) else json.dumps(shown, indent=2))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ..model.phrases import quoted
+from ..model.phrases import quoted_program
 from ..model.value import Value
 
 TYPE_CHECKING = False
@@ -49,7 +49,10 @@ class Program(Value):
     @property
     def title(self) -> str:
         """For messages."""
-        return quoted(self.name) if self.name else "the inline script"
+        if not self.name:
+            return "the inline script"
+        # What follows the last slash of a URL or of a whole command could be a secret, and would not look like one.
+        return quoted_program(self.words[0] if set(self.words[0]) & set(" =@?") else self.name)
 
     @property
     def keeps_pythonpath(self) -> bool:

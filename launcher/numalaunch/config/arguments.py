@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-SUBCOMMANDS = ("plan", "check", "repin", "snapshot", "compose", "bench", "autotune", "completion")
+SUBCOMMANDS = ("plan", "check", "repin", "snapshot", "compose", "systemd-units", "bench", "autotune", "completion")
 _FOR_CLICK = ("-h", "--help", "--version")
 
 

@@ -1,1 +1,1 @@
-"""Write what others run: Compose stacks and the zipapp."""
+"""Write what others run: Compose stacks, systemd units and the zipapp."""

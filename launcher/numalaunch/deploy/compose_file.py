@@ -15,7 +15,7 @@ from ..replicas import nginx
 
 SCHEMA = 1
 MARK = "x-numalaunch"
-COMPOSE, NGINX_CONFIG, NGINX_SCRIPT, ZIPAPP = "compose.yaml", "nginx.conf", "start-nginx.sh", "numalaunch.pyz"
+COMPOSE, ZIPAPP = "compose.yaml", "numalaunch.pyz"
 CACHE_PATH = "/root/.cache/huggingface"
 _ZIPAPP_PATH = f"/opt/numalaunch/{ZIPAPP}"
 _LAUNCHER = ("python3", "-I", _ZIPAPP_PATH)
@@ -59,7 +59,7 @@ def build(stack: Stack, replicas: Sequence[Replica]) -> Document:
     services = {replica.name: _replica(stack, replica) for replica in replicas}
     document: Document = {
         MARK: {"schema": SCHEMA, "placement": stack.placement, "health-path": _literal(stack.health_path)},
-        "services": {**services, "nginx": _nginx(stack, list(services))},
+        "services": {**services, "nginx": _nginx(stack)},
     }
     named = [source for volume in stack.volumes if not (source := volume.partition(":")[0]).startswith("/")]
     volumes: Document = {name: {} for name in named} | (
@@ -118,14 +118,21 @@ def _health_test(stack: Stack, has_python: bool) -> list[str]:
     return ["CMD-SHELL", f"export no_proxy=127.0.0.1; curl -fsS {url} || wget -qO- {url} || {python_line}"]
 
 
-def _nginx(stack: Stack, names: Sequence[str]) -> Document:
+def _nginx(stack: Stack) -> Document:
+    """It depends on no replica, or one that cannot start would keep the others from serving."""
+    config, script, scratch = f"/etc/numalaunch/{nginx.CONFIG}", f"/etc/numalaunch/{nginx.SCRIPT}", "/tmp/numalaunch"
     return {
         "image": _literal(stack.nginx_image),
-        "entrypoint": ["sh", nginx.CONTAINER_SCRIPT],
-        "command": [f"{name}:{stack.server_port}" for name in names],
-        "volumes": [_mount(NGINX_CONFIG, nginx.CONTAINER_CONFIG), _mount(NGINX_SCRIPT, nginx.CONTAINER_SCRIPT)],
+        "entrypoint": ["sh", script],
+        "command": [config, scratch, _literal(stack.health_path)],
+        "volumes": [_mount(nginx.CONFIG, config), _mount(nginx.SCRIPT, script)],
         "ports": [f"{stack.publish}:{nginx.CONTAINER_PORT}"],
-        "depends_on": {name: {"condition": "service_healthy"} for name in names},
+        # Healthy once it has a replica, so that `up --wait` returns only when requests are served.
+        "healthcheck": {
+            "test": ["CMD", "grep", "-q", "max_fails", f"{scratch}/live.conf"],
+            "interval": "5s",
+            "start_period": "1h",
+        },
         "restart": "unless-stopped",
     }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
@@ -13,7 +13,7 @@ from ..model.options import Given, Options
 from ..model.phrases import GIB, plural
 from ..model.plan import Note, Plan, warning
 from ..replicas.count import automatic_count
-from ..replicas.shares import as_words, overlap_of, plan_replicas, replica_name
+from ..replicas.shares import as_words, overlap_of, plan_replicas, replica_name, warnings_of
 from ..resolve.planning import Job, job_for, make_plan, refuse_if_strict
 from ..resolve.resolution import Subject
 from ..system.accelerators import find_devices
@@ -22,7 +22,11 @@ from ..system.reader import Reader
 
 # The cpuset stands for these.
 _SPENT = ("replica", "cpus", "num-cpus", "pin")
-_UNGRANTED = warning("grant-devices", "only NVIDIA GPUs are granted; add each replica's own under `devices:`")
+_NO_BIND_LIST = warning(
+    "no-bind-list",
+    "a bind list for the wrong number of ranks would crash the server, and a shell text only forecasts that number, "
+    "so threads are held by the cpuset alone; state --ranks, or leave out --placement static",
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Share:
     cpuset: CpuSet
     options: Sequence[str]
     gpus: Sequence[str]
+    # It was planned beside accelerators that the user must give it.
+    needs_devices: bool
     outer: Plan
     inner: Plan
     notes: Sequence[Note]
@@ -42,6 +48,15 @@ class Share:
         nodes = CpuSet(node for rank in ranks for node in rank.nodes)
         threads = plural(ranks[0].threads, "thread")
         return f"{self.name}: cpuset {self.cpuset}, memory node {nodes}, {plural(len(ranks), 'rank')} of {threads}"
+
+
+@dataclass(frozen=True)
+class Division:
+    """Without `variables` the replicas would not fit beside each other."""
+
+    shares: Sequence[Share] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    notes: Sequence[Note] = ()
 
 
 @dataclass(frozen=True)
@@ -70,18 +85,24 @@ class Host:
         return automatic_count(self.machine, self.job(subject, subject.options), len(self.devices))
 
 
-def divide(flags: Mapping[str, Given], subjects: Sequence[Subject], host: Host) -> tuple[list[Share], dict[str, str]]:
-    """The shares, and the variables without which the replicas would not fit beside each other."""
+def divide(flags: Mapping[str, Given], subjects: Sequence[Subject], host: Host, static: bool = False) -> Division:
+    """`static` is for replicas without a launcher, which get their inner plan as it is made here."""
     if "pin" in flags and subjects[0].options.pin == "never":
-        raise LaunchError(f"{flags['pin']} leaves nothing to plan; write --placement default to go without cpusets")
+        raise LaunchError(f"{flags['pin']} leaves nothing to plan; remove it, or give compose --placement default")
     divider = _Divider(flags, subjects[0], host)
     outers = plan_replicas(divider.machine, subjects, divider.job_on_host)
-    shares = [divider.share(subject, outer) for subject, outer in zip(subjects, outers, strict=True)]
+    shares = [divider.share(subject, outer, static) for subject, outer in zip(subjects, outers, strict=True)]
     if overlap := overlap_of(share.cpuset for share in shares):
         raise LaunchError(
             f"two replicas would share CPUs {overlap.brief()}; remove the bind list from --env or the command"
         )
-    return shares, divider.needed
+    notes = [
+        warning("cache-size", f"set {name}={value}, since the ranks share memory; --env changes that")
+        for name, value in divider.needed.items()
+    ]
+    notes += [*warnings_of(outers), *(note for share in shares for note in share.notes)]
+    notes += [note for note in subjects[0].notes if note.code == "forecast"]
+    return Division(shares, divider.needed, list({note.message: note for note in notes}.values()))
 
 
 class _Divider:
@@ -104,24 +125,32 @@ class _Divider:
             )
         return job.replace(devices=tuple(self.devices[: count * ranks]))
 
-    def share(self, subject: Subject, outer: Plan) -> Share:
+    def share(self, subject: Subject, outer: Plan, static: bool) -> Share:
         index, count = outer.replica
         _require_pinned(outer, count)
         cpuset = _cpuset(outer, limited="num-cpus" in self.flags)
         mine = range(index * len(outer.ranks), (index + 1) * len(outer.ranks)) if self.devices else range(0)
         devices = tuple(self.devices[each] for each in mine)
         job = self._job(subject, subject.options.replace(replica=(0, 1), cpus=None, num_cpus=None))
-        added, inner = self._plan_inside(job.replace(devices=devices), cpuset, outer)
+        job = job.replace(devices=devices)
+        added, inner = self._plan_inside(job, cpuset, outer)
         refuse_if_strict(inner.notes, job.options)
         if isinstance(self.options.device, tuple):
             added["device"] = Given(",".join(device.name for device in devices), "--device")
         kept = {name: given for name, given in self.flags.items() if name not in _SPENT}
         gpus = [str(each) for each in mine] if self.options.device == "cuda" else []
-        notes = [_UNGRANTED] if mine and not gpus else []
+        notes = []
         if _layout(inner) != _layout(outer):
             message = f"inside its cpuset {replica_name(index)} uses other cores; see numalaunch plan --cpus {cpuset}"
             notes.append(warning("replanned", message))
-        return Share(replica_name(index), cpuset, as_words(kept | added), gpus, outer, inner, notes)
+        if static and inner.enforced_by == "engine" and _ranks_are_forecast(subject):
+            inner = make_plan(
+                self.machine.replace(allowed=cpuset), job.replace(options=job.options.replace(pin="never"))
+            )
+            notes = [_NO_BIND_LIST]
+            refuse_if_strict(notes, job.options)
+        options = as_words(kept | added)
+        return Share(replica_name(index), cpuset, options, gpus, bool(mine and not gpus), outer, inner, notes)
 
     def _job(self, subject: Subject, options: Options) -> Job:
         job = self.host.job(subject, options)
@@ -147,6 +176,10 @@ class _Divider:
                 if _layout(inner) == _layout(outer):
                     return firm, inner
         return {}, plain
+
+
+def _ranks_are_forecast(subject: Subject) -> bool:
+    return not subject.options.ranks and any(note.code == "forecast" for note in subject.notes)
 
 
 def _require_pinned(plan: Plan, count: int) -> None:

@@ -7,7 +7,7 @@ import os
 import sys
 
 from ..model.errors import CANNOT_RUN, NOT_FOUND, LaunchError
-from ..model.phrases import quoted
+from ..model.phrases import quoted_program
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -89,14 +89,12 @@ def execute(command: Sequence[str], env: Mapping[str, str], search_path: str | N
             if code != errno.EACCES:
                 break
     if failure != errno.ENOENT:
-        message = (
-            f"cannot run {quoted(program)}: {os.strerror(failure)}; check that it is a program and may be executed"
-        )
+        message = f"cannot run {quoted_program(program)}: {os.strerror(failure)}; check that it is a program and may be executed"
         raise LaunchError(message, CANNOT_RUN)
     if searched:
-        raise LaunchError(f"{quoted(program)} is not on PATH; install it, or give its full path", NOT_FOUND)
+        raise LaunchError(f"{quoted_program(program)} is not on PATH; install it, or give its full path", NOT_FOUND)
     missing = "its interpreter, named in its first line," if os.path.exists(program) else "it"
-    raise LaunchError(f"cannot run {quoted(program)}: {missing} does not exist; check the path", NOT_FOUND)
+    raise LaunchError(f"cannot run {quoted_program(program)}: {missing} does not exist; check the path", NOT_FOUND)
 
 
 def _try_exec(path: str, argv: Sequence[str], env: Mapping[str, str]) -> int:

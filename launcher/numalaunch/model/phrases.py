@@ -10,11 +10,22 @@ GIB = 1 << 30
 
 
 def quoted(text: str) -> str:
-    """Users' text inside a message: on one line, short, and without a secret if it is a whole command."""
-    if " " in text or "=" in text:
+    """A user's value or path inside a message: on one line, short, and without a secret if it is more than a value."""
+    if any(mark in text for mark in ("=", "://", ": ", " -", '{"')):
+        return quoted_program(text)
+    return _shortened(text)
+
+
+def quoted_program(word: str) -> str:
+    """The first word of a command, which by mistake may be an assignment or the whole command."""
+    if not all(character.isalnum() or character in "/._-+" for character in word):
         from .redact import redact_text
 
-        text = redact_text(text[:1000])
+        word = redact_text(word[:1000])
+    return _shortened(word)
+
+
+def _shortened(text: str) -> str:
     return repr(text if len(text) <= 80 else text[:77] + "...")
 
 

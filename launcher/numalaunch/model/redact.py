@@ -1,48 +1,160 @@
-"""Hide secrets in a command before it is shown or stored."""
+"""Show of a command what is known to be harmless, and hide the rest."""
 
 from __future__ import annotations
 
+import json
 import re
+import shlex
 from collections.abc import Sequence
 
+from . import harmless
+
 HIDDEN = "***"
-# The name must end in the word, so that --tokenizer and --max-num-batched-tokens stay readable.
-_NAME = r"[\w.-]*?(?:key|api[-_]?keys|token|secret|password|passwd|passphrase|credentials?|authorization|signature)"
-_FLAG = rf"(?:--{_NAME}|--api[-_]ke?|--hf[-_]to?k?e?|-hft)"
-_WORD = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|[^\s"';&|])+"""
-_FLAGS = re.IGNORECASE | re.DOTALL
-_WHOLE_FLAG = re.compile(_FLAG, _FLAGS)
-_WHOLE_ASSIGNMENT = re.compile(rf"({_FLAG}=|{_NAME}=).*", _FLAGS)
-_IN_TEXT = [
-    re.compile(pattern, _FLAGS)
-    for pattern in (
-        rf"((?<![\w.-]){_FLAG}(?:\s|\\\n)+)(?!--){_WORD}(?:[ \t]+(?![-<>#\\]|\d>){_WORD})*",
-        rf"((?<![\w.-])(?:{_FLAG}|{_NAME}) ?= ?){_WORD}",
-        rf"""((?<![\w.-]){_NAME}\\?["']\s*:\s*)\d+""",
-        rf"""((?<![\w.-]){_NAME}\\?["']\s*:\s*\[?\s*\\?["'])(?:[^"'\\]|\\[^"']|["']\s*,\s*["'](?![^"']*["']\s*:))*""",
-        r"(\bBearer\s+)[^\s\"']+",
-        r"(://)[^/\s@]+(?=@)",
-    )
-]
-
-
-def redact_text(text: str) -> str:
-    """For a shell script, a JSON value, a URL or a log."""
-    for pattern in _IN_TEXT:
-        text = pattern.sub(rf"\1{HIDDEN}", text)
-    return text
+_ASSIGNMENT = re.compile(r"([A-Z_][A-Z0-9_]*|(?:https?|no|all)_proxy)=([^=].*)", re.DOTALL)
+_URL = re.compile(r"([a-z][a-z0-9+]{0,15}://)(?:([^?#]*)@)?([^/?#]*)([^?#]*)([?#].*)?", re.DOTALL)
+_HOST = re.compile(r"([\w.-]*|\[[0-9a-f:]+\])(:(\d{1,5}|\{port\}))?")
+# A quote that is never closed runs to the end.
+_SHELL_PIECE = re.compile(
+    r"""(?P<blank>(?:[ \t]|\\\n)+)|(?P<operator>\d?[\n;&|<>()`]+)"""
+    r"""|(?:"(?:\\.|[^"\\])*"?|'[^']*'?|\\.?|[^ \t\n;&|<>()`"'\\])+""",
+    re.DOTALL,
+)
+_REFERENCE = re.compile(r'"?\$([A-Z_]+|\{[A-Z_]+\}|[@*0-9])"?')
+_DEEPEST = 20
 
 
 def redact_command(words: Sequence[str]) -> list[str]:
-    """A secret flag hides every word up to the next flag, since --api-key takes several."""
-    shown = []
-    hidden_words = None
-    for word in words:
-        if hidden_words is not None and not word.startswith("-" if hidden_words else "--"):
-            shown.append(HIDDEN)
-            hidden_words += 1
-            continue
-        hidden_words = 0 if _WHOLE_FLAG.fullmatch(word) else None
-        assignment = _WHOLE_ASSIGNMENT.fullmatch(word)
-        shown.append(assignment[1] + HIDDEN if assignment else redact_text(word))
-    return shown
+    return Redactor().command(words)
+
+
+def redact_text(text: str) -> str:
+    """For one value that a user typed: a URL, JSON, or a command as a shell would take it."""
+    redactor = Redactor()
+    whole = text.lstrip().startswith(("{", "[")) or _URL.match(text)
+    return redactor.value("url", text) if whole else redactor.shell_text(text, is_command=True)
+
+
+class Redactor:
+    """`hidden` collects what it hid, and `secrets` those of them that were named as keys, passwords or the like."""
+
+    def __init__(self) -> None:
+        self.hidden: list[str] = []
+        self.secrets: list[str] = []
+
+    def command(self, words: Sequence[str]) -> list[str]:
+        walk = _Walk(self, previous="--")
+        return [walk.word(word) for word in words]
+
+    def shell_text(self, text: str, is_command: bool = False) -> str:
+        """The start of a line is not taken for a program, since it may be in a comment or a here-document."""
+        walk, shown = _Walk(self, previous="--" if is_command else "", in_text=True), []
+        for match in _SHELL_PIECE.finditer(text):
+            piece = match[0]
+            if match["operator"]:
+                walk = _Walk(self, previous="", in_text=True)
+            elif _REFERENCE.fullmatch(piece):
+                walk.previous = ""
+            elif not match["blank"]:
+                word = _unquoted(piece)
+                redacted = walk.word(word)
+                piece = piece if redacted == word else redacted if " " not in redacted else shlex.quote(redacted)
+            shown.append(piece)
+        return "".join(shown)
+
+    def value(self, name: str, value: str) -> str:
+        """The value of a flag, a variable or a JSON key."""
+        if harmless.names_a_secret(name):
+            if value and harmless.is_secret_itself(name):
+                self.secrets.append(value)
+            return self.hide(value)
+        is_setting = harmless.names_a_setting(name)
+        if url := _URL.fullmatch(value):
+            return self._url(url, is_setting)
+        if harmless.is_small(value) or (is_setting and harmless.is_plain(value)):
+            return value
+        return self._json(name, value) if value.lstrip().startswith(("{", "[")) else self.hide(value)
+
+    def hide(self, value: str) -> str:
+        self.hidden.append(value)
+        return value and HIDDEN
+
+    def _url(self, url: re.Match[str], shows_path: bool) -> str:
+        scheme, credentials, host, path, query = url.groups("")
+        if credentials:
+            self.secrets.append(credentials.partition(":")[2] or credentials)
+        if "@" in query or not _HOST.fullmatch(host):  # what looks like the host may be part of a password
+            return scheme + self.hide(url[0].removeprefix(scheme))
+        if not (shows_path and harmless.is_plain(path)):
+            path = path[:1] + self.hide(path[1:])
+        return f"{scheme}{credentials and self.hide(credentials) + '@'}{host}{path}{query[:1]}{self.hide(query[1:])}"
+
+    def _json(self, name: str, text: str) -> str:
+        try:
+            document = json.loads(text, object_pairs_hook=_without_repeats)
+        except (ValueError, RecursionError):
+            return self.hide(text)
+        shown = self._json_value(name, document, 0)
+        return text if shown == document else json.dumps(shown, separators=(",", ":"))
+
+    def _json_value(self, name: str, value: object, depth: int) -> object:
+        if depth < _DEEPEST and not harmless.names_a_secret(name):
+            if isinstance(value, list):
+                return [self._json_value(name, item, depth + 1) for item in value]
+            if isinstance(value, dict):
+                return {
+                    key if harmless.is_key(key) else self.hide(key): self._json_value(key, item, depth + 1)
+                    for key, item in value.items()
+                }
+        if isinstance(value, (list, dict)) and depth >= _DEEPEST:
+            return HIDDEN
+        if isinstance(value, str):
+            return self.value(name, value) if not value.lstrip().startswith(("{", "[")) else self.hide(value)
+        text = json.dumps(value, ensure_ascii=False)
+        return value if value is None or self.value(name, text) == text else HIDDEN
+
+
+class _Walk:
+    """Goes through one command. A flag governs the words up to the next flag, since it may take several."""
+
+    def __init__(self, redactor: Redactor, previous: str, in_text: bool = False) -> None:
+        self.redactor, self.previous, self.in_text = redactor, previous, in_text
+        self.flag, self.after_shell = "", False
+
+    def word(self, word: str) -> str:
+        previous, self.previous = self.previous, word
+        redactor, under_secret = self.redactor, harmless.names_a_secret(self.flag)
+        name, equals, value = word.partition("=")
+        # A key may itself begin with a dash.
+        may_be_key = under_secret and previous == self.flag and not harmless.names_a_setting(name)
+        if word == "--" or (harmless.is_flag(name) and not (may_be_key and harmless.is_secret_itself(self.flag))):
+            self.flag = name
+            return f"{name}={redactor.value(name, value)}" if equals else word
+        if under_secret:
+            return redactor.value(self.flag, word)
+        if self.after_shell and re.fullmatch(r"-[a-z]*c[a-z]*", previous) and not self.in_text:
+            return redactor.shell_text(word)
+        if assignment := _ASSIGNMENT.fullmatch(word):
+            return f"{name}={redactor.value(name, assignment[2])}"
+        if harmless.is_known_word(word):
+            self.after_shell |= word.rpartition("/")[2] in harmless.SHELLS
+            return word
+        if previous not in harmless.LEADING:
+            return redactor.value(self.flag if previous == self.flag else "", word)
+        if " " in word and not self.in_text:
+            return redactor.shell_text(word, is_command=True)
+        return redactor.value("model", word)
+
+
+def _unquoted(piece: str) -> str:
+    try:
+        (word,) = shlex.split(piece)
+    except ValueError:
+        return piece
+    return word
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """The earlier value of a repeated key would be shown unseen."""
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return dict(pairs)

@@ -55,7 +55,10 @@ def shell_word(word: str) -> str:
 
 
 def describe_ranks(plan: Plan) -> str:
-    return f"{plural(len(plan.ranks), 'rank')}, {_ENFORCEMENT[plan.enforced_by]}" if plan.ranks else "left as it is"
+    if not plan.ranks:
+        return "left as it is"
+    forecast = " (a forecast)" if any(note.code == "forecast" for note in plan.notes) else ""
+    return f"{plural(len(plan.ranks), 'rank')}, {_ENFORCEMENT[plan.enforced_by]}{forecast}"
 
 
 def core_map(plan: Plan, machine: Machine, numbered: Sequence[tuple[int, Rank]], noun: str, colour: bool) -> list[str]:

@@ -34,6 +34,7 @@ def write_files(folder: Path, files: Mapping[str, bytes], private: Collection[st
         for name, draft in drafts.items():
             draft.replace(folder / name)
     except OSError as error:
+        raise LaunchError(f"cannot write to {quoted(str(folder))} from --out: {error.strerror}; name another") from None
+    finally:
         for draft in drafts.values():
             remove(str(draft))
-        raise LaunchError(f"cannot write to {quoted(str(folder))} from --out: {error.strerror}; name another") from None

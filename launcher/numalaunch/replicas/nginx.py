@@ -1,18 +1,23 @@
-"""The nginx configuration in front of the replicas. `compose` and `bench` use the same one."""
+"""The nginx configuration in front of the replicas. `compose`, `systemd-units` and `bench` use the same one."""
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Mapping
+from importlib import resources
 
 REPLICA_HEADER = "X-Replica"
 CONTAINER_PORT = 8080
-CONTAINER_CONFIG = "/etc/numalaunch/nginx.conf"
+CONFIG, SCRIPT = "nginx.conf", "start-nginx.sh"
+
+# Its paths are relative to the prefix that nginx is started with.
+_CONFIG = "/etc/numalaunch/nginx.conf"
 CONTAINER_SCRIPT = "/etc/numalaunch/start-nginx.sh"
 
 _CONFIG = """\
 worker_processes {workers};
 worker_rlimit_nofile 16384;
-pid {scratch}nginx.pid;
+pid nginx.pid;
 error_log stderr warn;
 
 events {{
@@ -22,11 +27,11 @@ events {{
 http {{
     access_log off;
     server_tokens off;
-    client_body_temp_path {scratch}nginx-body;
-    proxy_temp_path {scratch}nginx-proxy;
-    fastcgi_temp_path {scratch}nginx-fastcgi;
-    scgi_temp_path {scratch}nginx-scgi;
-    uwsgi_temp_path {scratch}nginx-uwsgi;
+    client_body_temp_path nginx-body;
+    proxy_temp_path nginx-proxy;
+    fastcgi_temp_path nginx-fastcgi;
+    scgi_temp_path nginx-scgi;
+    uwsgi_temp_path nginx-uwsgi;
 
     upstream replicas {{
         # Without a shared zone each worker counts only its own connections.
@@ -47,15 +52,28 @@ http {{
 {names}
     }}
 
+    # Only WebSockets: some clients offer h2c with every request, which the servers do not speak.
+    map $http_upgrade $upgrade_to {{
+        default "";
+        ~*^websocket$ $http_upgrade;
+    }}
+    map $upgrade_to $connection_to_replica {{
+        default upgrade;
+        "" "";
+    }}
+
     server {{
         listen {listen};
+        # A reload closes kept connections unannounced, which would fail a request that is just being sent.
+        keepalive_timeout 0;
         client_max_body_size 256m;
         client_body_buffer_size 1m;
 
         location / {{
             proxy_pass http://replicas;
             proxy_http_version 1.1;
-            proxy_set_header Connection "";
+            proxy_set_header Upgrade $upgrade_to;
+            proxy_set_header Connection $connection_to_replica;
             proxy_set_header Host $http_host;
             proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
             proxy_buffering off;
@@ -77,52 +95,28 @@ _NO_REUSE = """
         # This server closes the connection after a stream, unannounced, which would fail the next request on it.
         keepalive_requests 1;"""
 
-START_SCRIPT = f"""\
-#!/bin/sh
-# usage: start-nginx.sh NAME:PORT...
-# nginx looks a name up only when it loads, and then knows only the address. This tells it which address is
-# which replica, and reloads it when a replica comes back at another one.
-names=/tmp/nginx-replicas.map
-config={CONTAINER_CONFIG}
 
-look_up() {{
-    for replica in "$@"; do
-        found=$(getent ahostsv4 "${{replica%:*}}.") || return 1
-        echo "${{found%% *}}:${{replica#*:}} ${{replica%:*}};"
-    done
-}}
-
-look_up "$@" >"$names"
-while sleep 2; do
-    if now=$(look_up "$@") && [ "$now" != "$(cat "$names")" ]; then
-        echo "$now" >"$names"
-        nginx -e stderr -c "$config" -s reload || : >"$names"
-    fi
-done &
-exec nginx -e stderr -c "$config" -g 'daemon off;'
-"""
-
-
-def for_containers(addresses: Mapping[str, str], keeps_connections: bool) -> str:
-    """For START_SCRIPT, which writes the names. Without them the header holds the replica's address."""
-    return _config(
-        addresses, keeps_connections, ["include /tmp/nginx-replicas*.map;"], str(CONTAINER_PORT), "/tmp/", workers=2
-    )
+def watched(addresses: Mapping[str, str], keeps_connections: bool, listen: str) -> dict[str, bytes]:
+    """The configuration, and the script that keeps it to the replicas that answer."""
+    return {
+        CONFIG: _config(addresses, keeps_connections, listen, workers=2).encode(),
+        SCRIPT: (resources.files(__package__) / SCRIPT).read_bytes(),
+    }
 
 
 def for_loopback(addresses: Mapping[str, str], keeps_connections: bool, port: int) -> str:
-    """Its paths are relative to the prefix that nginx is started with."""
+    return _config(addresses, keeps_connections, f"127.0.0.1:{port}", workers=1)
+
+
+def installed() -> str | None:
+    return shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin:/usr/local/sbin:/sbin")
+
+
+def _config(addresses: Mapping[str, str], keeps_connections: bool, listen: str, workers: int) -> str:
     names = [f"{address} {name};" for name, address in addresses.items()]
-    return _config(addresses, keeps_connections, names, f"127.0.0.1:{port}", "", workers=1)
-
-
-def _config(
-    addresses: Mapping[str, str], keeps_connections: bool, names: list[str], listen: str, scratch: str, workers: int
-) -> str:
     servers = [f"server {address} max_fails=3 fail_timeout=2s;" for address in addresses.values()]
     return _CONFIG.format(
         workers=workers,
-        scratch=scratch,
         # nginx wants at least eight pages, which are 64 KiB each on some Arm and POWER kernels.
         zone=1024 + 4 * len(addresses),
         servers=_indented(servers),

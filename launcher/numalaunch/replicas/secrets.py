@@ -2,31 +2,56 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from urllib.parse import unquote
 
 from ..engines.registry import all_engines
-from ..model.redact import HIDDEN, redact_command, redact_text
+from ..model.redact import HIDDEN, Redactor
+
+# A server may print only a part of a value: the token of a header, the password of a URL, one line of several.
+_PART = re.compile(r"""[^\s"'\\,;:=&?#@/(){}\[\]]{6,}""")
+_OF_THE_SESSION = re.compile(r"USER|LOGNAME|LC_[A-Z]+|LS_COLORS|LESS[A-Z]*|COLORTERM|XDG_[A-Z_]+|DEBIAN_FRONTEND")
+# For a secret that the server read from a file, whose value is not known here.
+_LABELLED = re.compile(
+    r"""((?:api[-_]?keys?|[-_]token|secret|password|authorization)["']?\s*[=:]\s*\[?["']?(?:Bearer |Basic )?|Bearer )"""
+    r"""[^\s"',\]]+|(://)[^/\s]+(?=@)""",
+    re.IGNORECASE,
+)
 
 
 def secrets_in(commands: Sequence[Sequence[str]], env: Mapping[str, str]) -> list[str]:
-    """The values that redaction would hide, longest first. Hiding very short ones would garble the logs."""
-    typed = {value for words in commands for value in _hidden(words) if len(value) >= 4}
-    inherited = {value for name in env for value in _hidden([f"{name}={env[name]}"]) if len(value) >= 8}
-    return sorted(typed | inherited, key=len, reverse=True)
+    """All that is not known to be harmless, and its parts, longest first.
+
+    What reads as an ordinary short word counts only if it was named as a secret, since hiding it would garble a log.
+    """
+    redactor = Redactor()
+    for words in commands:
+        redactor.command(words)
+    for name, value in env.items():
+        if not _OF_THE_SESSION.fullmatch(name):
+            redactor.value(name, value)
+    found = {text for value in redactor.secrets for text in (value, *_parts(value)) if len(text) >= 4}
+    found |= {value for value in redactor.hidden if len(value) >= 8 and not _is_path(value)}
+    parts = (part for value in redactor.hidden if not _is_path(value) for part in _parts(value))
+    found |= {part for part in parts if len(part) >= 12 or any(map(str.isdigit, part))}
+    return sorted(found, key=len, reverse=True)
 
 
-def _hidden(words: Sequence[str]) -> Iterator[str]:
-    for word, shown in zip(words, redact_command(words), strict=True):
-        pattern = "(.*?)".join(map(re.escape, shown.split(HIDDEN)))
-        if word != shown and (match := re.fullmatch(pattern, word, re.DOTALL)):
-            yield from (value.strip("\"'") for value in match.groups())
+def _parts(value: str) -> list[str]:
+    return [*_PART.findall(value), *_PART.findall(unquote(value))]
+
+
+def _is_path(value: str) -> bool:
+    return value.startswith("/") and any(map(os.path.exists, value.split(os.pathsep)))
 
 
 def scrub(text: str, secrets: Sequence[str]) -> str:
+    """For what a server or a program printed."""
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
-    return redact_text(text)
+    return _LABELLED.sub(lambda match: (match[1] or match[2]) + HIDDEN, text)
 
 
 def server_key(words: Sequence[str], env: Mapping[str, str]) -> str | None:

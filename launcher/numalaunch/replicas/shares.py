@@ -11,7 +11,7 @@ from ..model.errors import LaunchError
 from ..model.machine import Machine
 from ..model.options import OPTIONS, Given
 from ..model.parsers import whole
-from ..model.phrases import quoted
+from ..model.phrases import quoted_program
 from ..model.plan import Note, Plan
 from ..resolve.planning import Job, make_plans, refuse_if_strict
 from ..resolve.resolution import Subject, read_invocation, read_subject
@@ -34,7 +34,11 @@ def with_ranks(words: Iterable[str], flags: Mapping[str, Given]) -> list[str]:
 
 def require_command(command: Sequence[str]) -> None:
     if not command or not command[0] or command[0].startswith("-"):
-        found = f"the command starts with {quoted(command[0].partition('=')[0])}" if command else "no command was given"
+        found = (
+            f"the command starts with {quoted_program(command[0].partition('=')[0])}"
+            if command
+            else "no command was given"
+        )
         raise LaunchError(f"{found}; write the server's whole command after --, as in -- vllm serve MODEL")
 
 

@@ -1,0 +1,80 @@
+"""Where a server's command and variables tell it to listen."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from ..engines.base import Engine
+from ..model.errors import LaunchError
+from ..model.options import Given, variable
+from ..replicas.secrets import flag_value
+from ..replicas.values import port
+
+_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[?::1\]?")
+_BOTH = re.compile(r"(?:https?://)?(?P<host>\[[^]]*\]|[^:/]*)(?::(?P<port>[^/]*))?/?")
+
+
+def given_host(engine: Engine) -> Given | None:
+    return _given(engine, engine.host_flags, engine.host_variable, "host")
+
+
+def given_port(engine: Engine) -> Given | None:
+    return _given(engine, engine.port_flags, engine.port_variable, "port")
+
+
+def is_loopback(host: Given) -> bool:
+    return bool(_LOOPBACK.fullmatch(host.text))
+
+
+def port_of(engine: Engine) -> int:
+    given = given_port(engine)
+    if given is None or given.text == "{port}":
+        return engine.port
+    try:
+        return port(given.text)
+    except ValueError:
+        raise LaunchError(f"{given} is no port; name the server's port with --server-port") from None
+
+
+def listening_on(engine: Engine, host: str | None, port: int, set_port: bool) -> tuple[list[str], dict[str, str]]:
+    """The arguments and variables that set a host, a port or both. Empty where the command cannot be told."""
+    if (shared := engine.port_variable) and shared == engine.host_variable:
+        return [], {shared: f"{host or '127.0.0.1'}:{port}"}
+    can_add = _words_of(engine) == list(engine.program.typed) and engine.recognises(engine.program)
+    if shared_flags := [flag for flag in engine.host_flags if flag in engine.port_flags]:
+        return [shared_flags[0], f"{host or '127.0.0.1'}:{port}"] if can_add else [], {}
+    wanted = [(engine.host_flags, engine.host_variable, host)] if host else []
+    wanted += [(engine.port_flags, engine.port_variable, str(port))] if set_port else []
+    words = [word for flags, name, value in wanted if flags and not name and can_add for word in (flags[0], value)]
+    return words, {name: value for _, name, value in wanted if name}
+
+
+def _given(engine: Engine, flags: Sequence[str], name: str, part: str) -> Given | None:
+    words = _words_of(engine)
+    typed = [(flag, text) for flag in flags if (text := flag_value(words, flag)) is not None]
+    if typed:
+        flag, text = typed[0]
+        given, holds_both = (
+            Given(text, f"the command's {flag}"),
+            flag in engine.host_flags and flag in engine.port_flags,
+        )
+    elif found := variable(engine.env, name):
+        given, holds_both = found, engine.host_variable == engine.port_variable
+    else:
+        return None
+    if holds_both and (parts := _BOTH.fullmatch(given.text)):
+        given = given.replace(text=parts[part] or ("0.0.0.0" if part == "host" else ""))
+    return given if given.text else None
+
+
+def _words_of(engine: Engine) -> list[str]:
+    """The command's words, with those of a `sh -c` script among them."""
+    command = engine.program.typed
+    if len(command) > 2 and re.fullmatch(r"(.*/)?(ba|da|z|a)?sh", command[0]) and command[1].endswith("c"):
+        try:
+            return shlex.split(command[2])
+        except ValueError:
+            pass
+    return list(command)
