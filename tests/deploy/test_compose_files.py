@@ -21,6 +21,7 @@ from support.launcher import cpu_ids
 from support.replicas import AWKWARD_WORDS
 
 VLLM = ["vllm", "serve", "m"]
+SGLANG = ["sglang", "serve", "--mem-fraction-static", "0.2"]
 DEFAULTS = ([], "127.0.0.1:8000", None, None, "an/image", "planned", [], None, "4g", "nginx")
 SHAPES = {name: shape for name, shape in vars(machines).items() if isinstance(shape, machines.Shape)}
 SHAPES["FEW_FAST"] = machines.Shape({0: "0-15"}, slow="3-15")
@@ -175,6 +176,24 @@ def test_the_static_placement_writes_the_plan_as_variables_and_needs_no_python(g
     assert not (tmp_path / "out/numalaunch.pyz").exists()
 
 
+def test_weights_in_a_volume_count_for_the_number_of_replicas_and_are_copied_to_each_node(generate, services, tmp_path):
+    (tmp_path / "models").mkdir()
+    with open(tmp_path / "models/m.gguf", "wb") as model:
+        model.truncate(12 << 30)
+    shape = machines.SUB_NUMA.but(gib=dict.fromkeys(range(4), 10))
+    how = {"command": ["llama-server", "-m", "/weights/m.gguf"], "replicas": "auto"}
+    generate("--volume", f"{tmp_path}/models:/weights:ro", shape=shape, **how)
+    assert list(services()) == ["replica-0", "replica-1", "nginx"]
+    generate("--force", "--volume", f"{tmp_path}/models:/weights:ro", **how)
+    assert services()["replica-1"]["environment"]["LLAMA_ARG_NO_MMAP"] == "1"
+
+
+def test_sglang_replicas_on_one_node_are_told_their_part_of_its_memory(generate, services):
+    generate(command=["sglang", "serve", "--device", "cpu"], replicas=4)
+    flag, fraction = services()["replica-0"]["command"][-2:]
+    assert flag == "--mem-fraction-static" and 0 < float(fraction) < 0.5
+
+
 def test_a_forecast_is_called_one_and_gives_no_static_bind_list(generate, services):
     command = ["sh", "-c", ". ./settings.sh; vllm serve m -tp 2"]
     assert "[forecast]" in generate(command=command).stderr
@@ -194,7 +213,7 @@ def test_a_forecast_is_called_one_and_gives_no_static_bind_list(generate, servic
         ([], ["gunicorn", "-b", ":9004", "app:app"], 9004, None),
         ([], ["gunicorn", "app:app"], 8000, ["gunicorn", "app:app", "--bind", "0.0.0.0:8000"]),
         (["--server-port", 9003], [*VLLM, "--port", "{port}", "{replica}"], 9003, [*VLLM, "--port", "9003", "1"]),
-        ([], ["sglang", "serve"], 30000, ["sglang", "serve", "--host", "0.0.0.0"]),
+        ([], SGLANG, 30000, [*SGLANG, "--host", "0.0.0.0"]),
     ],
 )
 def test_nginx_and_the_health_check_find_the_server(generate, services, tmp_path, options, command, port, written):

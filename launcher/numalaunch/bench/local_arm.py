@@ -23,8 +23,6 @@ from .progress import Progress
 from .result import DEFAULT, PLANNED
 from .tasks import run_all
 
-_SYSTEM_FOLDERS = "/usr/sbin:/usr/local/sbin:/sbin"
-
 
 @dataclass
 class LocalArm(Arm):
@@ -61,7 +59,7 @@ class LocalArm(Arm):
 
 
 def find_nginx(given: str | None) -> str:
-    found = shutil.which(given) if given else shutil.which(NGINX) or shutil.which(NGINX, path=_SYSTEM_FOLDERS)
+    found = shutil.which(given) if given else nginx.installed()
     if not found:
         where = f"{quoted(given)} from --nginx is not a program" if given else "nginx is not installed"
         raise LaunchError(f"{where}; install it (apt install nginx-light, dnf install nginx), or name it with --nginx")

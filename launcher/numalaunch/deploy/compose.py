@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..engines.base import Engine
+from ..engines.registry import all_engines
 from ..model.errors import LaunchError
 from ..model.plan import Note, info, warning
 from ..model.redact import Redactor
@@ -16,7 +17,7 @@ from . import address, compose_file
 from .bundle import build_zipapp
 from .compose_file import CACHE_PATH, COMPOSE, ZIPAPP, Replica, Stack
 from .cpusets import Division, Share, divide
-from .replicated import Generated, Request, replicate, require_utf8
+from .replicated import Container, Generated, Request, replicate, require_utf8
 
 PLACEMENTS = ("planned", "static", "default")
 
@@ -33,19 +34,17 @@ class ComposeRequest(Request):
 
 def compose(request: ComposeRequest, own_env: Mapping[str, str], reader: Reader) -> Generated:
     require_utf8([*request.volume, request.cache or ""])
-    # The image brings its own engine, so none that is installed here counts.
-    replicated = replicate(request, own_env, reader, installed_here=False)
+    replicated = replicate(request, own_env, reader, _container(request))
     engine = replicated.engine
     server_port = request.server_port or address.port_of(engine)
     added, engine_env, notes = _reachable(engine, server_port)
-    cache_env = {name: f"{CACHE_PATH}/{folder}" for name, folder in engine.cache_folders.items()}
     division = Division()
     if request.placement != "default":
         division = divide(replicated.flags, replicated.subjects, replicated.host, request.placement == "static")
     shares, replicas = division.shares, []
     for index in range(len(replicated.subjects)):
         words = shares[index].inner.command if request.placement == "static" else replicated.command
-        command = fill([*words, *added], index, server_port)
+        command = fill([*words, *added, *(shares[index].arguments if shares else ())], index, server_port)
         replicas.append(
             _replica(request.placement, shares[index], command) if shares else Replica(replica_name(index), command)
         )
@@ -59,10 +58,30 @@ def compose(request: ComposeRequest, own_env: Mapping[str, str], reader: Reader)
         shm_size=request.shm_size,
         cache=request.cache,
         volumes=request.volume,
-        env={"HF_TOKEN": None, **cache_env, **replicated.env, **engine_env, **division.variables},
+        env={
+            "HF_TOKEN": None,
+            **_cache_variables(engine.cache_folders),
+            **replicated.env,
+            **engine_env,
+            **division.variables,
+        },
     )
     notes += [*replicated.notes, *division.notes, *_caveats(request, shares)]
     return Generated(_files(stack, replicas, engine), [COMPOSE], shares, notes)
+
+
+def _container(request: ComposeRequest) -> Container:
+    """So that the plan finds weights and config files where the replicas will."""
+    volumes = [volume.split(":")[:2] for volume in (f"{request.cache or ''}:{CACHE_PATH}", *request.volume)]
+    folders = {name: folder for engine in all_engines() for name, folder in engine.cache_folders.items()}
+    return Container(
+        {"HF_HOME": CACHE_PATH, **_cache_variables(folders)},
+        {target: source for source, target in volumes if source.startswith("/")},
+    )
+
+
+def _cache_variables(folders: Mapping[str, str]) -> dict[str, str]:
+    return {name: f"{CACHE_PATH}/{folder}" for name, folder in folders.items()}
 
 
 def _reachable(engine: Engine, port: int) -> tuple[list[str], dict[str, str], list[Note]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -22,6 +21,7 @@ from ..system.reader import Reader
 
 # The cpuset stands for these.
 _SPENT = ("replica", "cpus", "num-cpus", "pin")
+_MEMORY_FLAG = "--mem-fraction-static"
 _NO_BIND_LIST = warning(
     "no-bind-list",
     "a bind list for the wrong number of ranks would crash the server, and a shell text only forecasts that number, "
@@ -36,6 +36,8 @@ class Share:
     name: str
     cpuset: CpuSet
     options: Sequence[str]
+    # For the server, where it must know of its neighbours and the launcher inside cannot.
+    arguments: Sequence[str]
     gpus: Sequence[str]
     # It was planned beside accelerators that the user must give it.
     needs_devices: bool
@@ -69,7 +71,9 @@ class Host:
     @classmethod
     def read(cls, reader: Reader, options: Options) -> Host:
         # The limits on this process are not the replicas'.
-        machine = probe(reader, only=options.cpus).replace(quota=None, core_count=None, memory_limit=None)
+        machine = probe(reader, only=options.cpus).replace(
+            quota=None, core_count=None, memory_limit=None, visible_memory_limit=None, in_shared_pool=False
+        )
         # They get no accelerator unless one is asked for. Docker numbers devices in PCI order.
         asked = options.device not in ("auto", "cpu")
         return cls(machine, find_devices(reader, options, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) if asked else [])
@@ -91,18 +95,23 @@ def divide(flags: Mapping[str, Given], subjects: Sequence[Subject], host: Host, 
         raise LaunchError(f"{flags['pin']} leaves nothing to plan; remove it, or give compose --placement default")
     divider = _Divider(flags, subjects[0], host)
     outers = plan_replicas(divider.machine, subjects, divider.job_on_host)
+    # One size for all, since they share their variables.
+    divider.cache_gib = min((plan.cache_gib for plan in outers if plan.cache_gib), default=0)
     shares = [divider.share(subject, outer, static) for subject, outer in zip(subjects, outers, strict=True)]
     if overlap := overlap_of(share.cpuset for share in shares):
         raise LaunchError(
             f"two replicas would share CPUs {overlap.brief()}; remove the bind list from --env or the command"
         )
-    notes = [
-        warning("cache-size", f"set {name}={value}, since the ranks share memory; --env changes that")
-        for name, value in divider.needed.items()
-    ]
+    workload = host.job(subjects[0], subjects[0].options).workload
+    needed = {name: value for name, value in workload.unmapping.items() if any(name in plan.env for plan in outers)}
+    notes = []
+    if divider.cache_gib:
+        needed[workload.cache_variable] = str(divider.cache_gib)
+        setting = f"{workload.cache_variable}={divider.cache_gib}"
+        notes.append(warning("cache-size", f"set {setting}, since the ranks share memory; --env changes that"))
     notes += [*warnings_of(outers), *(note for share in shares for note in share.notes)]
-    notes += [note for note in subjects[0].notes if note.code == "forecast"]
-    return Division(shares, divider.needed, list({note.message: note for note in notes}.values()))
+    notes += [note for note in outers[0].notes if note.code in ("forecast", "own-weights")]
+    return Division(shares, needed, list({note.message: note for note in notes}.values()))
 
 
 class _Divider:
@@ -110,9 +119,6 @@ class _Divider:
         self.flags, self.options, self.host = flags, first.options, host
         self.machine, self.devices = host.machine, host.devices
         self.cache_gib = 0
-        job = self.job_on_host(first)
-        self.cache_gib = self._cache_gib(job)
-        self.needed = {job.workload.cache_variable: str(self.cache_gib)} if self.cache_gib else {}
 
     def job_on_host(self, subject: Subject) -> Job:
         """With a device for each rank of each replica."""
@@ -150,20 +156,23 @@ class _Divider:
             notes = [_NO_BIND_LIST]
             refuse_if_strict(notes, job.options)
         options = as_words(kept | added)
-        return Share(replica_name(index), cpuset, options, gpus, bool(mine and not gpus), outer, inner, notes)
+        return Share(
+            replica_name(index),
+            cpuset,
+            options,
+            _memory_arguments(outer),
+            gpus,
+            bool(mine and not gpus),
+            outer,
+            inner,
+            notes,
+        )
 
     def _job(self, subject: Subject, options: Options) -> Job:
         job = self.host.job(subject, options)
         if self.cache_gib:
             job = job.replace(workload=job.workload.replace(cache_bytes=self.cache_gib * GIB, node_fraction=0.0))
         return job
-
-    def _cache_gib(self, job: Job) -> int:
-        """With no size set, each vLLM rank takes most of its node. This gives it half of its part instead."""
-        sharing = Counter(min(rank.nodes) for rank in make_plan(self.machine, job).shares if rank.nodes)
-        if max(sharing.values(), default=0) * job.workload.node_fraction <= 1:
-            return 0
-        return min((self.machine.nodes[node].total or 0) // ranks for node, ranks in sharing.items()) // 2 // GIB
 
     def _plan_inside(self, job: Job, cpuset: CpuSet, outer: Plan) -> tuple[dict[str, Given], Plan]:
         """A cpuset has its own mix of fast and slow cores, so the host's choice between them may need saying."""
@@ -176,6 +185,11 @@ class _Divider:
                 if _layout(inner) == _layout(outer):
                     return firm, inner
         return {}, plain
+
+
+def _memory_arguments(outer: Plan) -> Sequence[str]:
+    added = outer.command[len(outer.typed_command) :]
+    return added[added.index(_MEMORY_FLAG) :][:2] if _MEMORY_FLAG in added else ()
 
 
 def _ranks_are_forecast(subject: Subject) -> bool:

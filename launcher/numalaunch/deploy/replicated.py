@@ -65,7 +65,17 @@ class Generated:
         write_files(folder, self.files, self.private)
 
 
-def replicate(request: Request, own_env: Mapping[str, str], reader: Reader, installed_here: bool) -> Replicated:
+@dataclass(frozen=True)
+class Container:
+    """The variables that a container starts with, and the host's path for each that is mounted in it."""
+
+    env: Mapping[str, str]
+    mounts: Mapping[str, str]
+
+
+def replicate(
+    request: Request, own_env: Mapping[str, str], reader: Reader, container: Container | None = None
+) -> Replicated:
     """Of `own_env` only the launch options count: the replicas will have none of its other variables."""
     require_command(request.command)
     require_utf8(request.command)
@@ -73,11 +83,14 @@ def replicate(request: Request, own_env: Mapping[str, str], reader: Reader, inst
     flags, count = read_flags_and_replicas(request.flags, own_env, request.replicas)
     command, env = with_ranks(request.command, flags), _parse_env(request.env)
     seen = {name: own_env.get(name, "") if value is None else value for name, value in env.items()}
-    subjects = read_replicas(flags, command, seen, 1 if isinstance(count, str) else count, installed_here)
+    # An image brings its own engine, so none that is installed here counts.
+    live, mounts = (False, container.mounts) if container else (reader.live, {})
+    seen = {**(container.env if container else {}), **seen}
+    subjects = read_replicas(flags, command, seen, 1 if isinstance(count, str) else count, live, mounts)
     host, notes = Host.read(reader, subjects[0].options), []
     if isinstance(count, str):
         count, reason = host.automatic_count(subjects[0])
-        subjects, notes = read_replicas(flags, command, seen, count, installed_here), [reason]
+        subjects, notes = read_replicas(flags, command, seen, count, live, mounts), [reason]
     return Replicated(command, flags, env, subjects, host, notes)
 
 

@@ -46,7 +46,7 @@ def systemd_units(request: UnitsRequest, out: Path, own_env: Mapping[str, str], 
     """The units name their files where they lie, and run in this folder with this PATH, as the command would."""
     folder, working_folder = _absolute(str(out), "--out"), _absolute(".", "the current folder")
     with_path = request.env if "PATH" not in own_env else ["PATH", *request.env]
-    replicated = replicate(replace(request, env=with_path), own_env, reader, installed_here=reader.live)
+    replicated = replicate(replace(request, env=with_path), own_env, reader)
     env = _stored(replicated.env, own_env)
     division = divide(replicated.flags, replicated.subjects, replicated.host)
     units, host = Units(request.name, request.user or _own_user()), _host_of(replicated.engine)
@@ -59,7 +59,7 @@ def systemd_units(request: UnitsRequest, out: Path, own_env: Mapping[str, str], 
         # --cpus keeps the replicas apart where systemd ignores AllowedCPUs, as it does under cgroup v1.
         launcher = [sys.executable, "-I", f"{folder}/{ZIPAPP}", *share.options, f"--cpus={share.cpuset}", "--"]
         command, variables = (
-            [*launcher, *fill(replicated.command, index, port), *added],
+            [*launcher, *fill(replicated.command, index, port), *added, *share.arguments],
             f"{units.name}-{share.name}.env",
         )
         private[variables] = variables_file(own | dict(division.variables))

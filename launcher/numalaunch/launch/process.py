@@ -89,7 +89,8 @@ def execute(command: Sequence[str], env: Mapping[str, str], search_path: str | N
             if code != errno.EACCES:
                 break
     if failure != errno.ENOENT:
-        message = f"cannot run {quoted_program(program)}: {os.strerror(failure)}; check that it is a program and may be executed"
+        remedy = "check that it is a program and may be executed"
+        message = f"cannot run {quoted_program(program)}: {os.strerror(failure)}; {remedy}"
         raise LaunchError(message, CANNOT_RUN)
     if searched:
         raise LaunchError(f"{quoted_program(program)} is not on PATH; install it, or give its full path", NOT_FOUND)

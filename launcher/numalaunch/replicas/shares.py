@@ -43,15 +43,19 @@ def require_command(command: Sequence[str]) -> None:
 
 
 def read_replicas(
-    flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str], count: int, live: bool
+    flags: Mapping[str, Given],
+    command: Sequence[str],
+    env: Mapping[str, str],
+    count: int,
+    live: bool,
+    mounts: Mapping[str, str] | None = None,
 ) -> list[Subject]:
     """Each replica's engine and options. No plan depends on a port, so `{port}` stays, and only `{replica}` differs."""
     flags = {**flags, "replica": Given(f"0/{count}", "--replicas")}
 
     def read(index: int) -> Subject:
-        return read_subject(
-            read_invocation(flags, [word.replace("{replica}", str(index)) for word in command], env, live)
-        )
+        words = [word.replace("{replica}", str(index)) for word in command]
+        return read_subject(read_invocation(flags, words, env, live).replace(mounts=mounts or {}))
 
     return list(map(read, range(count))) if any("{replica}" in word for word in command) else [read(0)] * count
 
