@@ -12,6 +12,7 @@ from ..model.redact import HIDDEN, Redactor
 
 # A server may print only a part of a value: the token of a header, the password of a URL, one line of several.
 _PART = re.compile(r"""[^\s"'\\,;:=&?#@/(){}\[\]]{6,}""")
+_ORDINARY = re.compile(r"[A-Za-z][a-z._-]{,10}(-\d{1,3})?")
 _OF_THE_SESSION = re.compile(r"USER|LOGNAME|LC_[A-Z]+|LS_COLORS|LESS[A-Z]*|COLORTERM|XDG_[A-Z_]+|DEBIAN_FRONTEND")
 # For a secret that the server read from a file, whose value is not known here.
 _LABELLED = re.compile(
@@ -35,7 +36,7 @@ def secrets_in(commands: Sequence[Sequence[str]], env: Mapping[str, str]) -> lis
     found = {text for value in redactor.secrets for text in (value, *_parts(value)) if len(text) >= 4}
     found |= {value for value in redactor.hidden if len(value) >= 8 and not _is_path(value)}
     parts = (part for value in redactor.hidden if not _is_path(value) for part in _parts(value))
-    found |= {part for part in parts if len(part) >= 12 or any(map(str.isdigit, part))}
+    found |= {part for part in parts if not _ORDINARY.fullmatch(part)}
     return sorted(found, key=len, reverse=True)
 
 
