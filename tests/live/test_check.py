@@ -54,6 +54,7 @@ def test_threads_on_their_own_cpus_are_healthy_beside_greedy_neighbours(cpus):
         report = check("--strict", pid)
     assert (report.exit, report["status"], report.codes) == (0, "healthy", [])
     assert all(thread["wait"] > 0.3 for thread in report.threads)
+    assert [note["code"] for note in report["notes"]] == ["waits-for-neighbour"]
 
 
 def test_a_worker_with_sleepers_and_two_busy_helpers_is_healthy(cpus):
@@ -257,6 +258,10 @@ def test_psutil_is_not_needed(command, cpus):
         (["check", "--only", "cpuset-chnaged"], "the nearest finding is cpuset-changed"),
         (["check", "--only", ","], "choose from"),
         (["check", "--json", "--prometheus"], "choose one"),
+        (["check", "--all", "1"], "leave out the PIDs"),
+        (["check", "--listen", "0"], "write check --all --listen"),
+        (["repin", "--restart"], "add --watch"),
+        (["repin", "--watch", "--dry-run"], "choose one"),
     ],
 )
 def test_bad_arguments(args, said):

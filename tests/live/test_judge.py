@@ -4,7 +4,8 @@ import pytest
 
 from live.samples import MIB, asleep, pinned, process, record, server, stack, threads, worker
 from numalaunch.live.findings import Report
-from numalaunch.live.observation import Pages, Throttling
+from numalaunch.live.observation import Throttling
+from numalaunch.live.processes import Pages
 from numalaunch.live.rules.judge import judge, notes_on
 from support.machines import GPU_HOST, LAPTOP, SMT_VM, TWO_NODES, WITH_HBM, Shape, ids
 
@@ -177,5 +178,5 @@ def test_status_and_exit_without_and_with_strict(servers, status, exits):
         "stacked": server(PAIR, process(stack("0", 2))),
     }
     chosen = tuple(samples[name] for name in servers)
-    report = Report(chosen, judge(chosen), 1.0, notes=notes_on(chosen))
+    report = Report(chosen, judge(chosen), 1.0, notes=notes_on(chosen, ()))
     assert (report.status, (report.exit_status(False), report.exit_status(True))) == (status, exits)

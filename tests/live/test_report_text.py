@@ -25,6 +25,12 @@ def test_the_map_marks_each_core():
     assert "node 0  -!##..r-  CPUs 0-7" in text_of(sample).splitlines()
 
 
+def test_the_first_line_carries_the_whole_finding():
+    resized = server(HUGE.but(cpuset="3-90,300-380"), process(asleep("3")), launch=record(HUGE, "app"))
+    first = text_of(server(LAPTOP, process(pinned("0"))), resized).splitlines()[0]
+    assert first.startswith(f"warning: server {resized.pid}: ") and first.endswith("3-90,300-380 [cpuset-changed]")
+
+
 def test_512_cpus_fit_two_screens_and_every_busy_thread_is_placed():
     sample = huge_server()
     text = text_of(sample)

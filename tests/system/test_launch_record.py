@@ -1,17 +1,33 @@
 """Stored launch records, as `check`, `repin` and inner launchers find them."""
 
+import contextlib
 import json
+import os
+import random
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from live.samples import record, server, threads, worker
-from numalaunch.live.repair.replan import replan
+from numalaunch.live.findings import Report
+from numalaunch.live.repair.moves import plan_moves
+from numalaunch.live.repair.recount import recount
+from numalaunch.live.repair.replan import record_after, replan
+from numalaunch.live.reports.document import as_document
+from numalaunch.live.reports.text import as_text
+from numalaunch.live.rules.judge import judge
+from numalaunch.model.errors import LaunchError
+from numalaunch.resolve.resolution import read_invocation, resolve
 from numalaunch.system import launch_record
 from support.machines import GPU_HOST, TWO_NODES
 
 STORED = json.loads(Path(__file__).with_name("record-v1.json").read_text())
+DAMAGES = [None, True, -1, 0, 999, 2**63, 0.0, 1e999, "", "x", "auto", "9-1", "4000", "\ud800", [], [3], {}, {"a": 1}]
+OWN_LIST = {"VLLM_CPU_OMP_THREADS_BIND": "8-11|16-19"}
+NOW = TWO_NODES.but(cpuset="8-23", quota=12)
+NOW_READER = NOW.reader()
 LAUNCH = record(GPU_HOST, "--reserve 2 vllm serve m -tp 2")
 
 
@@ -49,6 +65,12 @@ def test_a_record_of_the_first_release_is_read_and_replanned(path, now, cpus):
     assert str(plan.ranks[0].cpus) == cpus
 
 
+def test_the_quota_of_a_record_of_the_first_release_is_read_from_its_limits(path):
+    limits = [{"name": "quota", "value": "2.5 CPUs", "source": "cpu.max"}]
+    path.write_text(json.dumps({**STORED, "plan": {**STORED["plan"], "limits": limits}}))
+    assert found(path).quota == 2.5
+
+
 def test_a_new_record_keeps_the_fields_of_the_first_release(path):
     document = json.loads(path.read_text())
     assert document.keys() >= STORED.keys() and document["plan"].keys() >= STORED["plan"].keys()
@@ -59,22 +81,51 @@ def paths_in(value, start=()):
     return [start, *(path for key, item in inner for path in paths_in(item, (*start, key)))]
 
 
-@pytest.mark.parametrize("damage", [None, -1, 1e999, "x", "9-1", [3], {"a": 1}])
-def test_any_edited_field_is_read_or_named(path, damage):
-    text = path.read_text()
-    refused = 0
-    for *parents, key in paths_in(json.loads(text))[1:]:
-        document = part = json.loads(text)
-        for parent in parents:
-            part = part[parent]
-        part[key] = damage
-        path.write_text(json.dumps(document))
+def use_in_every_command(launch):
+    """What check, repin, the watcher and an inner launch do with a record. Each may refuse, but only in words."""
+    sample = server(NOW, worker(threads("8-23", 2)), worker(threads("8")), launch=launch)
+    report = Report((sample,), judge([sample]), 1.0)
+    as_text(report).encode()
+    json.dumps(as_document(report), allow_nan=False)
+    with contextlib.suppress(LaunchError):
+        plan = replan(sample)
+        plan_moves(sample, plan, unattended=True)
+        recount(sample, plan)
+        json.loads(launch_record.encoded(record_after(launch, plan, sample.machine)))
+    with (
+        contextlib.suppress(LaunchError),
+        mock.patch.object(launch_record, "find", return_value=launch),
+        mock.patch("os.sched_getaffinity", return_value=launch.plan.affinity),
+    ):
+        resolve(read_invocation({}, ["true"], {}, live=True), NOW_READER)
+
+
+def edited(text, place, damage):
+    document = part = json.loads(text)
+    for parent in place[:-1]:
+        part = part[parent]
+    part[place[-1]] = damage
+    return json.dumps(document)
+
+
+def test_any_edited_field_is_used_or_named(path):
+    """A seeded part of all edits. With NUMALAUNCH_ALL_EDITS=1 it tries every one, which takes a minute."""
+    launches = [LAUNCH, record(TWO_NODES.but(quota=30), "--replica 0/1 vllm serve m -tp 2", OWN_LIST)]
+    texts = [*(launch_record.encoded(launch).decode() for launch in launches), json.dumps(STORED)]
+    edits = [(text, place, damage) for text in texts for place in paths_in(json.loads(text))[1:] for damage in DAMAGES]
+    used = refused = 0
+    for edit in edits if os.environ.get("NUMALAUNCH_ALL_EDITS") else random.Random(0).sample(edits, 400):
+        path.write_text(edited(*edit))
         try:
-            found(path)
+            if launch := found(path):
+                use_in_every_command(launch)
+                used += 1
         except launch_record.DamagedRecord as error:
             assert str(error).endswith(path.name)
             refused += 1
-    assert refused > 10
+        except Exception as error:
+            raise AssertionError(edit[1:]) from error
+    assert min(used, refused) > 50
 
 
 def test_a_record_of_a_later_version_counts_as_absent(path):

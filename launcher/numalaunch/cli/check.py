@@ -72,7 +72,7 @@ def command(
         text = as_metrics(report, with_totals=every)
     else:
         text = (as_overview if every else as_text)(report, strict=strict, colour=wants_colour())
-    click.echo(text.encode())
+    print(text)
     if missing := [report.unseen[pid] for pid in numbers if pid in report.unseen]:
         raise LaunchError(missing[0])
     return report.exit_status(strict)

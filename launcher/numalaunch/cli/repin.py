@@ -39,5 +39,5 @@ def command(pid: str | None, dry_run: bool, interval: str, watch: bool, restart:
     from ..live.repair.text import as_text
 
     outcome = repin(pids, seconds, dry_run)
-    click.echo(as_text(outcome, colour=wants_colour()).encode())
+    print(as_text(outcome, colour=wants_colour()))
     return int(bool(outcome.failures))

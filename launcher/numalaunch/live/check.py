@@ -35,4 +35,5 @@ def _report(
 ) -> Report:
     codes = tuple(code for code in CODES if code in only)
     servers = sample(reader, trees, interval, unseen, with_pages="remote-pages" in codes) if trees else ()
-    return Report(servers, judge(servers, codes), interval, codes, notes_on(servers, codes), unseen)
+    findings = judge(servers, codes)
+    return Report(servers, findings, interval, codes, notes_on(servers, findings, codes), unseen)

@@ -2,87 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..engines.registry import all_engines
 from ..model.cpuset import NO_CPUS, CpuSet, union
 from ..model.machine import Core, Machine, cpus_of
 from ..model.plan import Plan
 from ..system.launch_record import LaunchRecord
-from ..system.tasks import NAME_BYTES
-
-ACTIVE_RUN = 0.1
-BUSY_DEMAND = 1 / 3
-# The scheduler treats hungry threads alike. One far behind the others only looks hungry because the CPU is crowded.
-PEER_SHARE = 0.25
-# Behind a greedy neighbour, threads that only wake to poll wait a lot too. They hardly run, alone or together.
-LEAST_RUN, LEAST_TEAM_RUN = 0.02, 0.25
-_WORKER_TITLES = tuple(engine.worker_title[:NAME_BYTES] for engine in all_engines() if engine.worker_title)
-
-
-@dataclass(frozen=True)
-class Thread:
-    pid: int
-    tid: int
-    name: str
-    mask: CpuSet
-    cpu: int
-    run: float = 0.0
-    wait: float = 0.0
-    # Whether it was on another CPU when the sample began.
-    moved: bool = False
-    started: int = 0
-
-    @property
-    def demand(self) -> float:
-        return min(1.0, self.run + self.wait)
-
-
-@dataclass(frozen=True)
-class Pages:
-    """Resident bytes per node. Only `private` pages say anything about the process's placement."""
-
-    private: Mapping[int, int] = field(default_factory=dict)
-    interleaved: Mapping[int, int] = field(default_factory=dict)
-    shared: Mapping[int, int] = field(default_factory=dict)
-    # The nodes that a bind or preferred policy names.
-    policy_nodes: CpuSet = NO_CPUS
-
-    def by_kind(self) -> dict[str, Mapping[int, int]]:
-        return {"private": self.private, "interleaved": self.interleaved, "shared": self.shared}
-
-
-@dataclass(frozen=True)
-class Process:
-    pid: int
-    name: str
-    threads: tuple[Thread, ...]
-    pages: Pages | None = None
-    resident: int = 0
-    accelerated: bool = False
-
-    @cached_property
-    def active(self) -> list[Thread]:
-        busy = {thread.tid for thread in self.busy}
-        return [thread for thread in self.threads if thread.run >= ACTIVE_RUN or thread.tid in busy]
-
-    @cached_property
-    def busy(self) -> list[Thread]:
-        hungry = peers([thread for thread in self.threads if thread.demand >= BUSY_DEMAND])
-        if sum(thread.run for thread in hungry) >= LEAST_TEAM_RUN:
-            return hungry
-        return [thread for thread in hungry if thread.run >= LEAST_RUN]
-
-    @property
-    def pool(self) -> list[Thread]:
-        """Its busy threads, if they work in parallel. An event loop or a polling scheduler is one thread."""
-        return self.busy if len(self.busy) > 1 else []
-
-    @property
-    def titled_worker(self) -> bool:
-        return self.name.startswith(_WORKER_TITLES)
+from .processes import ACTIVE_RUN, Process, Thread, peers
 
 
 @dataclass(frozen=True)
@@ -166,9 +95,36 @@ class Server:
         return peers([thread for process in self.processes for thread in process.busy])
 
     @cached_property
+    def titled_workers(self) -> list[Process]:
+        """An engine that starts no worker computes in its other titled process, as vLLM does in EngineCore."""
+        workers = [process for process in self.processes if process.titled_worker]
+        return workers or [process for process in self.processes if process.titled]
+
+    @property
+    def is_worker_pool(self) -> bool:
+        """Whether it was launched with several equal workers, under a master that does not compute."""
+        return self.launch is not None and self.launch.workload.independent and len(self.launch.plan.ranks) > 1
+
+    @cached_property
+    def pool_workers(self) -> list[list[Process]]:
+        """Each worker with its descendants. A reload has more workers than shares for a while."""
+        masters = {self.pid, *(process.pid for process in self.processes if process.assists)}
+        parents = {process.pid: process.parent for process in self.processes if process.pid not in masters}
+        families = defaultdict(list)
+        for process in self.processes if self.is_worker_pool else ():
+            eldest = process.pid
+            for _ in parents:  # reused PIDs could form a circle
+                if parents.get(eldest) not in parents:
+                    break
+                eldest = parents[eldest]
+            if eldest in parents:
+                families[eldest].append(process)
+        return list(families.values())
+
+    @cached_property
     def computing(self) -> list[Thread]:
         """The busy threads, less those of the API server and the scheduler where the engine titles its workers."""
-        workers = {process.pid for process in self.processes if process.titled_worker}
+        workers = {process.pid for process in self.titled_workers}
         return [thread for thread in self.busy if not workers or thread.pid in workers]
 
     @cached_property
@@ -219,18 +175,12 @@ class Server:
     def with_siblings(self, cpus: CpuSet) -> CpuSet:
         return cpus | cpus_of(self.cores_in(cpus))
 
-    def workers(self, count: int) -> list[Process]:
-        """The likeliest `count` rank processes: titled as such, or else at work and holding the weights."""
-        titled = [process for process in self.processes if process.titled_worker]
-        likeliest = sorted(titled or self.processes, key=lambda process: (not process.active, -process.resident))
-        return sorted(likeliest[:count], key=lambda process: process.pid)
+    def ranks(self, count: int) -> list[list[Process]]:
+        """The processes of the likeliest `count` ranks: known as such, or else at work and holding the weights."""
+        alone = [[process] for process in self.titled_workers or self.processes]
+        groups = self.pool_workers if self.is_worker_pool else alone
 
+        def unlikeliness(group: list[Process]) -> tuple[bool, int]:
+            return not any(process.active for process in group), -sum(process.resident for process in group)
 
-def peers(threads: list[Thread]) -> list[Thread]:
-    """Drop the threads that ran far less than the typical hungry thread under the same mask."""
-    # Weighted by CPU time, so that many light threads cannot pull the bar down.
-    sums: dict[CpuSet, tuple[float, float]] = {}
-    for thread in threads:
-        total, squares = sums.get(thread.mask, (0.0, 0.0))
-        sums[thread.mask] = total + thread.run, squares + thread.run**2
-    return [thread for thread in threads if thread.run * sums[thread.mask][0] >= PEER_SHARE * sums[thread.mask][1]]
+        return sorted(sorted(groups, key=unlikeliness)[:count], key=lambda group: group[0].pid)

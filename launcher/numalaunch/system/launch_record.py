@@ -57,7 +57,8 @@ class LaunchRecord(Value):
 
     @property
     def original(self) -> LaunchRecord:
-        return self.at_launch or self
+        """A pool that has changed its number of workers has been planned afresh."""
+        return self.at_launch if self.at_launch and len(self.at_launch.plan.ranks) == len(self.plan.ranks) else self
 
     @property
     def was_narrowed(self) -> bool:

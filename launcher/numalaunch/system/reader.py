@@ -90,6 +90,8 @@ class LiveReader(Reader):
         super().__init__("")
 
     def forbids(self, path: str) -> bool:
+        if path.startswith("/dev/"):  # opening a GPU would wake it; access() obeys the device cgroup too
+            return os.path.exists(path) and not os.access(path, os.R_OK)
         try:
             os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
         except OSError as error:

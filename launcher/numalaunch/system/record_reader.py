@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from ..model.codec import field, ids_field, plan_from, variables_field, workload_from
+from ..model.cpuset import MAX_ID
 from ..model.machine import UNKNOWN_NODE, Device
-from ..model.options import SPANS, Given
+from ..model.options import OPTIONS, SPANS, Given
+from ..model.parsers import clean
 from ..model.plan import OwnList, Plan, Workload
 from .devices.pci import pci_device
 from .reader import LiveReader
@@ -25,12 +27,12 @@ def fields_of(document: Any) -> dict[str, Any]:
     else:
         devices = tuple(_inferred_devices(plan))
         workload = _inferred_workload(document, plan, devices)
-    if workload.span not in SPANS or workload.ranks != len(plan.ranks):
-        raise ValueError("its workload does not fit its plan")
+    texts = {name: field(options, name, str) for name in options}
+    _require_sense(plan, workload, texts)
     return {
         "plan": plan,
         "workload": workload,
-        "options": {name: field(options, name, str) for name in options},
+        "options": texts,
         "devices": devices,
         "cpuset": None if document.get("cpuset") is None else ids_field(document, "cpuset"),
         "affinity_before": ids_field(document, "affinity_before"),
@@ -38,6 +40,26 @@ def fields_of(document: Any) -> dict[str, Any]:
         "env_before": variables_field(document, "env_before"),
         "quota": _quota(document, plan),
     }
+
+
+def _require_sense(plan: Plan, workload: Workload, options: dict[str, str]) -> None:
+    """Values of the right types that no launch could have written, and that the planner does not expect."""
+    if workload.span not in SPANS or workload.ranks != len(plan.ranks):
+        raise ValueError("its workload does not fit its plan")
+    if workload.own_list and (len(workload.own_list.groups) != workload.ranks or not all(workload.own_list.groups)):
+        raise ValueError("its bind list does not fit its ranks")
+    if max(plan.replica[1] * max(1, workload.ranks), workload.reserve) > MAX_ID:
+        raise ValueError("it counts more ranks or cores than there can be")
+    if not "".join((plan.engine, plan.enforced_by, plan.memory.policy, *(r.device for r in plan.ranks))).isprintable():
+        raise ValueError("a name in its plan is not text")
+    for name in options.keys() & OPTIONS.keys():
+        try:
+            value = OPTIONS[name].parser(clean(options[name]))
+            options[name].encode(errors="surrogateescape")
+        except ValueError:
+            raise ValueError(f"its option {name} is invalid") from None
+        if (name, value) == ("replica", "auto") or "\0" in options[name]:
+            raise ValueError(f"its option {name} is invalid")
 
 
 def _quota(document: dict[str, Any], plan: Plan) -> float | None:

@@ -5,18 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...model.cpuset import CpuSet, union
+from ...model.cpuset import CpuSet
 from ...model.machine import nodes_of
 from ...model.phrases import plural
 from ...model.plan import Plan, Rank
-from ..observation import Process, Server, Thread
+from ..observation import Server
 from ..phrases import cpus_named
+from ..processes import Thread
 from ..rules.contention import IDLE_CPU, stacked_threads, too_many_threads
 from .pages import PageMove, page_move
-from .replan import ENGINES_WITH_HELPERS, compute_threads, have_own_cores, rank_processes
-
-# A rank, its processes, and those of their threads that get a core each.
-_Team = tuple[Rank, list[Process], list[Thread]]
+from .replan import compute_threads, have_own_cores
+from .teams import Team, is_unfinished, teams_of
 
 
 @dataclass(frozen=True)
@@ -35,13 +34,12 @@ def plan_moves(server: Server, plan: Plan, unattended: bool = False) -> Moves:
     stacked = {thread.tid for thread in stacked_threads(server)}
     loose = stacked | _held_by_former_plan(server, plan)
     limits: list[str] = []
-    awaits_load = False
-    if plan.pinned and not server.accelerated:
-        teams = [(rank, processes, compute_threads(processes)) for rank, processes in _matched(server, plan)]
-        if unattended and server.launch and not stacked:
-            pins = plan.enforced_by == "engine"
-            teams = [(*team[:2], team[2] if pins and _is_whole(plan, *team) else []) for team in teams]
-            awaits_load = pins and not (teams and all(threads for _, _, threads in teams))
+    awaits_load = unattended and not server.launch and server.is_idle
+    # Unattended, a rank gets an area of its own only if the launch gave it one.
+    only_a_mask = unattended and server.launch and plan.enforced_by != "engine" and not stacked
+    if plan.pinned and not server.accelerated and not only_a_mask:
+        teams = teams_of(server, plan, bool(stacked), unattended)
+        awaits_load |= unattended and is_unfinished(server, plan, teams)
         masks = _masks_by_rank(server, plan, teams, loose, limits)
     else:
         limits += [f"cannot change a thread count: {finding.message}" for finding in too_many_threads(server)]
@@ -49,19 +47,11 @@ def plan_moves(server: Server, plan: Plan, unattended: bool = False) -> Moves:
         masks = {t.tid: plan.affinity for t in server.threads if t.tid in loosened or not t.mask <= plan.affinity}
     if not unattended:
         limits[:0] = _general_limits(server, plan)
-    elif awaits_load:
+    elif awaits_load and server.launch:
         limits.append("its computing threads get their cores once they are at work")
     changed = {t.tid: masks[t.tid] for t in server.threads if masks.get(t.tid, t.mask) != t.mask}
     pages = [move for process in server.processes for move in page_move(server, process, changed, limits)]
-    return Moves(
-        changed, tuple(pages), tuple(limits), awaits_load or (unattended and not server.launch and server.is_idle)
-    )
-
-
-def _is_whole(plan: Plan, rank: Rank, processes: Sequence[Process], threads: Sequence[Thread]) -> bool:
-    """A server that is loading is busy too, and the processes that it starts would inherit one CPU."""
-    is_worker = len(threads) > 1 or plan.engine not in ENGINES_WITH_HELPERS or any(p.titled_worker for p in processes)
-    return is_worker and len(threads) >= rank.threads
+    return Moves(changed, tuple(pages), tuple(limits), awaits_load)
 
 
 def _held_by_former_plan(server: Server, plan: Plan) -> set[int]:
@@ -81,6 +71,8 @@ def _area(server: Server, plan: Plan, rank: Rank) -> CpuSet:
 
 
 def _general_limits(server: Server, plan: Plan) -> Iterator[str]:
+    if server.is_worker_pool and plan.pinned:
+        return
     if server.is_idle:
         yield "no thread was at work, so none gets a core of its own; run repin again under load"
     elif server.accelerated:
@@ -91,12 +83,12 @@ def _general_limits(server: Server, plan: Plan) -> Iterator[str]:
 
 def _settled_workers(server: Server) -> set[int]:
     """A worker that has a core keeps it, and the helpers stacked on it move away."""
-    threads = compute_threads([process for process in server.processes if process.titled_worker])
+    threads = compute_threads(server.titled_workers)
     return {thread.tid for thread in threads} if have_own_cores(server, threads) else set()
 
 
 def _masks_by_rank(
-    server: Server, plan: Plan, teams: Sequence[_Team], loose: set[int], limits: list[str]
+    server: Server, plan: Plan, teams: Sequence[Team], loose: set[int], limits: list[str]
 ) -> dict[int, CpuSet]:
     """Helper processes get the whole mask, as at launch. A rank's other threads stay put while they are on its CPUs."""
     masks = dict.fromkeys((thread.tid for thread in server.threads), plan.affinity)
@@ -115,25 +107,6 @@ def _masks_by_rank(
                 f" {cpus_named(rank.cpus)}; restart with at most {plural(len(rank.cpus), 'thread')}"
             )
     return masks
-
-
-def _matched(server: Server, plan: Plan) -> list[tuple[Rank, list[Process]]]:
-    """Give each worker the rank whose CPUs it is on, or else whose nodes hold its pages."""
-    groups = rank_processes(server, plan.engine, len(plan.ranks))
-
-    def fit(pair: tuple[int, int]) -> tuple[float, float]:
-        rank, processes = plan.ranks[pair[0]], groups[pair[1]]
-        masks = union(thread.mask for process in processes for thread in process.busy or process.threads)
-        pages = [item for process in processes if process.pages for item in process.pages.private.items()]
-        near = sum(size for node, size in pages if node in rank.nodes) / max(1, sum(size for _, size in pages))
-        return round(len(masks & rank.cpus) / len(masks)), round(near)
-
-    pairs = [(rank, group) for rank in range(len(plan.ranks)) for group in range(len(groups))]
-    chosen: dict[int, int] = {}
-    for rank, group in sorted(pairs, key=fit, reverse=True):
-        if rank not in chosen and group not in chosen.values():
-            chosen[rank] = group
-    return [(plan.ranks[rank], groups[group]) for rank, group in sorted(chosen.items())]
 
 
 def _one_each(server: Server, threads: Sequence[Thread], slots: CpuSet, first_choice: CpuSet) -> dict[int, CpuSet]:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from ...model.cpuset import CpuSet
-from ..observation import Process, Server
+from ..observation import Server
 from ..phrases import nodes_named
+from ..processes import Process
 from ..rules.drift import home_nodes
 
 # Under a policy that cannot be changed, a few new pages always land on the old node.
@@ -30,8 +31,8 @@ def page_move(server: Server, process: Process, masks: Mapping[int, CpuSet], lim
         return
     pages, usable = process.pages, home & server.machine.usable_nodes
     target = usable & server.named_nodes or usable
-    far = {node: size for node, size in pages.private.items() if node not in home}
-    if sum(far.values()) >= max(_WORTH_MOVING_BYTES, _WORTH_MOVING_SHARE * sum(pages.private.values())):
+    far = {node: size for node, size in pages.movable.items() if node not in home}
+    if sum(far.values()) >= max(_WORTH_MOVING_BYTES, _WORTH_MOVING_SHARE * sum(pages.movable.values())):
         if target:
             yield PageMove(process, CpuSet(far), target, sum(far.values()))
         else:

@@ -16,8 +16,9 @@ from ...system import launch_record
 from ...system.launch_record import LaunchRecord
 from ...system.reader import LiveReader
 from ...system.tasks import read_stat
-from ..observation import Server, Thread
+from ..observation import Server
 from ..phrases import size
+from ..processes import Thread
 from ..sampling.counters import read_mask
 from ..sampling.reading import read_pages
 from ..sampling.sampler import sample
@@ -128,8 +129,8 @@ def _migrate(outcome: Outcome, move: PageMove) -> None:
         remedy = _PAGE_REMEDIES.get(error.errno or 0, "restart the server through numalaunch")
         outcome.failures.append(f"cannot migrate the pages of process {pid} ({error.strerror}); {remedy}")
         return
-    pages = read_pages(_READER, pid)
-    left = sum(pages.private.get(node, 0) for node in move.source) if pages else 0
+    pages = read_pages(_READER, pid, move.process.name)
+    left = sum(pages.movable.get(node, 0) for node in move.source) if pages else 0
     outcome.migrated.append((move, max(0, move.size - left)))
     if move.size - left < _MOVED_ENOUGH * move.size:
         outcome.failures.append(

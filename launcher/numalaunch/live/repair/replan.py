@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from ...engines.registry import all_engines, engine_named
 from ...model.cpuset import CpuSet, union
 from ...model.errors import LaunchError
-from ...model.machine import Machine
+from ...model.machine import Machine, nodes_of
 from ...model.options import OPTIONS, Given, Options
 from ...model.plan import Memory, Plan
 from ...resolve.planning import Job, make_plan
 from ...system.launch_record import LaunchRecord
-from ..observation import Process, Server, Thread, peers
+from ..observation import Server
 from ..phrases import cpus_named
+from ..processes import Process, Thread, peers
 from ..rules.contention import stacked_threads
 
 # Their API server and scheduler are processes of their own, which do not compute.
@@ -31,12 +32,19 @@ def replan(server: Server) -> Plan:
     first = launch.original.plan
     # An idle engine has as many threads as it was told to start.
     counted = 0 if first.engine == "generic" else max((rank.threads for rank in first.ranks), default=0)
-    threads = _most_threads(server, first.engine, len(first.ranks)) or counted
+    threads = _most_threads(server, first.engine, len(first.ranks))
     job = job_of(launch.original, machine)
     # CPUs that were shared at launch are shared still, even if the pool has shrunk to the size of the quota.
     if not first.pinned and job.options.pin in ("auto", "always"):
         job = job.replace(options=job.options.replace(pin="never"))
-    new = _roomy_plan(machine, job, threads)
+    elif job.options.pin == "node" and first.replica[1] == 1:
+        # Its pages are on the node that it chose, so it stays while that has a core for each thread.
+        home = machine.reachable(nodes_of(server.cores_in(launch.plan.affinity))) & (
+            job.options.cpus or machine.allowed
+        )
+        if len(server.cores_in(home)) >= max(1, sum(rank.threads for rank in first.ranks)):
+            job = job.replace(options=job.options.replace(cpus=home))
+    new = _roomy_plan(machine, job, max(threads, counted))
     return first.replace(
         pinned=new.pinned,
         enforced_by=first.enforced_by if first.pinned and new.pinned else new.enforced_by,
@@ -48,23 +56,22 @@ def replan(server: Server) -> Plan:
 
 
 def _still_holds(record: LaunchRecord, machine: Machine) -> bool:
+    plan, first_policy = record.plan, record.original.plan.memory
+    policy_is_back = plan.memory != first_policy and first_policy.nodes <= machine.usable_nodes
     return (
         machine.cpuset in (record.cpuset, None)
-        and record.plan.affinity <= machine.allowed
-        and record.plan.memory.nodes <= machine.usable_nodes
-        # A node that came back may be the one that the launch's policy names.
-        and not (
-            record.plan.memory != record.original.plan.memory
-            and record.original.plan.memory.nodes <= machine.usable_nodes
-        )
+        and plan.affinity <= machine.allowed
+        and plan.memory.nodes <= machine.usable_nodes
+        and not policy_is_back
     )
 
 
 def record_after(launch: LaunchRecord, plan: Plan, machine: Machine) -> LaunchRecord:
     """The record of a server that has been moved onto this plan."""
     first = launch.original
-    if plan is launch.plan or plan is first.plan:
-        return launch if plan is launch.plan else first
+    for record in (launch, first):
+        if plan is record.plan:
+            return record
     before = first.affinity_before if first.was_narrowed else machine.cpuset or first.affinity_before
     return first.replace(plan=plan, cpuset=machine.cpuset, affinity_before=before, at_launch=first)
 
@@ -84,10 +91,9 @@ def job_of(launch: LaunchRecord, machine: Machine) -> Job:
 
 def rank_processes(server: Server, engine: str, ranks: int) -> list[list[Process]]:
     """The processes of each rank, in no particular order of ranks."""
-    if ranks != 1:
-        return [[worker] for worker in server.workers(ranks)]
-    titled = [process for process in server.processes if process.titled_worker]
-    return [titled or (server.workers(1) if engine in ENGINES_WITH_HELPERS else list(server.processes))]
+    if ranks == 1 and (server.titled_workers or engine not in ENGINES_WITH_HELPERS):
+        return [server.titled_workers or list(server.processes)]
+    return server.ranks(ranks)
 
 
 def compute_threads(processes: Sequence[Process]) -> list[Thread]:
@@ -100,7 +106,7 @@ def _first_plan(server: Server) -> Plan:
     """Whoever placed a server by hand may have had other replicas in mind, so only a stack overrides their masks."""
     titled = (e for e in ENGINES_WITH_HELPERS.values() for p in server.processes if p.name.startswith(e.process_title))
     engine = next(titled, engine_named("generic"))
-    ranks = max(1, sum(process.titled_worker for process in server.processes))
+    ranks = max(1, len(server.titled_workers))
     threads = [thread for group in rank_processes(server, engine.name, ranks) for thread in compute_threads(group)]
     cpus, stacked = server.machine.allowed, stacked_threads(server)
     if not stacked:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from ...model.phrases import plural
 from ...render.terminal import paragraph, styled, table
 from ..findings import CODES
-from ..observation import Thread
 from ..phrases import cpus_named, nodes_named, plan_line, size
+from ..processes import Thread
 from ..rules.gaps import gaps_in
 from .repin import Outcome
 

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from ...model.codec import plan_document
 from ...model.plan import Plan
 from ..findings import Finding, Report
-from ..observation import Pages, Process, Server, Thread
+from ..observation import Server
+from ..processes import Pages, Process, Thread
 
 SCHEMA = 1
 # A report holds no variable, and no path of the launch.

@@ -11,8 +11,9 @@ from ...model.phrases import plural
 from ...render.cpumap import IDLE, Mark, draw_map
 from ...render.terminal import paragraph, styled, table
 from ..findings import NEIGHBOUR, Finding, Report
-from ..observation import Pages, Process, Server, Thread
+from ..observation import Server
 from ..phrases import cpus_named, grid, plan_line, size
+from ..processes import Pages, Process, Thread
 
 _MOST_ROWS = 16
 _NOTABLE_WAIT = 0.05

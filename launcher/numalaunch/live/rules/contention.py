@@ -11,8 +11,9 @@ from ...model.cpuset import CpuSet, union
 from ...model.machine import cpus_of
 from ...model.phrases import plural
 from ..findings import Finding
-from ..observation import Server, Thread
+from ..observation import Server
 from ..phrases import cpus_named, prevention, through_launcher
+from ..processes import Thread
 from .crowding import by_mask, crowded, mean_wait, waiting
 
 IDLE_CPU = 0.7
@@ -60,6 +61,8 @@ def _stacked_by_masks(server: Server) -> Iterator[_Stack]:
     taken = CpuSet(thread.cpu for thread in server.pooled)
     free_cores, free_cpus = server.compute_room - server.with_siblings(taken), server.compute_room - taken
     for cpus, threads in _confined_groups(server.busy):
+        if _is_one_workers_share(server, cpus, threads):
+            continue
         own = [thread for thread in threads if thread.tid in pooled]
         on_reserve = server.plan is not None and cpus <= server.plan.reserved
         if crowded(own, len(cpus)):
@@ -72,6 +75,13 @@ def _stacked_by_masks(server: Server) -> Iterator[_Stack]:
         too_tight = workers if len(server.cores_in(cpus)) == 1 else crowded(workers, len(cpus) + HELPERS_PER_RANK)
         if too_tight and not on_reserve and (spare := _idle_cores(server, server.room - server.with_siblings(cpus))):
             yield _Stack(cpus, threads, spare)
+
+
+def _is_one_workers_share(server: Server, cpus: CpuSet, threads: Sequence[Thread]) -> bool:
+    """In a worker pool the other cores are the other workers', however idle."""
+    pids = {thread.pid for thread in threads}
+    alone = any(pids <= {process.pid for process in group} for group in server.pool_workers)
+    return alone and server.plan is not None and any(rank.cpus <= cpus for rank in server.plan.ranks)
 
 
 def _confined_groups(threads: Sequence[Thread]) -> Iterator[tuple[CpuSet, list[Thread]]]:
@@ -105,7 +115,8 @@ def too_many_threads(server: Server) -> Iterator[Finding]:
     capacity = min(len(cpus), math.ceil(quota or len(cpus)))
     ranks = max(1, len(server.plan.ranks) if server.plan else 0)
     threads = server.pooled
-    if not crowded(threads, capacity):
+    # Each worker of a pool has an event loop beside its computing threads.
+    if not crowded(threads, capacity + (ranks if server.is_worker_pool else 0)):
         threads = server.computing
         if not crowded(threads, capacity + HELPERS_PER_RANK * ranks):
             return
@@ -121,7 +132,7 @@ def too_many_threads(server: Server) -> Iterator[Finding]:
 
 
 def idle_cores(server: Server) -> Iterator[Finding]:
-    if server.accelerated or server.pooled:
+    if server.accelerated or server.pooled or server.is_worker_pool:
         return
     given = _given_cpus(server)
     cores = len(server.cores_in(given))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ...model.cpuset import CpuSet
-from ..observation import Thread
+from ..processes import Thread
 
 # In CPUs: how much more than its CPUs a group must ask for, and how long it must wait in all.
 CROWDED_BY = 0.25

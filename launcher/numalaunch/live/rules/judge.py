@@ -30,11 +30,13 @@ def judge(servers: Sequence[Server], codes: Collection[str] = CODES) -> tuple[Fi
     return tuple(sorted((f for f in found if f.code in codes), key=lambda finding: CODES.index(finding.code)))
 
 
-def notes_on(servers: Sequence[Server], codes: Collection[str] = CODES) -> tuple[tuple[int, Remark], ...]:
-    """Each with its server's PID. A neighbour that is one of the servers is a finding already."""
-    overlapping = {pid for finding in neighbours.replicas_overlap(servers) for pid in finding.pids}
+def notes_on(
+    servers: Sequence[Server], findings: Sequence[Finding], codes: Collection[str] = CODES
+) -> tuple[tuple[int, Remark], ...]:
+    """Each with its server's PID. A wait is put down to a neighbour only where no finding may explain it."""
+    faulty = {pid for finding in findings for pid in finding.pids}
     notes = [(server.pid, gap) for server in servers for gap in gaps_in(server, codes)]
     for server in servers if "replicas-overlap" in codes else ():
-        if server.pid not in overlapping:
+        if server.pid not in faulty:
             notes += [(server.pid, note) for note in neighbours.waits_for_neighbour(server)]
     return tuple(notes)

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from ...engines.registry import all_engines
 from ...model.cpuset import NO_CPUS, CpuSet, union
 from ..findings import Finding
-from ..observation import Process, Server, Thread
+from ..observation import Server
 from ..phrases import cpus_named, prevention
+from ..processes import Process, Thread
 from .contention import LARGE_CPUSET
 
 # They size their pools to their masks, and a healthy worker with one core keeps dozens of sleeping threads on it.
@@ -49,18 +50,18 @@ def _wants_several_cores(server: Server) -> bool:
 
 
 def _confined_pool(server: Server) -> tuple[list[Thread], CpuSet]:
-    """Most threads of a process are on one core, and none is pinned to another."""
-    for process in server.processes:
+    """Most threads of a process are on one core, and no thread of the server is pinned to another."""
+    cpus = _cpus(_pinned(server, server.threads))
+    for process in server.processes if len(server.cores_in(cpus)) == 1 else ():
         pinned = _pinned(server, process.threads)
-        cpus = _cpus(pinned)
-        if len(pinned) > max(len(cpus), len(process.threads) / 2) and len(server.cores_in(cpus)) == 1:
-            return pinned, server.room - server.with_siblings(_cpus(_pinned(server, server.threads)))
+        if len(pinned) > max(len(cpus), len(process.threads) / 2):
+            return pinned, server.room - server.with_siblings(cpus)
     return [], NO_CPUS
 
 
 def _confined_workers(server: Server, servers: Sequence[Server]) -> tuple[list[Thread], CpuSet]:
     """The whole server is on one core, or each worker is although there are several cores for each."""
-    workers = [process for process in server.processes if process.titled_worker]
+    workers = server.titled_workers
     if len(server.threads) > 1 and _on_one_core(server, server.processes):
         threads, least_spare = server.threads, 1
     elif workers and not server.accelerated and all(_on_one_core(server, [worker]) for worker in workers):

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ...model.cpuset import CpuSet, union
 from ..findings import NEIGHBOUR, Finding, Remark
-from ..observation import Server, Thread
+from ..observation import Server
 from ..phrases import cpus_named
+from ..processes import Thread
 from .crowding import CROWDED_BY, by_mask, crowded, mean_wait, waiting
 
 LONG_WAIT = 0.25

@@ -59,10 +59,13 @@ def _cpus_moved(server: Server, launch: LaunchRecord, now: CpuSet) -> bool:
 def masks_wiped(server: Server) -> Iterator[Finding]:
     """Before Linux 6.2, a change of a cpuset gives each thread all of it, and changing back restores nothing."""
     launch, now = server.launch, server.machine.cpuset
-    if not (launch and now and launch.plan.pinned and all(thread.mask == now for thread in server.threads)):
+    if not (launch and now and all(thread.mask == now for thread in server.threads)):
         return
-    pins_workers = launch.plan.enforced_by == "engine" and any(process.titled_worker for process in server.processes)
-    if launch.plan.affinity != now or (pins_workers and not server.accelerated and len(server.cores_in(now)) > 1):
+    plan = launch.plan
+    narrowed = not now <= plan.affinity and (plan.pinned or plan.affinity != launch.cpuset)
+    has_workers = server.pool_workers or any(process.titled_worker for process in server.processes)
+    pins_workers = plan.enforced_by == "engine" and has_workers and not server.accelerated
+    if narrowed or (pins_workers and len(server.cores_in(now)) > 1):
         yield Finding(
             "cpuset-changed",
             (server.pid,),

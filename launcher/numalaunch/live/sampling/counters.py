@@ -12,7 +12,8 @@ from ...model.cpuset import CpuSet
 from ...model.parsers import natural
 from ...system.reader import Reader
 from ...system.tasks import Stat, read_stat, thread_ids
-from ..observation import Thread, Throttling
+from ..observation import Throttling
+from ..processes import Thread
 from . import procfs
 from .procfs import Schedule
 

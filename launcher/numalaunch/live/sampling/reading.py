@@ -13,9 +13,10 @@ from ...model.machine import Machine
 from ...system.cgroup import Cgroups
 from ...system.probe import probe
 from ...system.reader import Reader
-from ...system.tasks import children_by_parent
+from ...system.tasks import Stat, children_by_parent
 from ...system.topology import CPU_DIR, NODE_DIR
-from ..observation import Pages, Process, Server, Thread
+from ..observation import Server
+from ..processes import Pages, Process, Thread
 from . import counters, procfs
 from .counters import Reading
 from .trees import ProcessTree
@@ -45,8 +46,12 @@ def read_server(
     by_pid: dict[int, list[Thread]] = defaultdict(list)
     for thread in counters.threads_between(reader, first, last, bool(throttling and throttling.throttled)):
         by_pid[thread.pid].append(thread)
-    resident = {task.pid: task.stat.resident_pages * mmap.PAGESIZE for task in last.tasks.values()}
-    processes = tuple(_process(reader, pid, threads, resident[pid], with_pages) for pid, threads in by_pid.items())
+    stats = {task.pid: task.stat for task in last.tasks.values()}
+    is_pool = tree.record is not None and tree.record.workload.independent
+    processes = tuple(
+        _process(reader, threads, stats[pid], with_pages, is_pool and stats[pid].parent == tree.pid)
+        for pid, threads in by_pid.items()
+    )
     cgroup_seen = sees_cgroup(reader, tree.pid)
     masks = union(thread.mask for threads in by_pid.values() for thread in threads)
     machine = _machine(reader, tree.pid, masks, cgroup_seen)
@@ -67,19 +72,24 @@ def read_server(
     )
 
 
-def read_pages(reader: Reader, pid: int) -> Pages | None:
+def read_pages(reader: Reader, pid: int, name: str) -> Pages | None:
     """None where they may not be read. A kernel without NUMA, and a process that has just exited, have none."""
     path = f"/proc/{pid}/numa_maps"
     text = reader.text(path)
-    return None if text is None and reader.forbids(path) else procfs.parse_numa_maps(text or "")
+    return None if text is None and reader.forbids(path) else procfs.parse_numa_maps(text or "", "llama" in name)
 
 
-def _process(reader: Reader, pid: int, threads: list[Thread], resident: int, with_pages: bool) -> Process:
+def _process(reader: Reader, threads: list[Thread], stat: Stat, with_pages: bool, under_master: bool) -> Process:
+    pid = threads[0].pid
     name = next((thread.name for thread in threads if thread.tid == pid), threads[0].name)
     maps = reader.text(f"/proc/{pid}/maps")
     # Where its mappings may not be read, any process may be driving the host's accelerators.
     accelerated = any(map(reader.names, _DRIVER_FOLDERS)) if maps is None else procfs.maps_accelerator(maps)
-    return Process(pid, name, tuple(threads), read_pages(reader, pid) if with_pages else None, resident, accelerated)
+    pages = read_pages(reader, pid, name) if with_pages else None
+    assists = under_master and procfs.assists_a_pool(reader.text(f"/proc/{pid}/cmdline") or "")
+    return Process(
+        pid, name, tuple(threads), pages, stat.resident_pages * mmap.PAGESIZE, accelerated, stat.parent, assists
+    )
 
 
 def _machine(reader: Reader, pid: int, masks: CpuSet, cgroup_seen: bool) -> Machine:
