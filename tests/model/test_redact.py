@@ -44,7 +44,8 @@ def test_ordinary_commands_stay_readable(line):
     ("word", "shown"),
     [
         ("REDIS_PASS=1234", "REDIS_PASS=***"),
-        ("--url=redis://me:p@s/s@host:6379/0?a=b", "--url=redis://***@host:6379/0?***"),
+        ("--url=redis://me:p/s@host", "--url=redis://***"),
+        ("--url=redis://me:p@ss@host:6379/0?a=b", "--url=redis://***@host:6379/0?***"),
         ("--notify=https://host/hooks/abc", "--notify=https://host/***"),
         ('{"dtype": "half", "redis": {"word": "x y"}}', '{"dtype":"half","redis":{"word":"***"}}'),
         ("[" * 5000, "***"),

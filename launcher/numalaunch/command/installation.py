@@ -6,6 +6,7 @@ import os
 
 from ..model.errors import LaunchError
 from ..model.parsers import natural
+from ..model.phrases import unopened
 from ..model.plan import Weights
 from ..model.value import Value
 
@@ -104,7 +105,7 @@ class Installation:
         shell_text = self._program.shell_text
         may_be_rewritten = shell_text.count(os.path.basename(path)) > 1
         if may_be_rewritten or (not os.path.isfile(path) and (shell_text or os.path.exists(path))):
-            raise Unreadable(path)
+            raise Unreadable(unopened(path))
         try:
             from ..config.yamlfile import load_mapping
         except ImportError:

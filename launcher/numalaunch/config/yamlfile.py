@@ -10,6 +10,7 @@ import yaml
 from yaml.reader import ReaderError
 
 from ..model.errors import LaunchError
+from ..model.phrases import unopened
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -73,7 +74,7 @@ def _read(path: str, source: str) -> bytes:
             data = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
-        raise LaunchError(f"cannot read {path} from {source}: {reason}; check the path") from None
+        raise LaunchError(f"cannot read {unopened(path)} from {source}: {reason}; check the path") from None
     if len(data) > MAX_BYTES:
         raise LaunchError(f"{path} from {source} is over 1 MiB; name a YAML file that holds only settings")
     return data

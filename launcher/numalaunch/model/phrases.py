@@ -25,6 +25,15 @@ def quoted_program(word: str) -> str:
     return _shortened(word)
 
 
+def unopened(path: str) -> str:
+    """A path that could not be opened, perhaps because it is a URL, with credentials or a query."""
+    if not set(path) & set("@?#"):
+        return path
+    from .redact import Redactor
+
+    return Redactor().value("path", path)
+
+
 def _shortened(text: str) -> str:
     return repr(text if len(text) <= 80 else text[:77] + "...")
 

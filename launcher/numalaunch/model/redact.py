@@ -82,7 +82,8 @@ class Redactor:
         scheme, credentials, host, path, query = url.groups("")
         if credentials:
             self.secrets.append(credentials.partition(":")[2] or credentials)
-        if "@" in query or not _HOST.fullmatch(host):  # what looks like the host may be part of a password
+        # What looks like the host may be part of a password, a path or a query.
+        if "/" in credentials or "@" in query or not _HOST.fullmatch(host):
             return scheme + self.hide(url[0].removeprefix(scheme))
         if not (shows_path and harmless.is_plain(path)):
             path = path[:1] + self.hide(path[1:])

@@ -13,7 +13,9 @@ from ..model.redact import HIDDEN, Redactor
 # A server may print only a part of a value: the token of a header, the password of a URL, one line of several.
 _PART = re.compile(r"""[^\s"'\\,;:=&?#@/(){}\[\]]{6,}""")
 _ORDINARY = re.compile(r"[A-Za-z][a-z._-]{,10}(-\d{1,3})?")
-_OF_THE_SESSION = re.compile(r"USER|LOGNAME|LC_[A-Z]+|LS_COLORS|LESS[A-Z]*|COLORTERM|XDG_[A-Z_]+|DEBIAN_FRONTEND")
+_OF_THE_SESSION = re.compile(
+    r"(OLD)?PWD|USER|LOGNAME|LC_[A-Z]+|LS_COLORS|LESS[A-Z]*|COLORTERM|XDG_[A-Z_]+|DEBIAN_FRONTEND"
+)
 # For a secret that the server read from a file, whose value is not known here.
 _LABELLED = re.compile(
     r"""((?:api[-_]?keys?|[-_]token|secret|password|authorization)["']?\s*[=:]\s*\[?["']?(?:Bearer |Basic )?|Bearer )"""
