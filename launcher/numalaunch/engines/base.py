@@ -66,6 +66,11 @@ class Engine:
         return True
 
     @classmethod
+    def is_imported_by(cls, script: str) -> bool:
+        """For an engine that can be planned for without its arguments: whether this Python program will start it."""
+        return False
+
+    @classmethod
     def plain_workload(cls, ranks: int) -> Workload:
         """What it needs whatever its command says."""
         return Workload(ranks, cls.reserve, cls.span)

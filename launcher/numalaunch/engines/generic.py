@@ -55,7 +55,13 @@ class Generic(Engine):
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         rank = min(placement.ranks, key=lambda rank: rank.threads)
-        return Translation(self.thread_variables(rank, placement, machine, options))
+        translation = Translation(self.thread_variables(rank, placement, machine, options))
+        has_all_cpus = len(placement.shares) == 1 and placement.affinity == (machine.cpuset or machine.all_cpus)
+        if (has_all_cpus and not (machine.quota or options.num_cpus)) or self.installation.script == "":
+            return translation
+        from .thread_notes import libraries_without_a_knob
+
+        return translation.replace(notes=libraries_without_a_knob(self.installation, placement, machine, options))
 
     def thread_variables(
         self, rank: Rank, placement: Placement, machine: Machine, options: Options

@@ -76,7 +76,7 @@ class Pool(Generic):
         )
         if "PYTHONPATH" in self.program.overrides or self.program.clears_env:
             message = "the command replaces PYTHONPATH, so the workers share one mask; set it before numalaunch"
-        return translation.replace(notes=(warning("binding-bypassed", message),))
+        return translation.replace(notes=(*translation.notes, warning("binding-bypassed", message)))
 
     def pool_of(self, plan: Plan) -> str:
         has_shares = plan.pinned and len(plan.ranks) > 1

@@ -41,4 +41,11 @@ def engine_for(program: Program, installation: Installation, chosen: str | None)
         for engine in engines_mentioned(program.name)
         if engine.recognises(program) and engine.is_enabled(program, installation)
     )
-    return (next(found, None) or engine_named("generic"))(program, installation)
+    if engine := next(found, None):
+        return engine(program, installation)
+    generic = engine_named("generic")(program, installation)
+    script = installation.script or ""
+    for engine in engines_mentioned(script):
+        if engine.is_imported_by(script) and generic.is_python_program() and not generic.phrases_shown():
+            return engine(program, installation)
+    return generic

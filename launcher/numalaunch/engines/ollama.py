@@ -1,0 +1,66 @@
+"""Ollama: from 0.30 it runs each model in a llama-server, which inherits its environment."""
+
+from __future__ import annotations
+
+from ..model.cpuset import MAX_ID
+from ..model.plan import Translation, info
+from .base import Engine
+from .thread_notes import NO_KNOB, cpus_of_a_rank
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..command.program import Program
+    from ..model.machine import Machine
+    from ..model.options import Options
+    from ..model.plan import Placement, Plan, Rank, Workload
+
+_THREADS = "LLAMA_ARG_THREADS"
+
+
+class Ollama(Engine):
+    """It spans all nodes, since the models that it will load are not known, nor their sizes."""
+
+    name = "ollama"
+    programs = ("ollama",)
+    port = 11434
+    listens_on_loopback = True
+    port_flags = host_flags = ()
+    port_variable = host_variable = "OLLAMA_HOST"
+    health_path = "/api/version"
+    cache_folders = {"OLLAMA_MODELS": "ollama"}
+
+    @classmethod
+    def recognises(cls, program: Program) -> bool:
+        """Its other subcommands are clients of the server."""
+        return program.name in cls.programs and "".join(program.words[1:2]) in ("serve", "start")
+
+    def workload(self, options: Options, accelerated: bool) -> Workload:
+        return self.plain_workload(options.ranks or 1).replace(
+            preset_threads=self.preset(_THREADS),
+            two_threads_above=1.25,
+            uses_all_devices=True,
+            # With no count to give it, a narrower mask would only crowd its threads.
+            wanted_threads=MAX_ID if self._lacks_llama_server() else 0,
+        )
+
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+        threads = min(rank.threads for rank in placement.ranks)
+        translation = Translation({_THREADS: str(threads)})
+        if not self._lacks_llama_server() or cpus_of_a_rank(placement, machine, options) >= len(machine.all_cpus):
+            return translation
+        message = (
+            "no llama-server is installed with this Ollama, and before 0.30 it starts a thread for each core of the "
+            f"host; upgrade it, or write PARAMETER num_thread {threads} in each Modelfile"
+        )
+        return translation.replace(notes=(info(NO_KNOB, message),))
+
+    def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
+        return "" if self._lacks_llama_server() else super().describe_threads(plan, rank, workload)
+
+    def _lacks_llama_server(self) -> bool:
+        """Its files tell its release; asking it would start it, and reach for a running server."""
+        files = self.installation.libraries("ollama") if self.recognises(self.program) else []
+        return bool(files) and "llama-server" not in files
+
+
+ENGINE = Ollama

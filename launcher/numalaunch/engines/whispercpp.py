@@ -1,0 +1,71 @@
+"""whisper.cpp: four threads whatever its CPUs, unless -t gives another count."""
+
+from __future__ import annotations
+
+from ..model.parsers import natural
+from ..model.plan import Translation, info
+from .base import Engine
+from .flags import Flags
+from .thread_notes import NO_KNOB, cpus_of_a_rank, too_many_threads
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..command.installation import Installation
+    from ..command.program import Program
+    from ..model.machine import Machine
+    from ..model.options import Options
+    from ..model.plan import Placement, Workload
+
+_SPELLINGS = {"threads": "-t", "processors": "-p", "model": "-m", "no-gpu": "-ng", "request-path": ""}
+_DEFAULT_THREADS = 4
+
+
+class WhisperCpp(Engine):
+    name = "whispercpp"
+    programs = ("whisper-server", "whisper-cli")
+    span = "node"
+    port = 8080
+    listens_on_loopback = True
+
+    def __init__(self, program: Program, installation: Installation) -> None:
+        super().__init__(program, installation)
+        self.flags = Flags(program.words[1:] if self.recognises(program) else (), _SPELLINGS, prefixes=False)
+        self.health_path = f"{self.flags.text('request-path')}/health"
+        # Each part of a recording gets that many threads.
+        self._parts = natural(self.flags.text("processors")) or 1
+
+    @classmethod
+    def is_enabled(cls, program: Program, installation: Installation) -> bool:
+        """Python packages install commands of these names too, which would refuse -t."""
+        return "python" not in (installation.script or "").partition("\n")[0]
+
+    def set_to_cpu(self) -> bool:
+        return self.flags.is_on("no-gpu")
+
+    def workload(self, options: Options, accelerated: bool) -> Workload:
+        keeps_default = accelerated or not self._takes_a_flag()
+        fixed = self._parts * (natural(self.flags.text("threads")) or (_DEFAULT_THREADS if keeps_default else 0))
+        return self.plain_workload(options.ranks or 1).replace(
+            preset_threads=fixed,
+            wanted_threads=fixed,
+            uses_all_devices=True,
+            weight_bytes=0 if accelerated else self.installation.weights(self.flags.text("model")).size,
+        )
+
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+        threads = max(1, min(rank.threads for rank in placement.ranks) // self._parts)
+        if given := self.flags.get("threads"):
+            room = max(threads, cpus_of_a_rank(placement, machine, options) // self._parts)
+            return Translation(notes=tuple(too_many_threads(given, room)))
+        if self._takes_a_flag():
+            return Translation(args=("-t", str(threads), *self.flags.args))
+        count = threads if threads < _DEFAULT_THREADS else "with a count"
+        message = f"whisper.cpp reads no thread variable, and this command cannot be edited; give it -t {count}"
+        return Translation(notes=(info(NO_KNOB, message),))
+
+    def _takes_a_flag(self) -> bool:
+        """It reads its arguments from @FILE only if that is the sole one."""
+        return self.can_edit_command() and not "".join(self.flags.args[:1]).startswith("@")
+
+
+ENGINE = WhisperCpp
