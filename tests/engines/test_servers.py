@@ -92,20 +92,22 @@ def test_llama_cpp_python_counts(shape, flags, env, counts, warnings):
 @pytest.mark.parametrize(
     ("flags", "affinity", "claim"),
     [
-        ("", "0-15", "16 threads"),
-        ("--numa false", "0-15", "16 threads"),
-        ("--numa true", "0-31", "32 threads"),
-        ("--n_threads 24", "0-31", "24 threads"),
+        ("", "0-31", "32 threads"),
+        ("--n_gpu_layers -1 --numa false", "0-15", ""),
+        ("--n_gpu_layers -1 --numa true", "0-31", ""),
+        ("--n_gpu_layers -1 --n_threads 24", "0-31", ""),
+        ("--n_gpu_layers 10", "0-31", ""),
         ("--config_file models.json", "0-31", ""),
     ],
 )
-def test_llama_cpp_python_is_narrowed_only_where_its_threads_will_fit(flags, affinity, claim):
-    line = f"{LLAMA_CPP_PYTHON} {flags}"
-    assert (plan(TWO_NODES, line)["affinity"], claimed(TWO_NODES, line)) == (affinity, claim)
+def test_llama_cpp_python_is_held_near_a_gpu_only_where_that_does_all_the_work(flags, affinity, claim):
+    line, shape = f"{LLAMA_CPP_PYTHON} {flags}", TWO_NODES.but(gpus=(0,))
+    assert (plan(shape, line)["affinity"], claimed(shape, line)) == (affinity, claim)
 
 
-def test_llama_cpp_python_uses_no_gpu_unless_told_to():
-    assert plan(GPU_HOST, LLAMA_CPP_PYTHON).memory == "bind:0"
+@pytest.mark.parametrize("flags", ["--config_file models.json", "--n_threads 64"])
+def test_llama_cpp_python_is_promised_no_count_that_its_settings_may_override(flags):
+    assert claimed(LAPTOP, f"{LLAMA_CPP_PYTHON} {flags}") == ""
 
 
 def test_llama_cpp_pythons_numa_mode_leaves_a_replicas_share():

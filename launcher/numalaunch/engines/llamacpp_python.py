@@ -26,7 +26,6 @@ _FALSE = ("", "0", "off", "f", "false", "n", "no")
 class LlamaCppPython(Engine):
     name = "llamacpp_python"
     programs = ("llama_cpp.server",)
-    span = "socket"
     listens_on_loopback = True
     port_variable = "PORT"
     host_variable = "HOST"

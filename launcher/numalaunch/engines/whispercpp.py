@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 
 _SPELLINGS = {"threads": "-t", "processors": "-p", "model": "-m", "no-gpu": "-ng", "request-path": ""}
 _DEFAULT_THREADS = 4
+_MOST_THREADS = 16  # a cautious bound: its models are small, and every step waits for all threads
 
 
 class WhisperCpp(Engine):
     name = "whispercpp"
     programs = ("whisper-server", "whisper-cli")
-    span = "node"
     port = 8080
     listens_on_loopback = True
 
@@ -43,11 +43,11 @@ class WhisperCpp(Engine):
         return self.flags.is_on("no-gpu")
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
-        keeps_default = accelerated or not self._takes_a_flag()
-        fixed = self._parts * (natural(self.flags.text("threads")) or (_DEFAULT_THREADS if keeps_default else 0))
+        given = natural(self.flags.text("threads")) or 0
+        most = _DEFAULT_THREADS if accelerated or not self._takes_a_flag() else _MOST_THREADS
         return self.plain_workload(options.ranks or 1).replace(
-            preset_threads=fixed,
-            wanted_threads=fixed,
+            preset_threads=self._parts * (given or most),
+            wanted_threads=self._parts * given,
             uses_all_devices=True,
             weight_bytes=0 if accelerated else self.installation.weights(self.flags.text("model")).size,
         )
