@@ -4,42 +4,59 @@ import marshal
 import os
 import sys
 import zipimport
-from importlib.util import MAGIC_NUMBER  # runpy has loaded it already
+from importlib.machinery import ModuleSpec  # runpy has loaded these two already
+from importlib.util import MAGIC_NUMBER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import CodeType
+    from types import ModuleType
 
 
-def read_bytecode(archive: str) -> "dict[str, bytes]":
-    """The modules of a launch, as deploy/bundle.py compiled them. There are none for another release of Python."""
-    try:
-        data = zipimport.zipimporter(archive).get_data("bytecode-" + MAGIC_NUMBER.hex())
-    except OSError:
-        return {}
-    return dict(marshal.loads(data))
+class CompileOnce(zipimport.zipimporter):
+    """zipimport compiles each module twice, the first time only to learn whether its name ends in .py or .pyc."""
+
+    def get_filename(self, fullname: str) -> str:
+        stem = os.path.join(self.archive, self.prefix + fullname.rpartition(".")[2])
+        return stem + ("/__init__.py" if self.is_package(fullname) else ".py")
+
+
+class Precompiled(zipimport.zipimporter):
+    """The modules of a launch, as deploy/bundle.py compiled them. It raises OSError on another release of Python."""
+
+    def __init__(self, archive: str) -> None:
+        super().__init__(archive)
+        self.code = memoryview(self.get_data("bytecode-" + MAGIC_NUMBER.hex()))
+        self.index = marshal.loads(self.get_data("bytecode-index"))
+
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> "ModuleSpec | None":  # type: ignore[override]
+        if fullname not in self.index:
+            return None
+        spec = ModuleSpec(fullname, self, origin=self.archive + "/" + self.index[fullname][0])  # type: ignore[arg-type]
+        if spec.origin and spec.origin.endswith("/__init__.py"):
+            spec.submodule_search_locations = [spec.origin.rpartition("/")[0]]
+        return spec
+
+    def exec_module(self, module: "ModuleType") -> None:
+        member, start, end = self.index[module.__name__]
+        module.__file__ = self.archive + "/" + member
+        exec(marshal.loads(self.code[start:end]), module.__dict__)
+
+    def get_source(self, fullname: str) -> str:
+        return self.get_data(self.index[fullname][0]).decode()
 
 
 def import_quickly_from(archive: str) -> None:
-    bytecode = read_bytecode(archive)
-
-    class Importer(zipimport.zipimporter):
-        def get_filename(self, fullname: str) -> str:
-            """zipimport would compile the module, only to learn whether its name ends in .py or .pyc."""
-            stem = os.path.join(self.archive, self.prefix + fullname.rpartition(".")[2])
-            return stem + ("/__init__.py" if self.is_package(fullname) else ".py")
-
-        def get_code(self, fullname: str) -> "CodeType":
-            compiled = bytecode.get(self.get_filename(fullname)[len(archive) + 1 :])
-            return marshal.loads(compiled) if compiled else super().get_code(fullname)
-
-    def hook(path: str) -> Importer:
+    def hook(path: str) -> CompileOnce:
         if not (path + "/").startswith(archive + "/"):
             raise ImportError
-        return Importer(path)
+        return CompileOnce(path)
 
     sys.path_hooks.insert(0, hook)
     sys.path_importer_cache.pop(archive, None)
+    try:
+        sys.meta_path.insert(0, Precompiled(archive))
+    except OSError:
+        pass
 
 
 def refuse(message: str) -> None:

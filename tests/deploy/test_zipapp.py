@@ -116,7 +116,7 @@ def test_it_holds_the_licences_and_no_native_code(zipapp):
         assert archive.read("licenses/numalaunch.txt") == (ROOT / "LICENSE").read_bytes()
         assert all(b"Copyright" in archive.read(f"licenses/{name}.txt") for name in ("click", "PyYAML"))
     top = {name.split("/")[0] for name in names}
-    bytecode = {"__main__.pyc", f"bytecode-{MAGIC_NUMBER.hex()}"}
+    bytecode = {"__main__.pyc", "bytecode-index", f"bytecode-{MAGIC_NUMBER.hex()}"}
     assert top == {"__main__.py", *bytecode, "click", "licenses", "numalaunch", "numalaunch_native", "yaml"}
     assert not [name for name in names if name.endswith(".so")]
 

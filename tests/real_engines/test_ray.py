@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import subprocess
 import tempfile
 
@@ -32,7 +33,7 @@ def test_the_node_has_its_cpus_and_an_actor_its_own_thread_count(tmp_path, count
     env = {name: value for name, value in servers.env.items() if not name.endswith("_NUM_THREADS")} | ON_LOOPBACK
     # Without this file Ray asks the clouds' metadata addresses where it runs, even with usage stats off.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    env["HOME"] = str(tmp_path)
+    env |= {"HOME": str(tmp_path), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     # Its sockets are in this folder, and their paths must be short.
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         command = ["taskset", "-c", ",".join(map(str, cpus)), *NUMALAUNCH, "--", "ray", "start", "--head", "--block"]

@@ -23,7 +23,7 @@ LIBRARIES = {"click": "click", "yaml": "PyYAML"}
 _LEFT_OUT = (".pyc", ".so", ".orig", ".rej", "~")
 _PACKAGE = Path(__file__).parents[1]
 _NOT_IN_A_LAUNCH = (*LIBRARIES, *(f"numalaunch/{layer}/" for layer in ("cli", "bench", "deploy", "replicas", "live")))
-_IMPORTED_BY_PYTHON_ITSELF = ("__main__.py", "sitecustomize.py")
+_HOOK_FOLDER = "numalaunch/launch/hook/"
 _UNCHECKED_PYC_HEADER = util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # PEP 552
 _COMPILER = """
 import marshal, sys
@@ -77,27 +77,30 @@ def _package_files(package: str) -> Iterator[tuple[str, bytes]]:
 
 
 def _bytecode_members(members: Mapping[str, bytes]) -> dict[str, bytes]:
-    """One member for zipapp_main.py to read, and a .pyc for each module that is loaded before that can run."""
+    """Two members for zipapp_main.py to read, and a .pyc for each module that is loaded before that can run."""
     names = sorted(name for name in members if name.endswith(".py") and not name.startswith(_NOT_IN_A_LAUNCH))
-    together = _compile({name: members[name] for name in names})
-    apart = {
-        f"{name}c": _UNCHECKED_PYC_HEADER + code
-        for name, code in marshal.loads(together).items()
-        if name.rpartition("/")[2] in _IMPORTED_BY_PYTHON_ITSELF
-    }
-    return {f"bytecode-{util.MAGIC_NUMBER.hex()}": together, **apart}
+    apart, index, together = {}, {}, b""
+    for name, code in _compile({name: members[name] for name in names}).items():
+        if name == "__main__.py" or name.startswith(_HOOK_FOLDER):
+            apart[f"{name}c"] = _UNCHECKED_PYC_HEADER + code
+        else:
+            module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+            index[module] = (name, len(together), len(together) + len(code))
+            together += code
+    # Version 2 of the format does not show which strings this process shares.
+    return {f"bytecode-{util.MAGIC_NUMBER.hex()}": together, "bytecode-index": marshal.dumps(index, 2), **apart}
 
 
-def _compile(sources: dict[str, bytes]) -> bytes:
+def _compile(sources: dict[str, bytes]) -> dict[str, bytes]:
     """In a fresh Python: what marshal writes depends on the hash seed, and on the strings that a process holds."""
     # A Python that is built as a shared library may need its LD_LIBRARY_PATH to start.
     env = {name: value for name, value in os.environ.items() if name == "PYTHONHOME" or not name.startswith("PYTHON")}
-    command = [sys.executable, "-S", "-c", _COMPILER]
+    command = [sys.executable, "-S", "-X", "no_debug_ranges", "-c", _COMPILER]
     done = subprocess.run(command, input=marshal.dumps(sources), env=env | {"PYTHONHASHSEED": "0"}, capture_output=True)
     if done.returncode:
         reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise LaunchError(f"{sys.executable} cannot compile numalaunch ({reason}); reinstall numalaunch with pip")
-    return done.stdout
+    return dict(marshal.loads(done.stdout))
 
 
 def _archive(members: Mapping[str, bytes]) -> bytes:
