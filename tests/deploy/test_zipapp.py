@@ -92,7 +92,8 @@ def test_every_module_compiles(zipapp, python):
 @pytest.mark.parametrize("command", [["env"], ["grep", "^Sig[BI]", "/proc/self/status"], ["ls", "/proc/self/fd"]])
 def test_the_server_starts_just_as_from_the_installed_command(zipapp, command):
     env = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "PYTHONPATH": "/nowhere"}
-    assert output(zipapp, *command, env=env) == output(*NUMALAUNCH, *command, env=env)
+    words = ["--hook=never", *command]  # the hooks name the launcher that left them
+    assert output(zipapp, *words, env=env) == output(*NUMALAUNCH, *words, env=env)
 
 
 def test_sigterm_is_not_left_blocked_for_a_server_that_is_not_pid_1(zipapp):

@@ -128,8 +128,9 @@ def test_llama_cpp_pythons_numa_mode_leaves_a_replicas_share():
     ],
 )
 def test_whisper_gets_its_count_as_a_flag(shape, flags, added, warnings):
-    got = plan(shape, f"whisper-cli {flags}")
-    assert (got["command"], got["env"], got.warnings) == (f"whisper-cli {added} {flags}".split(), {}, warnings)
+    got = resolved(shape, f"whisper-cli {flags}").plan
+    assert (list(got.command), got.env) == (f"whisper-cli {added} {flags}".split(), {})
+    assert [note.code for note in got.notes if note.level == "warning"] == warnings
 
 
 def test_whisper_in_a_shell_text_is_told_the_flag_to_add():
