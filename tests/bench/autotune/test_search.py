@@ -128,6 +128,11 @@ def test_layouts_with_the_same_plans_are_one():
     assert found == ["1 replica", "2 replicas", "1 replica, reserve 1"]
 
 
+def test_a_layout_is_reached_also_through_one_that_equals_another():
+    found = names(space_on(LAPTOP.but(cpuset="0-1"), VLLM[:-2]))
+    assert "1 replica, reserve 0, VLLM_ENABLE_V1_MULTIPROCESSING=1" in found
+
+
 def test_layouts_that_cannot_work_are_dropped_with_the_reason():
     space = space_on(TWO_NODES, env={"VLLM_CPU_KVCACHE_SPACE": "20"}, reserve=1, span="node")
     assert max(each.workers for each in space.every()) == 4

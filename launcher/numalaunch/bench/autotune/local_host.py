@@ -12,6 +12,7 @@ from statistics import fmean
 import aiohttp
 
 from ...model.errors import LaunchError
+from ...model.options import Given
 from ...model.phrases import plural
 from ...replicas.ports import choose_ports
 from ..local_arm import launcher_prefixes
@@ -84,7 +85,8 @@ class LocalHost:
             if candidate in self.loaded:
                 continue
             count = len(candidate.plans)
-            prefixes = launcher_prefixes(candidate.flags, count)
+            # --strict has judged the plans. A launch would also warn of the layout that is loaded beside this one.
+            prefixes = launcher_prefixes({**candidate.flags, "strict": Given("false", "--strict")}, count)
             arm = self.stage.arm(candidate.name, prefixes, candidate.command, choose_ports(1 + count, None))
             trial = Trial(arm, self.stage.request.load, self.session, self.progress, asks_check=False)
             self.starts += 1

@@ -74,7 +74,7 @@ def rows(result: Mapping[str, Any]) -> list[phrases.Row]:
         if layout["rounds"]:
             times = (phrases.duration(layout[name]) for name in ("first_token", "between_tokens"))
             figures = [phrases.rate(layout["tokens_per_second"]), *times]
-        cells = f"{number}. {layout['name']}", str(layout["threads"] or ""), *figures, str(layout["rounds"])
+        cells = f"({number}) {layout['name']}", str(layout["threads"] or ""), *figures, str(layout["rounds"])
         kind = "slow" if layout["error"] else "arm" if chosen else "layout"
         found.append(phrases.Row(kind, (*cells, ", ".join(mark for mark, holds in marks.items() if holds))))
     return found

@@ -50,13 +50,14 @@ class Space:
 
     def every(self) -> Iterator[Candidate]:
         """All that the lines lead to, nearest to the plain plan first. A large host has thousands."""
-        found = [self.plain]
+        layouts, found = [self.plain.layout], {self.plain}
         yield self.plain
-        for origin in found:
-            for line in self.lines.values():
-                for candidate in self.along(line, origin):
+        for origin in layouts:
+            for layout in (layout for line in self.lines.values() for layout in line(origin)):
+                if layout not in layouts and (candidate := self.planner.candidate(layout)):
+                    layouts.append(layout)
                     if candidate not in found:
-                        found.append(candidate)
+                        found.add(candidate)
                         yield candidate
 
     def _sizes(self, layout: Layout) -> Iterator[Layout]:
@@ -96,9 +97,9 @@ class Space:
 
     def _reserves(self, layout: Layout) -> list[Layout]:
         """Ever fewer cores that compute: a rank that waits for memory can be faster on half its share."""
-        reserves = [None, 0, *_PARTS_OF_A_SHARE]
-        planned = filter(None, (self.planner.candidate(replace(layout, reserve=reserve)) for reserve in reserves))
-        return [each.layout for each in sorted(planned, key=lambda each: -each.threads)]
+        layouts = [replace(layout, reserve=reserve) for reserve in (None, 0, *_PARTS_OF_A_SHARE)]
+        threads = {each: found.threads for each in layouts if (found := self.planner.candidate(each))}
+        return sorted(threads, key=lambda each: -threads[each])
 
 
 def _switched(name: str, values: Iterable[str], layout: Layout) -> Iterator[Layout]:
