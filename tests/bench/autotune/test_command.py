@@ -17,7 +17,7 @@ from support.replicas import SERVER, wait_for
 pytestmark = [pytest.mark.usefixtures("nginx"), pytest.mark.engine]
 SECRET = "sk-do-not-store-4711"
 # Each serves one request at a time, so two replicas are twice as fast. One with a single thread and all CPUs dies.
-DIES = '[ "$OMP_NUM_THREADS$(env -i "$(command -v nproc)")" = 12 ] && echo "<b>no luck" && exit 3; exec "$@"'
+DIES = '[ "$OMP_NUM_THREADS$(env -i "$(command -v nproc)")" = 12 ] && echo "<b>$((6 * 7))" && exit 3; exec "$@"'
 COMMAND = ["sh", "-c", DIES, "sh", *SERVER, "--one-at-a-time", "--delay", "0.02", "--api-key", SECRET]
 
 
@@ -118,7 +118,7 @@ def test_a_layout_that_dies_is_a_result_and_a_bound_that_nothing_meets_exits_1(c
     assert (done.returncode, "misses the latency bound" in done.stdout) == (1, True)
     plain, dead = Tuner(tmp_path).saved()["layouts"]
     assert (plain["error"], dead["name"]) == (None, "1 replica, reserve 1") and "exited with status 3" in dead["error"]
-    assert "&lt;b&gt;no luck" in (tmp_path / "report.html").read_text()
+    assert "&lt;b&gt;42" in (tmp_path / "report.html").read_text()
 
 
 def test_a_command_that_never_runs_leaves_no_settings(call, tmp_path):
