@@ -6,13 +6,17 @@ import pytest
 
 from numalaunch.config.arguments import parse_run
 from numalaunch.resolve.resolution import read_invocation, resolve
-from support.machines import CGROUP, LAPTOP, TWO_NODES, Shape
+from support.machines import CGROUP, LAPTOP, NODE, TWO_NODES, Shape
 from support.planning import installed, plan, sparse_file
 
 VLLM, CACHE = "vllm serve m", "VLLM_CPU_KVCACHE_SPACE"
 SGLANG = "sglang serve m --device cpu"
 THROTTLED_AT_8_GIB = LAPTOP.with_files({f"{CGROUP}/memory.high": 8 << 30})
 IN_A_SLICE = LAPTOP.with_files({"/proc/self/cgroup": "0::/unit", f"{CGROUP}/unit/memory.max": 16 << 30})
+
+
+def with_free(gib):
+    return LAPTOP.with_files({f"{NODE}/node0/meminfo": f"MemTotal: {64 << 20} kB\nMemFree: {gib << 20} kB"})
 
 
 # Each node has 64 GiB, of which 48 are free.
@@ -24,6 +28,8 @@ IN_A_SLICE = LAPTOP.with_files({"/proc/self/cgroup": "0::/unit", f"{CGROUP}/unit
         (LAPTOP.but(memory_limit_gib=16), VLLM, None),
         (LAPTOP, f"{VLLM} -tp 2", "12"),
         (TWO_NODES, f"--replica 1/4 {VLLM}", "16"),
+        (with_free(36), f"--replica 1/2 {VLLM}", "16"),  # the other replica may have started
+        (with_free(40), f"--replica 1/2 {VLLM}", "15"),  # it cannot have
         (TWO_NODES.but(memory_limit_gib=32), f"{VLLM} -tp 2", "8"),
         (TWO_NODES.but(memory_limit_gib=32), f"--replica 0/2 {VLLM}", "8"),
         (TWO_NODES.but(memory_limit_gib=100), f"{VLLM} -tp 2", "24"),

@@ -38,6 +38,14 @@ def test_each_worker_binds_to_its_planned_cpus_and_node(pod, vllm_version, cpus,
     assert workers == planned_workers(planned)
 
 
+@pytest.mark.parametrize("version", ["0.20.0", "0.30.0", "0.35.0"])
+def test_a_headless_follower_starts(pod, version):
+    parallel = Parallel(tp=4, nnodes=2, node_rank=1, engines_in_all=2)
+    planned = plan_once("--machine", pod("0-239"), "--", *parallel.command, "--headless")
+    host, affinity = read_host_once(pod("0-239")), cpu_ids(planned["affinity"])
+    assert start_vllm(version, host, affinity, planned_env(planned), parallel) == planned_workers(planned)
+
+
 def test_the_users_own_list_keeps_its_cpus_and_gains_its_nodes(pod, vllm_version):
     env, parallel = {"VLLM_CPU_OMP_THREADS_BIND": "70-73|10-13"}, Parallel(dp=2)
     planned = plan("--machine", pod("0-239"), "--", *parallel.command, env=env)

@@ -8,7 +8,13 @@ from numalaunch.resolve.planning import make_plans
 from support.machines import GPU_HOST, SUB_NUMA, TWO_NODES
 from support.planning import resolved
 
-COMMANDS = ["vllm serve m -tp 2", "sglang serve --tp 2", "llama-server", "--engine spyre vllm serve m", "./app"]
+COMMANDS = [
+    "vllm serve m -tp 2",
+    "sglang serve --tp 2",
+    "llama-server",
+    "--engine spyre vllm serve m",
+    "--ranks 1 ./app",
+]
 
 
 @pytest.mark.parametrize("shape", [SUB_NUMA, GPU_HOST, TWO_NODES.but(quota=12)])
@@ -30,6 +36,6 @@ def test_each_engine_bears_the_name_of_its_file():
     assert [engine.name for engine in all_engines()] == list(ENGINES)
 
 
-@pytest.mark.parametrize("engine", all_engines())
+@pytest.mark.parametrize("engine", list(all_engines()))
 def test_each_program_leads_to_its_engines_file(engine):
     assert [name for name in engine.programs if engine not in engines_mentioned(name)] == []

@@ -63,6 +63,8 @@ class Parallel:
     dp: int = 1
     nnodes: int = 1
     node_rank: int = 0
+    # With this many engines in all, each over `nnodes` hosts, a host other than an engine's first is headless.
+    engines_in_all: int = 1
 
     @property
     def workers_per_engine(self):
@@ -72,7 +74,8 @@ class Parallel:
     def command(self):
         flags = {"-tp": self.tp, "-pp": self.pp, "-dp": self.dp}
         if self.nnodes > 1:
-            flags |= {"--nnodes": self.nnodes, "--node-rank": self.node_rank}
+            hosts = self.nnodes * self.engines_in_all
+            flags |= {"-dp": self.dp * self.engines_in_all, "--nnodes": hosts, "--node-rank": self.node_rank}
         return ["vllm", "serve", "model", *(str(word) for flag in flags.items() for word in flag)]
 
 
@@ -107,7 +110,7 @@ def _config(parallel, dp_rank):
     parallel_config = SimpleNamespace(
         world_size=parallel.tp * parallel.pp,
         local_world_size=parallel.workers_per_engine,
-        data_parallel_rank_local=dp_rank,
+        data_parallel_rank_local=None if parallel.engines_in_all > 1 and parallel.node_rank else dp_rank,
         data_parallel_size_local=parallel.dp,
         _api_process_count=parallel.dp,
         assigned_physical_gpu_ids=None,

@@ -31,9 +31,9 @@ class Room(Value):
         return f"node {self.nodes}" if self.nodes else f"the cgroup's {gibibytes(self.total)} limit"
 
 
-def rooms(placement: Placement, machine: Machine) -> list[Room]:
-    """Replicas divide one set of CPUs, so they are taken to share its memory limit too."""
-    return [*_node_rooms(placement, machine), *_limit_room(machine, len(placement.shares))]
+def rooms(placement: Placement, machine: Machine, *, cautious: bool = True) -> list[Room]:
+    """To choose a size by. Replicas divide one set of CPUs, so they are taken to share its memory limit too."""
+    return [*_node_rooms(placement, machine, cautious=cautious), *_limit_room(machine, len(placement.shares))]
 
 
 def holds_a_copy(placement: Placement, machine: Machine, workload: Workload) -> bool:
@@ -48,28 +48,34 @@ def fit(placement: Placement, machine: Machine, workload: Workload) -> tuple[boo
     shared = rooms(placement, machine)
     notes, cache_gib = [], 0
     if workload.cache_is_open and (overfull := _overfull(shared, machine, workload)):
-        cache_gib = max(1, _cache_within(min(room.size for room in shared), workload))
+        part = min(room.size for room in rooms(placement, machine, cautious=False))
+        cache_gib = max(1, _cache_within(min(room.size for room in shared), part, workload))
         message = (
             f"set {workload.cache_variable}={cache_gib}, since {_overfill(overfull, workload)}; "
             "set it yourself for another size"
         )
         notes.append(info("cache-size", message))
         workload = workload.replace(cache_bytes=cache_gib * GIB, node_fraction=0.0)
-    # Each replica may have a limit of its own, so a warning counts only this one's ranks against it.
-    certain = [*(room for room in shared if room.nodes), *_limit_room(machine, len(placement.ranks))]
+    # Other replicas may hold their memory already, or have limits of their own, and then a warning would be false.
+    certain = [*_node_rooms(placement, machine, cautious=False), *_limit_room(machine, len(placement.ranks))]
     problems = [(room, _problem(room, certain, machine, workload)) for room in certain]
     remedy = _remedy(min((room.size for room in certain), default=0), workload)
     notes += [warning("memory-does-not-fit", f"{problem}; {remedy}") for _, problem in problems if problem]
     return not any(problem and room.nodes for room, problem in problems), cache_gib, notes
 
 
-def _node_rooms(placement: Placement, machine: Machine) -> Iterator[Room]:
+def _node_rooms(placement: Placement, machine: Machine, *, cautious: bool) -> Iterator[Room]:
     mine, everyone = _loads(placement.ranks), _loads(placement.shares)
     for nodes in dict.fromkeys(rank.nodes for rank in placement.ranks):
         totals, free = ({id: getattr(machine.nodes[id], name) for id in nodes} for name in ("total", "available"))
         if nodes and None not in (*totals.values(), *free.values()):
-            # Other replicas may hold their memory already, so they count against the total and not what is free.
-            size = sum(min(free[id] / mine[id], totals[id] / everyone[id]) for id in nodes) / len(nodes)
+            size = 0.0
+            for id in nodes:
+                # A cautious guess counts other replicas as started only as far as the memory in use could hold them.
+                started = (
+                    int((1 - free[id] / max(1, totals[id])) * everyone[id] / _HEADROOM) if cautious else everyone[id]
+                )
+                size += min(free[id] / max(mine[id], everyone[id] - started), totals[id] / everyone[id]) / len(nodes)
             ranks = sum(not nodes.isdisjoint(rank.nodes) for rank in placement.shares)
             yield Room(size, ranks, nodes, sum(totals.values()), sum(free.values()))
 
@@ -129,13 +135,13 @@ def _problem(room: Room, among: Sequence[Room], machine: Machine, workload: Work
     return f"{needs}, over {room}"
 
 
-def _cache_within(size: float, workload: Workload) -> int:
-    """In GiB. Weights that are yet to be downloaded are left half of the room."""
+def _cache_within(size: float, part: float, workload: Workload) -> int:
+    """In GiB. Weights that are yet to be downloaded are left half of the rank's part."""
     spare = size * _HEADROOM - workload.weight_bytes - _RUNTIME_BYTES
-    return int((spare if workload.weight_bytes else min(spare, size / 2)) / GIB)
+    return int((spare if workload.weight_bytes else min(spare, part / 2)) / GIB)
 
 
 def _remedy(size: float, workload: Workload) -> str:
-    cache = _cache_within(size, workload)
+    cache = _cache_within(size, size, workload)
     fits = workload.cache_variable and cache > 0
     return f"set {workload.cache_variable}={cache} or less" if fits else "allow more memory or more nodes"
