@@ -7,21 +7,18 @@ from dataclasses import dataclass, field
 
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
-from ..model.machine import Device, Machine
 from ..model.options import Given, Options
 from ..model.phrases import GIB, plural
-from ..model.plan import Note, Plan, warning
-from ..replicas.count import automatic_count
+from ..model.plan import Note, Plan, info, warning
 from ..replicas.shares import as_words, overlap_of, plan_replicas, replica_name, warnings_of
-from ..resolve.planning import Job, job_for, make_plan, refuse_if_strict
+from ..resolve.planning import Job, make_plan, refuse_if_strict
 from ..resolve.resolution import Subject
-from ..system.accelerators import find_devices
-from ..system.probe import probe
-from ..system.reader import Reader
+from .host import Host
 
 # The cpuset stands for these.
 _SPENT = ("replica", "cpus", "num-cpus", "pin")
 _MEMORY_FLAG = "--mem-fraction-static"
+_STATIC_FORECAST = info("forecast", "this is a forecast from the shell text, and no launcher will correct it")
 _NO_BIND_LIST = warning(
     "no-bind-list",
     "a bind list for the wrong number of ranks would crash the server, and a shell text only forecasts that number, "
@@ -61,34 +58,6 @@ class Division:
     notes: Sequence[Note] = ()
 
 
-@dataclass(frozen=True)
-class Host:
-    """The machine whose cores are given out, and the devices that can be granted."""
-
-    machine: Machine
-    devices: Sequence[Device]
-
-    @classmethod
-    def read(cls, reader: Reader, options: Options) -> Host:
-        # The limits on this process are not the replicas'.
-        machine = probe(reader, only=options.cpus).replace(
-            quota=None, core_count=None, memory_limit=None, visible_memory_limit=None, in_shared_pool=False
-        )
-        # They get no accelerator unless one is asked for. Docker numbers devices in PCI order.
-        asked = options.device not in ("auto", "cpu")
-        return cls(machine, find_devices(reader, options, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) if asked else [])
-
-    def job(self, subject: Subject, options: Options) -> Job:
-        """A cpuset is a replica's own, so it is pinned whatever the engine's variables say."""
-        job = job_for(
-            subject.engine, options if options.device != "auto" else options.replace(device="cpu"), self.devices
-        )
-        return job.replace(options=job.options.replace(pin="always", num_cpus=options.num_cpus))
-
-    def automatic_count(self, subject: Subject) -> tuple[int, Note]:
-        return automatic_count(self.machine, self.job(subject, subject.options), len(self.devices))
-
-
 def divide(flags: Mapping[str, Given], subjects: Sequence[Subject], host: Host, static: bool = False) -> Division:
     """`static` is for replicas without a launcher, which get their inner plan as it is made here."""
     if "pin" in flags and subjects[0].options.pin == "never":
@@ -110,7 +79,9 @@ def divide(flags: Mapping[str, Given], subjects: Sequence[Subject], host: Host, 
         setting = f"{workload.cache_variable}={divider.cache_gib}"
         notes.append(warning("cache-size", f"set {setting}, since the ranks share memory; --env changes that"))
     notes += [*warnings_of(outers), *(note for share in shares for note in share.notes)]
-    notes += [note for note in outers[0].notes if note.code in ("forecast", "own-weights")]
+    for note in outers[0].notes:
+        if note.code in ("forecast", "own-weights"):
+            notes.append(_STATIC_FORECAST if static and note.code == "forecast" else note)
     return Division(shares, needed, list({note.message: note for note in notes}.values()))
 
 

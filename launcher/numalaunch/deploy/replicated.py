@@ -18,7 +18,8 @@ from ..replicas.folder import require_absent, write_files
 from ..replicas.shares import read_replicas, require_command, with_ranks
 from ..resolve.resolution import Subject
 from ..system.reader import Reader
-from .cpusets import Host, Share
+from .cpusets import Share
+from .host import Host
 
 
 @dataclass(frozen=True)
