@@ -210,6 +210,7 @@ def test_a_forecast_is_called_one_and_gives_no_static_bind_list(generate, servic
         ([], [*VLLM, "--port=9001"], 9001, None),
         ([], ["sh", "-c", "exec vllm serve m --port 9002"], 9002, None),
         ([], ["llama-server"], 8080, None),
+        (["--env", "OLLAMA_HOST=http://0.0.0.0:9005"], ["ollama", "serve"], 9005, None),
         ([], ["gunicorn", "-b", ":9004", "app:app"], 9004, None),
         ([], ["gunicorn", "app:app"], 8000, ["gunicorn", "app:app", "--bind", "0.0.0.0:8000"]),
         (["--server-port", 9003], [*VLLM, "--port", "{port}", "{replica}"], 9003, [*VLLM, "--port", "9003", "1"]),

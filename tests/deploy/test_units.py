@@ -59,6 +59,7 @@ def test_systemd_accepts_the_units_and_reads_the_arguments_back(generate, tmp_pa
     ("options", "command", "line"),
     [
         ([], ["llama-server"], 'LLAMA_ARG_PORT="8002"'),
+        ([], ["ollama", "serve"], 'OLLAMA_HOST="127.0.0.1:8002"'),
         (["--env", "PORT={port}", "--server-port", 9000], ["./serve"], 'PORT="9001"'),
         (["--env", 'A=$b "c" \\'], VLLM, r'A="\$b \"c\" \\"'),
         (["--replicas", 4], VLLM, "VLLM_CPU_KVCACHE_SPACE="),

@@ -43,7 +43,9 @@ _SMALL = re.compile(
     re.IGNORECASE,
 )
 _PLAIN = re.compile(r"[\w./:,|+~{}\[\]-]*")
-_FILE = re.compile(r"(\.{0,2}/|~/)?([\w.-]+/)*[\w.-]+\.(py|pyz|sh|gguf|onnx|ya?ml|json|toml|log)|\.{1,2}/[\w./-]+")
+_FILE = re.compile(
+    r"@?(\.{0,2}/|~/)?([\w.-]+/)*[\w.-]+\.(py|pyz|sh|gguf|onnx|ya?ml|json|toml|txt|log)|\.{1,2}/[\w./-]+"
+)
 _IN_A_USUAL_FOLDER = re.compile(
     r"/(app|bin|data|dev|etc|home|mnt|models|opt|root|srv|tmp|usr|var|workspace)(/[\w.-]+)*/?"
 )
