@@ -200,6 +200,8 @@ def test_a_forecast_is_called_one_and_gives_no_static_bind_list(generate, servic
     assert "[no-bind-list]" in generate("--force", "--placement", "static", command=command).stderr
     replica = services()["replica-1"]
     assert (replica["cpuset"], replica["environment"]["VLLM_CPU_OMP_THREADS_BIND"]) == ("16-31", "nobind")
+    generate("--force", "--placement", "static", command=[*command[:2], "cd /srv; vllm serve m"], replicas=16)
+    assert services()["replica-1"]["environment"]["VLLM_CPU_OMP_THREADS_BIND"] == "nobind"
     generate("--force", "--placement", "static", "--ranks", 2, command=command)
     assert services()["replica-1"]["environment"]["VLLM_CPU_OMP_THREADS_BIND"].count("|") == 1
 

@@ -120,7 +120,7 @@ class _Divider:
         if _layout(inner) != _layout(outer):
             message = f"inside its cpuset {replica_name(index)} uses other cores; see numalaunch plan --cpus {cpuset}"
             notes.append(warning("replanned", message))
-        if static and inner.enforced_by == "engine" and _ranks_are_forecast(subject):
+        if static and (job.workload.pins_threads or inner.enforced_by == "engine") and _ranks_are_forecast(subject):
             inner = make_plan(
                 self.machine.replace(allowed=cpuset), job.replace(options=job.options.replace(pin="never"))
             )
