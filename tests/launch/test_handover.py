@@ -40,6 +40,19 @@ STARTS = {
     "an extended PYTHONPATH": script(f"export PYTHONPATH=/app:$PYTHONPATH; venv/bin/{SERVE}"),
     "a carefully extended PYTHONPATH": script("export PYTHONPATH=/app${PYTHONPATH:+:$PYTHONPATH}; venv/bin/" + SERVE),
     "a default for PYTHONPATH": script("export PYTHONPATH=${PYTHONPATH:-/app}; " + SERVE),
+    "a default in a sourced file": text(f". ./settings; {SERVE}", settings="export PYTHONPATH=${PYTHONPATH:-lib}"),
+    "a careful extension in another script": (
+        ["./outer.sh"],
+        {
+            "outer.sh": "#!/bin/sh\nexec ./in",
+            "in": "#!/bin/sh\nexport PYTHONPATH=/a${PYTHONPATH:+:$PYTHONPATH}\n" + SERVE,
+        },
+    ),
+    "a Python parent's default": (
+        ["python3", "run.py"],
+        {"run.py": f"import os; os.environ.setdefault('PYTHONPATH', 'lib'); os.execvp('vllm', {SERVE.split()})"},
+    ),
+    "a text that leaves no doubt and no hook": text(f"export PYTHONPATH=/app; . venv/bin/activate; exec {SERVE}"),
     "a cleared environment": script(f"env -i PATH=$PATH VLLM_CPU_KVCACHE_SPACE=1 {SERVE}; true"),
     "a path that is looked up": script(f'test -f "$(dirname "$(command -v vllm)")/../start.sh" && {SERVE}'),
     "a parent that has gone": script(f"(sleep 0.2; {SERVE}) <&0 &"),
@@ -73,7 +86,10 @@ def test_a_module_is_placed(tmp_path, first):
 
 
 def test_make_is_seen_through(tmp_path):
-    folder, make = Folder(tmp_path, {"Makefile": f"all:\n\t@{SERVE}\n"}), [str(need_program("make", "install make"))]
+    folder, make = (
+        Folder(tmp_path, {"Makefile": f"export PYTHONPATH ?= lib\nall:\n\t@{SERVE}\n"}),
+        [str(need_program("make", "install make"))],
+    )
     assert_placed(folder.launched(make), folder.plain(make))
 
 
@@ -118,6 +134,22 @@ def test_a_compiled_engine_is_placed_through_its_shim(tmp_path, cpus):
     (tmp_path / "bin/llama-server").chmod(0o755)
     got = folder.launched(command, options=f"--cpus {cpus[1]}")
     assert (got.output.split(), "llamacpp rank 0" in got.log) == (["1", "unset", folder.env["PATH"]], True)
+
+
+def test_a_compiled_engine_by_its_path_is_planned_from_a_text_that_leaves_no_doubt(tmp_path):
+    folder = Folder(tmp_path, {"app/llama-server": "#!/bin/sh\n"})
+    logs = [folder.launched(["sh", "-c", f"{first} cd app && ./llama-server -t 1"]).log for first in ("", "bin/vllm;")]
+    assert ["llamacpp rank 0: 1 thread" in log for log in logs] == [True, False]
+
+
+@pytest.mark.parametrize("command", ["uvicorn app", "gunicorn -w 600 app", "sh -c 'cd; granian app'"])
+def test_a_pool_that_gets_no_shares_starts(tmp_path, command):
+    folder = Folder(tmp_path, {f"bin/{name}": STAND_IN for name in ("uvicorn", "gunicorn", "granian")})
+    assert folder.launched(shlex.split(command), options="--quiet").output == "0.35.0\n"
+
+
+def test_asking_for_help_claims_nothing(tmp_path):
+    assert "rank 0" not in Folder(tmp_path).launched(["sh", "-c", "cd; vllm serve --help"]).log
 
 
 def test_a_program_that_is_not_installed_gets_no_shim(tmp_path):

@@ -47,7 +47,7 @@ def test_a_count_in_gunicorns_config_file_is_learnt_when_it_runs(start, cpus, tm
         workers = running.workers(2)
         assert masks(workers) == [[cpu] for cpu in cpus]
         assert [seen["at_import"] for seen in workers.values()] == ["1", "1"]
-        assert running.server.log().count("gunicorn rank 1: ") == 1
+        assert running.server.log().count(" of 2: thread variables at 1 on CPUs") == 2
         assert (tmp_path / "runs").read_text().split() == [str(running.server.pid)]
 
 
@@ -55,6 +55,15 @@ def test_more_workers_than_cores_get_counts_and_no_pinning(start, cpus):
     with start("gunicorn", config="workers = 3\n") as running:
         workers = running.workers(3)
         assert (masks(workers), {seen["count"] for seen in workers.values()}) == ([cpus] * 3, {"1"})
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "env"), [("uvicorn", "", {}), ("granian", "--workers 2", {"NUMALAUNCH_NUM_CPUS": "1"})]
+)
+def test_a_pool_that_gets_no_shares_is_planned_once_and_starts(pypi_servers, tmp_path, name, flags, env):
+    with pool(pypi_servers, tmp_path, name, flags, env=env) as running:
+        running.server.wait_healthy(120)
+        assert running.server.log().count(f"{name} rank 0: ") == 1
 
 
 @pytest.mark.parametrize("prefix", [["timeout", "600"], ["sh", "-c", 'cd .; "$@"; true', "sh"]])

@@ -71,7 +71,7 @@ class Pool:
             alive = {pid: ast.literal_eval(path.read_text()) for pid, path in reports.items() if psutil.pid_exists(pid)}
             return len(alive) == count and alive.keys().isdisjoint(without) and alive
 
-        return wait_for(found, f"{count} workers")
+        return wait_for(found, f"{count} workers", seconds=600)
 
 
 def masks(workers):

@@ -96,7 +96,9 @@ class Installation:
         if program.kind == "module" or not program.words:
             return None
         if not self._script:
-            head = _head(self._which(program.words[0]) if program.kind == "program" else program.path(program.words[0]))
+            head = head_of(
+                self._which(program.words[0]) if program.kind == "program" else program.path(program.words[0])
+            )
             self._script.append("" if head and "\0" in head else head)
         return self._script[0]
 
@@ -159,7 +161,7 @@ class Installation:
         for path in dict.fromkeys(filter(None, (script, interpreter))):
             prefix = os.path.dirname(os.path.dirname(os.path.abspath(path)))
             yield from _sites_under(prefix)
-            config = _head(f"{prefix}/pyvenv.cfg")
+            config = head_of(f"{prefix}/pyvenv.cfg")
             if config and "include-system-site-packages = true" not in config:
                 return
         if python := interpreter or script:
@@ -169,7 +171,7 @@ class Installation:
 
     def _interpreter(self, script: str | None) -> str | None:
         """The Python that a script's first lines name, also behind env or pip's /bin/sh trampoline."""
-        head = _head(script, 1024) or ""
+        head = head_of(script, 1024) or ""
         words = " ".join(head[2:].split("\n")[:2]).split() if head.startswith("#!") else []
         names = (word.strip("'\"") for word in words)
         return next((self._which(name) for name in names if name.rpartition("/")[2].startswith("python")), None)
@@ -190,7 +192,7 @@ def _listing(folder: str) -> list[str]:
         return []
 
 
-def _head(path: str | None, size: int = _HEAD_BYTES) -> str | None:
+def head_of(path: str | None, size: int = _HEAD_BYTES) -> str | None:
     """Only of a regular file: reading a pipe would take the text from the server."""
     if not path or not os.path.isfile(path):
         return None

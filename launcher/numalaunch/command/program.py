@@ -44,7 +44,7 @@ class Program(Value):
     def name(self) -> str:
         if not self.words or self.kind in ("code", "text"):
             return ""
-        return self.words[0] if self.kind == "module" else self.words[0].rpartition("/")[2]
+        return self.words[0] if self.kind == "module" else self.words[0].removesuffix("/__main__.py").rpartition("/")[2]
 
     @property
     def title(self) -> str:
@@ -57,7 +57,8 @@ class Program(Value):
     @property
     def keeps_pythonpath(self) -> bool:
         """Whether a Python that it starts will import a sitecustomize from the launcher's PYTHONPATH."""
-        return not (self.isolated or self.clears_env or "PYTHONPATH" in self.overrides)
+        extended = "$PYTHONPATH" in self.shell_text.replace("${PYTHONPATH:-", "").replace("${", "$")
+        return not (self.isolated or self.clears_env or ("PYTHONPATH" in self.overrides and not extended))
 
     def with_variables(self, changes: Mapping[str, str | None]) -> Program:
         env = {name: value for name, value in {**self.env, **changes}.items() if value is not None}

@@ -1,7 +1,13 @@
-"""Find what a shell will start. One plain command is a fact, and anything more is at best a forecast."""
+"""Find what a shell will start. One plain command is a fact, and anything more is at best a forecast.
+
+A forecast decides no launch. The one exception is a text that leaves no doubt and whose engine can meet no hook, such
+as `cd /app && ./llama-server`, which would otherwise never be placed.
+"""
 
 from __future__ import annotations
 
+from ..model.errors import LaunchError
+from .installation import head_of
 from .shell_words import Opaque, Scanner
 
 TYPE_CHECKING = False
@@ -20,6 +26,7 @@ _NOT_MODELLED = (
     "pushd popd setopt emulate trap exec"
 )
 _SETS_VARIABLES = "source . eval read declare typeset local readonly shift let getopts mapfile readarray printf wait"
+_HARMLESS = "set trap ulimit umask echo printf true : sleep mkdir ls date tee cat"
 # The shell sets these itself, whatever it inherited.
 _OWN_VARIABLES = (
     "_ PWD OLDPWD SHLVL IFS PPID UID EUID GROUPS HOSTNAME HOSTTYPE OSTYPE MACHTYPE RANDOM SRANDOM SECONDS LINENO "
@@ -40,10 +47,15 @@ def through_shell(
     try:
         if plain_start and (program := _one_plain_command(_Shell(shell, text, parameters), unwrap)):
             return program
-        if forecast and (program := _first_server(_Shell(shell, text, parameters, plain_start), unwrap, is_engine)):
-            # It is planned when it starts, when no wrapper can undo the plan any more.
-            return program.replace(forecast=True, overrides=frozenset(), clears_env=False)
-    except Opaque:
+        if plain_start or forecast:
+            reader = _Shell(shell, text, parameters, plain_start)
+            program = _first_server(reader, unwrap, is_engine)
+            if program and _meets_a_hook(program) and forecast:
+                # It is planned when it starts, when no wrapper can undo the plan any more.
+                return program.replace(forecast=True, overrides=frozenset(), clears_env=False)
+            if program and not _meets_a_hook(program) and not program.isolated and reader.is_certain():
+                return program
+    except (Opaque, LaunchError):  # a numalaunch in the text will say itself what is wrong with its flags
         pass
     return shell.replace(words=args, kind="text")
 
@@ -77,9 +89,19 @@ def _one_plain_command(shell: _Shell, unwrap: Callable[[Program], Program]) -> P
         return None
     program = unwrap(shell.program(command))
     # A variable that the text sets could undo a plan made now, so that plan waits for a hook where one will be met.
-    by_name = not program.python and "/" not in program.words[0] and "PATH" not in program.overrides
-    meets_a_hook = not program.clears_env and (by_name or (program.python and program.keeps_pythonpath))
-    return None if program.overrides > shell.start.overrides and meets_a_hook else program
+    return None if program.overrides > shell.start.overrides and _meets_a_hook(program) else program
+
+
+def _meets_a_hook(program: Program) -> bool:
+    if program.inner_flags is not None:
+        return True
+    if program.python or program.clears_env:
+        return program.keeps_pythonpath
+    if "/" not in program.words[0]:
+        return "PATH" not in program.overrides or program.keeps_pythonpath
+    # What cannot be read is in another image, where it is most likely a console script.
+    head = head_of(program.path(program.words[0]), 256)
+    return program.keeps_pythonpath and (head is None or (head.startswith("#!") and "python" in head))
 
 
 def _first_server(
@@ -89,6 +111,7 @@ def _first_server(
         # Without the environment, whose copy for each command would make the cost quadratic.
         bare = unwrap(shell.start.replace(words=command.words, env={}, shell_text=""))
         if is_engine(bare) or bare.inner_flags is not None:
+            shell.doubted |= command.guessed
             return None if command.after == "||" else unwrap(shell.program(command))
         shell.run(command)
     return None
@@ -104,6 +127,15 @@ class _Shell:
         self._cwd, self._known = start.cwd, variables_known
         # What `a && X=1` sets is certain only for as long as the chain of && goes on.
         self._conditional = False
+        self._changed: set[str] = set()
+        # Something has run that could have started a server of its own, or written the engine's config.
+        self.doubted = False
+
+    def is_certain(self) -> bool:
+        """Whether the command that was read last is surely the text's only server. It reads on, to the end."""
+        while command := self.scanner.next_command():
+            self.doubted |= not set(command.words[:1]) <= set(_HARMLESS.split())
+        return self._known and not self.doubted
 
     @staticmethod
     def is_builtin(name: str) -> bool:
@@ -111,7 +143,10 @@ class _Shell:
 
     def program(self, command: Command) -> Program:
         env = {name: value for name, value in self._values.items() if name in self._exported}
-        return self.start.replace(words=command.words, env=env, cwd=self._cwd).with_variables(command.assigned)
+        overrides = self.start.overrides | self._changed
+        return self.start.replace(words=command.words, env=env, cwd=self._cwd, overrides=overrides).with_variables(
+            command.assigned
+        )
 
     def run(self, command: Command) -> None:
         name, *args = command.words or ("",)
@@ -123,6 +158,7 @@ class _Shell:
         self._conditional |= changes_state and command.after in ("&&", "||")
         if self._conditional and (command.after == "||" or command.then != "&&"):
             self._known = False
+        self.doubted |= not changes_state and name not in _HARMLESS.split()
         if not name:
             self._assign(command.assigned)
         elif name in ("export", "unset", "cd"):
@@ -143,6 +179,7 @@ class _Shell:
         for variable, equals, value in (arg.partition("=") for arg in args if name != "cd"):
             if name == "unset":
                 self._values.pop(variable, None)
+                self._changed.add(variable)
                 self._exported.discard(variable)
             else:
                 self._assign({variable: value} if equals else {})
@@ -152,6 +189,7 @@ class _Shell:
         if "IFS" in values or not all(name.isidentifier() for name in values):
             raise Opaque
         self._values.update(values)
+        self._changed.update(values)
 
     def _value(self, name: str) -> str | None:
         """For a parameter such as $1 it only says whether those are still known."""

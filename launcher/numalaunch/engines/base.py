@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from ..command.installation import Installation
     from ..command.program import Program
+    from ..command.scripts import Scripts
     from ..model.machine import Machine
     from ..model.options import Options
     from ..model.plan import Placement, Plan, Rank, Translation
@@ -154,16 +155,15 @@ class Engine:
         text = self.script_and_arguments()
         return [phrase for phrase in self.script_phrases if phrase in text]
 
-    def replaces_pythonpath(self) -> bool:
-        """Whether the script is seen to drop what PYTHONPATH held."""
-        text = self.script_and_arguments()
-        return "PYTHONPATH=" in text and "$PYTHONPATH" not in text.replace("${", "$")
+    def scripts_in_sight(self) -> Scripts:
+        from ..command.scripts import Scripts
+
+        return Scripts(self.program, self.script_and_arguments())
 
     def starts_engine_as_a_program(self) -> bool:
         """Whether a hidden engine will probably pass a hook. One that a program imports does not."""
-        phrases, text = self.phrases_shown(), self.script_and_arguments()
-        passes_the_shims = any(path in text for path in ("/activate", "bin/python", *(f"/{each}" for each in phrases)))
-        if passes_the_shims and self.replaces_pythonpath():
+        phrases = self.phrases_shown()
+        if self.scripts_in_sight().evades_both_hooks(phrases):
             return False
         imports = [phrase.startswith(("import ", "from ")) for phrase in phrases]
         if self.is_python_program():
@@ -182,4 +182,8 @@ class Engine:
         """For the launch's log. It is empty unless the server will follow the count."""
         instructed = any(plan.env.values()) or plan.command != plan.typed_command
         overridden = any(note.code in ("too-many-threads", "variable-overridden") for note in plan.notes)
-        return plural(rank.threads, "thread") if instructed and not overridden and not workload.accelerated else ""
+        if not instructed or overridden or workload.accelerated:
+            return ""
+        # A hidden command can have a flag that beats the variables.
+        sure = plan.enforced_by == "engine" or self.recognises(self.program)
+        return plural(rank.threads, "thread") if sure else f"thread variables at {rank.threads}"

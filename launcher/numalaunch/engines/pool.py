@@ -69,19 +69,19 @@ class Pool(Generic):
             return translation
         if self._is_hooked(options):
             return translation.replace(enforced_by="engine")
-        if options.hook == "never":
+        if options.hook == "never" or not self.recognises(self.program):
             return translation
         message = (
             "its Python will ignore the launcher's PYTHONPATH, so the workers share one mask; start it without -I or -E"
         )
-        if "PYTHONPATH" in self.program.overrides or self.program.clears_env:
+        if "PYTHONPATH" in self.program.overrides or self.program.clears_env or self.program.shell_text:
             message = "the command replaces PYTHONPATH, so the workers share one mask; set it before numalaunch"
         return translation.replace(notes=(*translation.notes, warning("binding-bypassed", message)))
 
     def pool_of(self, plan: Plan) -> str:
         has_shares = plan.pinned and len(plan.ranks) > 1
         wanted = has_shares or any(note.code == _COUNT_LATER for note in plan.notes)
-        return ",".join((self.name, *self.forks_in)) if wanted else ""
+        return ",".join((self.name, *self.forks_in)) if wanted and self.recognises(self.program) else ""
 
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
         return f"thread variables at {rank.threads}"
@@ -96,4 +96,6 @@ class Pool(Generic):
     def _is_hooked(self, options: Options) -> bool:
         shebang = "" if self.program.python else (self.installation.script or "").partition("\n")[0]
         isolated = any(word.startswith("-") and set(word) & set("EIS") for word in shebang.split() if word != "-S")
-        return options.hook != "never" and self.program.keeps_pythonpath and not isolated
+        displaced = not self.env.get("PYTHONPATH") and self.scripts_in_sight().defaults_pythonpath()
+        reached = self.program.keeps_pythonpath and not isolated and not displaced
+        return options.hook != "never" and self.recognises(self.program) and reached

@@ -24,7 +24,7 @@ def hand_over(hook: str, words: Sequence[str], env: Mapping[str, str]) -> NoRetu
     if hook == "shim":
         command, env = _behind_shim(words[0], words[1], words[2:], env)
     invocation = read_invocation({}, command, env, live=True, forecast=False).replace(handed_over=True)
-    if not is_engine(invocation.program):
+    if not is_engine(invocation.program) or {"--help", "--version"} & set(command):
         asked = {ASKED: str(os.getpid())} if hook == "python" else {}
         execute(command, {**env, **asked}, without_hooks(env).get("PATH"))
     try:

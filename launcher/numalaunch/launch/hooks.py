@@ -11,7 +11,7 @@ import sys
 
 from ..engines.registry import engines_mentioned
 from ..model.options import ENGINES
-from ..resolve.hook_variables import COMMAND, EMPTY, FILTER, FOLDERS, RECORD, UNSET
+from ..resolve.hook_variables import COMMAND, EMPTY, FILTER, NOTHING, RECORD, UNSET
 from ..system.launch_record import encoded
 from .process import self_command
 
@@ -27,25 +27,28 @@ _HOOK_FILES = ("sitecustomize.py", "_numalaunch_hook.py", "_numalaunch_workers.p
 _STEMS = tuple(dict.fromkeys(filter(None, ENGINES.values())))
 _PYTHONS = ("python", "python3")
 _LONGEST_RECORD = 1 << 15  # the kernel takes 128 KiB for one variable
-_LOOK_UPS = ("which ", "which(", "command -v ", "type -p ", "type -P ")
 
 
 def with_hooks(env: Mapping[str, str], engine: Engine, record: LaunchRecord) -> dict[str, str]:
     """`record` lets the inner launch undo this one, and carries its options."""
     hooked = dict(env)
-    if sys.platform != "linux" or not sys.executable:
+    pool = engine.pool_of(record.plan)
+    # A pool that needs no hook must not meet one, which would hand it over again.
+    if sys.platform != "linux" or not sys.executable or (engine.recognises(engine.program) and not pool):
         return hooked
-    command, script, pool = self_command(), engine.script_and_arguments(), engine.pool_of(record.plan)
-    was = FOLDERS if env.get("PYTHONPATH") or "PYTHONPATH:+" in script else EMPTY if "PYTHONPATH" in env else UNSET
-    has_default = not env.get("PYTHONPATH") and _tests_pythonpath(script)
+    command, scripts = self_command(), engine.scripts_in_sight()
+    was = NOTHING
+    if not env.get("PYTHONPATH") and ("PYTHONPATH" in env or scripts.extends_pythonpath()):
+        was = EMPTY if "PYTHONPATH" in env else UNSET
+    has_default = not env.get("PYTHONPATH") and scripts.defaults_pythonpath()
     if not has_default and ":" not in (folder := _hook_folder(env)):
         hooked["PYTHONPATH"] = ":".join(filter(None, (folder, env.get("PYTHONPATH"))))
     # Where the sitecustomize is lost, only a shim for Python itself can find `python -m ENGINE`.
-    pythons = _PYTHONS if engine.phrases_shown() and (has_default or engine.replaces_pythonpath()) else ()
+    pythons = _PYTHONS if engine.phrases_shown() and (has_default or scripts.replaces_pythonpath()) else ()
     programs = {
         name: path
         for name, path in _programs_on_path(env, pythons)
-        if not _is_looked_up(name, script) and not (pool and name in engine.programs)  # a pool's start is planned
+        if not scripts.looks_up(name) and not (pool and name in engine.programs)  # a pool's start is planned
     }
     if programs:
         from .shims import shim_folder
@@ -57,19 +60,6 @@ def with_hooks(env: Mapping[str, str], engine: Engine, record: LaunchRecord) -> 
     hooked[COMMAND] = os.fsencode("\0".join(command)).hex()
     hooked[RECORD] = state.hex() if len(state) <= _LONGEST_RECORD else ""
     return hooked
-
-
-def _tests_pythonpath(script: str) -> bool:
-    """Whether the script has a default for an empty PYTHONPATH, which the hook would displace."""
-    script = script.replace("${PYTHONPATH:-}", "$PYTHONPATH").replace('"', "").replace("${", "$")
-    tests = ("$PYTHONPATH:-", "$PYTHONPATH-", "$PYTHONPATH:=", "$PYTHONPATH=", "-z $PYTHONPATH", "-n $PYTHONPATH")
-    return any(test in script for test in tests)
-
-
-def _is_looked_up(name: str, script: str) -> bool:
-    """Whether the script keeps the program's path, as in $(dirname $(which vllm)), and so would get the shim's."""
-    unquoted = script.replace('"', "").replace("'", "")
-    return any(f"{start}{look_up}{name}" in unquoted for start in "(`." for look_up in _LOOK_UPS)
 
 
 def _hook_folder(env: Mapping[str, str]) -> str:

@@ -35,7 +35,8 @@ def overlap_with(record: LaunchRecord, others: Iterable[int]) -> Note | None:
 
 
 def _computing(record: LaunchRecord) -> CpuSet:
-    """An unknown program may be no server, and one with an accelerator hardly uses its cores."""
-    if record.plan.engine == "generic" or record.workload.accelerated:
+    """An unknown program or a sole web worker may be no server, and one with an accelerator hardly uses its cores."""
+    workload = record.workload
+    if record.plan.engine == "generic" or workload.accelerated or (workload.independent and workload.ranks == 1):
         return NO_CPUS
     return union(rank.cpus for rank in record.plan.ranks)

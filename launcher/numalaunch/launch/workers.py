@@ -19,7 +19,7 @@ from ..resolve.resolution import Resolution, read_invocation, resolve
 from ..system import launch_record
 from ..system.reader import LiveReader, Reader
 from ..system.tasks import children_by_parent, read_stat
-from .log import report
+from .process import say
 
 
 def answer(question: str, engine: str, count: int, env: Mapping[str, str]) -> int:
@@ -27,16 +27,22 @@ def answer(question: str, engine: str, count: int, env: Mapping[str, str]) -> in
     reader, asker = LiveReader(), os.getppid()
     resolution = _plan_pool(engine, count, env, reader)
     plan, job = resolution.plan, resolution.job
-    variables, policy = plan.env, None
+    variables, policy, rank = plan.env, None, plan.ranks[0]
     stat = read_stat(reader, asker)
     with _one_at_a_time(stat.parent if stat else asker):
         _record_new_count(asker, resolution)
         if question == "worker" and stat and plan.pinned and len(plan.ranks) > 1 and isinstance(job.engine, Pool):
             masks = [_mask_of(rank, plan) for rank in plan.ranks]
             index = longest_unclaimed(masks, _siblings(reader, asker, stat.parent))
+            rank = plan.ranks[index]
             os.sched_setaffinity(asker, masks[index])
-            variables = job.engine.thread_variables(plan.ranks[index], plan, resolution.machine, job.options)
-            policy = _policy_of(plan.ranks[index], resolution)
+            variables = job.engine.thread_variables(rank, plan, resolution.machine, job.options)
+            policy = _policy_of(rank, resolution)
+    outer = resolution.before.outer
+    if question == "worker" and outer and len(outer.plan.ranks) != len(plan.ranks) and not job.options.quiet:
+        # What the launch said no longer holds, and the other workers may still have their old shares.
+        share = f"thread variables at {rank.threads} on CPUs {CpuSet(os.sched_getaffinity(asker)).brief()}"
+        say(f"numalaunch: {engine} worker {asker} of {len(plan.ranks)}: {share}")
     library = os.path.dirname(os.path.dirname(numalaunch_native.__file__))
     print(
         json.dumps(
@@ -72,7 +78,6 @@ def _record_new_count(asker: int, resolution: Resolution) -> None:
         record = launch_record.find(asker, own=True)
         if record and record.plan.engine == plan.engine and len(record.plan.ranks) != len(plan.ranks):
             launch_record.update(record.replace(plan=plan, workload=resolution.job.workload))
-            report(plan, resolution)
 
 
 @contextlib.contextmanager

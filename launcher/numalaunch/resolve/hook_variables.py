@@ -10,8 +10,8 @@ if TYPE_CHECKING:
 PREFIX = "_NUMALAUNCH_HOOK"
 FILTER, COMMAND, RECORD, ASKED = (f"{PREFIX}{suffix}" for suffix in ("", "_COMMAND", "_RECORD", "_ASKED"))
 FOLDER_PREFIX = "numalaunch-hooks-"
-# What PYTHONPATH was: some folders, or none, whose place the hook's folder then takes in whatever a script builds.
-FOLDERS, EMPTY, UNSET = "folders", "empty", "unset"
+# What the hook's folder stands for in PYTHONPATH: nothing, or the empty entry that an empty or unset one would give.
+NOTHING, EMPTY, UNSET = "nothing", "empty", "unset"
 
 
 def without_hooks(env: Mapping[str, str]) -> Mapping[str, str]:

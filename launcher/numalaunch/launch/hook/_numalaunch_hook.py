@@ -13,7 +13,8 @@ def start(name: str, suspect: bool, pool: str) -> None:
         return  # the launcher has looked, and it is no engine
     if pool and __import__("_numalaunch_workers").join(name, pool, command):
         return
-    if suspect and command and sys.executable:
+    # A script may have changed to a user who cannot read the zipapp.
+    if suspect and command and sys.executable and (command[-2] == "-c" or os.access(command[-1], os.R_OK)):
         env = dict(entry.split(b"=", 1) for entry in _entries("environ") if entry.find(b"=") > 0)
         os.execve(command[0], [*command, "--from-hook", "python", *_own_command()], env)
 

@@ -9,7 +9,9 @@ try:
     # Without a launch to name the engines, as when only PYTHONPATH was set, the launcher looks at every program.
     _stems, _was, _pool = os.environ.get("_NUMALAUNCH_HOOK", "::").split(":")
     _name = os.path.basename(sys.argv[0])
-    if _name == "-m":
+    if _name == "__main__.py":
+        _name = os.path.basename(os.path.dirname(sys.argv[0]))
+    elif _name == "-m":
         with open("/proc/self/cmdline", "rb") as _file:
             _name = os.fsdecode(_file.read().split(b"\0")[-1 - len(sys.argv)])
         _name = _name.partition("m")[2] if _name.startswith("-") else _name
