@@ -101,6 +101,7 @@ def test_autotunes_settings_give_the_count_and_the_ranks_and_no_earlier_unit_sta
         ([], [*VLLM, "--port", "9000"], "every replica's port"),
         ([], [*VLLM, "--host", "::1"], "write 127.0.0.1"),
         ([], [*VLLM, os.fsdecode(b"\xff")], "not UTF-8"),
+        ([], [*VLLM, "\ufffe"], "not UTF-8"),
         (["--server-port", 7999], VLLM, "--server-port"),
         (["--publish", 65535], VLLM, "--server-port"),
         (["--name", "a/b"], VLLM, "from --name"),

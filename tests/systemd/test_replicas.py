@@ -13,7 +13,7 @@ import pytest
 from support.in_guest import STAND_IN, output_of, wait_until
 from support.replicas import AWKWARD_WORDS, fetch
 
-WORDS = [*AWKWARD_WORDS, "%n", "100%", "%%", ";", "a\rb", "ends in\\", "\ufffe"]
+WORDS = [*AWKWARD_WORDS, "%n", "100%", "%%", ";", "a\rb", "ends in\\"]
 VALUE = " $HOME %n 'a' \"b\" `c` \\\nd\\n # é\r"
 REPLICAS = {f"replica-{index}": f"numalaunch-replica-{index}.service" for index in range(2)}
 PORT = 80
@@ -25,7 +25,7 @@ def units(systemd, zipapp, monkeypatch):
     with tempfile.TemporaryDirectory(prefix="100% $odd ", dir="/scratch") as name:
         folder = Path(name)
         folder.chmod(0o755)
-        options = ["--replicas", "auto", "--out", folder, "--publish", PORT, "--server-port", 8001, "--user", "nobody"]
+        options = ["--replicas", "auto", "--out", folder, "--publish", PORT, "--server-port", 8001, "--user", "daemon"]
         monkeypatch.chdir(folder)
         command = [f"./{Path(shutil.copy(STAND_IN, folder)).name}", "--port", "{port}", *WORDS]
         output_of("/usr/bin/python3", zipapp, "systemd-units", *options, "--env", f"ODD={VALUE}", "--", *command)

@@ -96,12 +96,13 @@ def replicate(
 
 
 def require_utf8(words: Sequence[str]) -> None:
+    """A stray byte arrives as a surrogate. systemd also counts Unicode's noncharacters as invalid."""
     for index, word in enumerate(words):
-        try:
-            word.encode()
-        except UnicodeEncodeError:
+        if any(
+            0xD800 <= code < 0xE000 or 0xFDD0 <= code < 0xFDF0 or code & 0xFFFE == 0xFFFE for code in map(ord, word)
+        ):
             shown = " ".join(redact_command(words)[max(0, index - 1) : index + 1])
-            raise LaunchError(f"the end of {shown!r} is not UTF-8, as the written files must be; recode it") from None
+            raise LaunchError(f"the end of {shown!r} is not UTF-8 text, as the written files must be; recode it")
 
 
 def _parse_env(assignments: Sequence[str]) -> dict[str, str | None]:
