@@ -93,6 +93,20 @@ def test_pages_on_the_wrong_node_are_moved_but_not_those_that_others_map(tmp_pat
         assert check(pid).exit == 0
 
 
+def test_mapped_weights_on_the_far_node_are_judged_and_moved_once_nobody_else_maps_them(tmp_path):
+    weights = tmp_path / "a model.gguf"
+    with running(numactl("-m 0", ["sh", "-c", 'head -c 32M /dev/zero >"$0"; echo ready', weights])):
+        pass
+    with running(numactl("-N 1 -m 1", stand_in("--map", weights))) as pid:
+        with running(numactl("-N 0 -m 0", stand_in("--map", weights))) as near:
+            (finding,) = check("--interval", "0.1", pid, near)["findings"]
+            assert (finding["code"], finding["pids"]) == ("remote-pages", [pid])
+            assert finding["evidence"]["weight_bytes"] == 32 << 20 and "--no-mmap" in finding["remedy"]
+        repin(pid)
+        assert mib_by_node(pid, ".gguf") == {1: 32}
+        assert check("--interval", "0.1", pid).codes == []
+
+
 def test_interleaved_and_named_memory_is_not_remote():
     with (
         running(numactl("-N 1 -i all", stand_in("--mib", 96))) as interleaved,

@@ -5,7 +5,9 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from live.running import check, masks, repin
+import pytest
+
+from live.running import check, masks, own_cpuset, repin, until
 from support.lab import NUMALAUNCH, need_cpus
 from support.servers import serve
 
@@ -70,3 +72,21 @@ def test_two_default_servers_overlap(vllm_cpu):
     assert report["findings"][0]["pids"] == sorted([one.pid, two.pid])
     assert worker_of(report)["pid"] in report.evidence("replicas-overlap")["tids"]
     assert alone.codes == []
+
+
+@pytest.mark.parametrize("layout", [["--reserve", "1"], []], ids=["with a pinned worker", "as planned"])
+def test_a_server_under_load_survives_a_shrink_and_a_regrowth(vllm_cpu, layout):
+    """`under_load` fails on any failed request."""
+    first, second = need_cpus(2)[:2]
+    command = [*NUMALAUNCH, "--watch", "repin", *layout, "--", *vllm(vllm_cpu)]
+    with own_cpuset([first, second]) as group, serve(group.wrap(command), vllm_cpu.env) as server, under_load(server):
+        before = check(server.pid)["servers"][0]["plan"]
+        for repairs, cpus in enumerate([second, f"{first},{second}"], 1):
+            group.set(cpus=cpus)
+            until(lambda repairs=repairs: server.log().count("recorded the new plan") == repairs)
+        if layout:
+            worker = next(process.pid for process in server.tree() if process.name() == "VLLM::Worker")
+            until(lambda: os.sched_getaffinity(worker) == {first})
+        report = check("--strict", "--interval", 3, server.pid)
+        assert (report["status"], report.codes, report["servers"][0]["plan"]) == ("healthy", [], before)
+        assert os.sched_getaffinity(server.pid) == {first, second}
