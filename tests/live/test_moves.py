@@ -75,6 +75,7 @@ def test_each_worker_returns_to_the_node_of_its_pages():
         ("--span node", "8-23", 15, "8-14"),
         ("", "0-14", 15, "0-14"),  # and then the default reserve
         ("--reserve 1", "0-14", 15, "0-13"),
+        ("--reserve 1", "3", 15, "3"),  # unless it leaves nothing
     ],
 )
 def test_the_options_of_the_launch_hold_in_the_new_cpuset(options, now, count, cpus):

@@ -44,7 +44,11 @@ def replan(server: Server) -> Plan:
         )
         if len(server.cores_in(home)) >= max(1, sum(rank.threads for rank in first.ranks)):
             job = job.replace(options=job.options.replace(cpus=home))
-    new = _roomy_plan(machine, job, max(threads, counted))
+    try:
+        new = _roomy_plan(machine, job, max(threads, counted))
+    except LaunchError:  # what is left cannot give what the user set aside, and the server must go somewhere
+        modest = job.options.replace(reserve=0, store_cores=0, mem_nodes=None)
+        new = _roomy_plan(machine, job.replace(options=modest), max(threads, counted))
     return first.replace(
         pinned=new.pinned,
         enforced_by=first.enforced_by if first.pinned and new.pinned else new.enforced_by,
