@@ -18,6 +18,7 @@ from .process import self_command
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator, Mapping
+    from typing import Any
 
     from ..engines.base import Engine
     from ..system.launch_record import LaunchRecord
@@ -68,7 +69,8 @@ def _hook_folder(env: Mapping[str, str]) -> str:
         return _HOOK_FOLDER
     from .hook_folder import shared_folder
 
-    files = {name: __spec__.loader.get_data(f"{_HOOK_FOLDER}/{name}") for name in _HOOK_FILES}  # type: ignore[union-attr]
+    archive: Any = __spec__.loader
+    files = {name: archive.get_data(f"numalaunch/launch/hook/{name}") for name in _HOOK_FILES}
     return shared_folder(files, ("/dev/shm", env.get("TMPDIR", ""), "/tmp"), 0o755) or _HOOK_FOLDER
 
 
