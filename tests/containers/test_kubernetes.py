@@ -7,12 +7,13 @@ import pytest
 import yaml
 
 from support.lab import ROOT
+from support.manifests import pod_of, shipped
 
 FILES = sorted((ROOT / "docker" / "kubernetes").glob("*.yaml"))
-DOCUMENTS = [document for path in FILES for document in yaml.safe_load_all(path.read_text())]
+DOCUMENTS = [document for path in FILES for document in shipped(path.name)]
 SERVICES = [document for document in DOCUMENTS if document["kind"] == "Service"]
 (STATEFUL_SET,) = (document for document in DOCUMENTS if document["kind"] == "StatefulSet")
-POD = STATEFUL_SET["spec"]["template"]["spec"]
+POD = pod_of(STATEFUL_SET)
 (INSTALLER,), (SERVER,) = POD["initContainers"], POD["containers"]
 
 
