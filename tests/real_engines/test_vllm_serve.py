@@ -46,7 +46,9 @@ def answers(server):
 
 def computing_masks(server, title):
     (process,) = [process for process in server.tree() if process.name().startswith(title)]
-    computing = busy_threads(process, lambda: server.complete(max_tokens=32, ignore_eos=True))
+    # Reading a prompt is shared among the threads, while most of the time for one more token goes to the first.
+    prompts = [f"{number} {'word ' * 200}" for number in range(4)]
+    computing = busy_threads(process, lambda: server.complete(prompts, max_tokens=1))
     return sorted(sorted(os.sched_getaffinity(thread)) for thread in computing)
 
 
