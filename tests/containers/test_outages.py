@@ -88,8 +88,11 @@ def test_a_frozen_replica_is_taken_out_and_back_without_cutting_a_stream_or_a_we
     )
     with socket_on_0 as websocket, stream_on_0 as stream:
         assert (websocket.echo("before"), stream.readline()[:5]) == ("before", b"data:")
+        paused = str(time.time())
         stack.compose("pause", "replica-1")
         try:
+            # Its hung requests alone keep new ones away for a while, so the answers do not show that it is out.
+            wait_for(lambda: "left out: replica-1" in stack.compose("logs", "--since", paused, "nginx"), "it to be out")
             out = load.settles_on({"replica-0"})
         finally:
             stack.compose("unpause", "replica-1")

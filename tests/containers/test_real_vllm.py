@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from support.lab import clean_env
+from support.lab import LAB, clean_env
 
 CPU = "1"
 SCRIPT = 'size=$((3 - 2)); eval "exec vllm serve \\"\\$@\\" -tp $size"'
@@ -61,5 +61,5 @@ def test_vllm_answers_from_its_cpuset(run_container, wrap, base_image, vllm_cpu,
     assert status == 0, output
     masks = container.exec("sh", "-c", "grep -h Cpus_allowed_list $(grep -l ^Name:.VLLM /proc/[0-9]*/status)")[1]
     assert {line.split()[1] for line in masks.splitlines()} == {CPU}
-    assert "numalaunch" not in container.exec("cat", "/proc/1/environ")[1]
+    assert "numalaunch" not in container.exec("cat", "/proc/1/environ")[1].replace(str(LAB), "")
     assert container.stop(seconds=120) == 0
