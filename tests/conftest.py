@@ -13,9 +13,6 @@ pytest.register_assert_rewrite("support")
 
 from support import guest, lab  # noqa: E402
 
-# The emulated cluster is slow and can freeze while it starts pods, so its tests run only when their folder is named.
-collect_ignore = ["cluster"]
-
 MARKERS = {
     "kernel": "runs on a multi-node kernel under QEMU (all of tests/kernel)",
     "engine": "needs a real engine, its source or a compiler (all of tests/real_engines)",

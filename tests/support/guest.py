@@ -19,7 +19,7 @@ from pathlib import Path
 
 import pytest
 
-from support import images
+from support import images, manifests
 from support.lab import LAB, ROOT, need_path, need_program
 
 _REPORTS = "NUMA_LAB_REPORTS"
@@ -94,6 +94,7 @@ class Host(_Markers):
         with tempfile.TemporaryDirectory(dir=kept) as share:
             if kind == "cluster":
                 images.prepare(Path(share))
+                manifests.prepare(Path(share))
             path = Path(share, "reports")
             path.touch()
             # The guest's pytest starts under emulation, where every imported plugin costs seconds.

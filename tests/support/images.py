@@ -10,7 +10,10 @@ import tarfile
 from importlib.util import find_spec
 from pathlib import Path
 
+from support.manifests import chart, pod_of, shipped
+
 PYTHON = "/usr/bin/python3"
+_PATH = "PATH=/usr/local/bin:/usr/bin:/bin"
 _UNUSED = re.compile(
     r"/(tests?|config-.*|lib2to3|distutils|ensurepip|pydoc_data|unittest|sitecustomize\.py"
     r"|(_sqlite3|_dbm|_curses|_test|_codecs_|nis|readline)[^/]*\.so)$"
@@ -18,18 +21,42 @@ _UNUSED = re.compile(
 
 
 def prepare(folder):
-    """On the host, since it would take a minute under emulation: write numalaunch.pyz and the layer python.tar."""
-    code = "import sys; from numalaunch.deploy.bundle import build_zipapp; sys.stdout.buffer.write(build_zipapp())"
-    (folder / "numalaunch.pyz").write_bytes(subprocess.check_output([sys.executable, "-c", code]))
-    (folder / "numalaunch.pyz").chmod(0o755)
+    """On the host, since it would take minutes under emulation: write images.tar, with the names in the manifests.
 
+    It holds what the Dockerfiles of the installer and the exporter build, and an image shaped like vLLM's.
+    """
+    code = "import sys; from numalaunch.deploy.bundle import build_zipapp; sys.stdout.buffer.write(build_zipapp())"
+    zipapp, python = subprocess.check_output([sys.executable, "-c", code]), _python_layer()
+    pod = pod_of(shipped("statefulset.yaml")[0])
+    library = Path(find_spec("prometheus_client").origin).parent
+
+    installer = {"/bin/cp": Path("/bin/busybox").read_bytes(), "/numalaunch.pyz": zipapp}
+    engine = {f"/usr/local/bin/{name}": data for name, data in pool_server().items()}
+    exporter = {f"/opt/metrics/{path.relative_to(library.parent)}": path.read_bytes() for path in library.rglob("*.py")}
+    images = {
+        pod["initContainers"][0]["image"]: (
+            [_tar(installer)],
+            {"Entrypoint": ["cp", "/numalaunch.pyz", "/numalaunch/"], "User": "65534:65534", "Env": [_PATH]},
+        ),
+        pod["containers"][0]["image"]: ([python, _tar(engine)], {"Entrypoint": ["vllm", "serve"], "Env": [_PATH]}),
+        pod_of(chart()["DaemonSet"])["containers"][0]["image"]: (
+            [python, _tar(exporter | {"/usr/local/bin/numalaunch": zipapp})],
+            {"Entrypoint": ["python3", "/usr/local/bin/numalaunch"], "Env": [_PATH, "PYTHONPATH=/opt/metrics"]},
+        ),
+    }
+    (folder / "images.tar").write_bytes(_archive(images))
+
+
+def _python_layer():
+    """Debian's python3 with psutil, and /bin/sh."""
     library = Path("/usr/lib", Path(PYTHON).resolve().name)
     psutil = Path(find_spec("psutil").origin).parent
     modules = [
         path for path in (*library.glob("lib-dynload/*.so"), *psutil.glob("*.so")) if not _UNUSED.search(str(path))
     ]
     linked = subprocess.check_output(["ldd", PYTHON, *modules], text=True)
-    with tarfile.open(folder / "python.tar", "w", dereference=True) as tar:
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w", dereference=True) as tar:
         for path in (PYTHON, library, *sorted(set(re.findall(r"[ \t](/\S+) \(0x", linked)))):
             tar.add(path, filter=_if_used)
         tar.add(psutil, "usr/lib/python3/dist-packages/psutil", filter=_if_used)
@@ -37,6 +64,7 @@ def prepare(folder):
         tmp = tarfile.TarInfo("tmp")
         tmp.type, tmp.mode = tarfile.DIRTYPE, 0o1777
         tar.addfile(tmp)
+    return data.getvalue()
 
 
 def _if_used(member):
@@ -49,7 +77,7 @@ def pool_server():
     return {name: Path(__file__).with_name(source).read_bytes() for name, source in sources.items()}
 
 
-def layer(files):
+def _tar(files):
     """A tar file of {path: bytes}, all of them executable."""
     data = io.BytesIO()
     with tarfile.open(fileobj=data, mode="w") as tar:
@@ -60,12 +88,13 @@ def layer(files):
     return data.getvalue()
 
 
-def archive(name, layers, config):
-    """The image as `docker save` writes it, so that containerd expands a short name just as the kubelet does."""
-    by_digest = {hashlib.sha256(data).hexdigest(): data for data in layers}
-    rootfs = {"type": "layers", "diff_ids": [f"sha256:{digest}" for digest in by_digest]}
-    documents = {
-        "config.json": {"architecture": "amd64", "os": "linux", "config": config, "rootfs": rootfs},
-        "manifest.json": [{"Config": "config.json", "RepoTags": [name], "Layers": list(by_digest)}],
-    }
-    return layer({path: json.dumps(document).encode() for path, document in documents.items()} | by_digest)
+def _archive(images):
+    """{name: (layers, config)} as `docker save` writes it, so that containerd expands a name as the kubelet does."""
+    files, manifest = {}, []
+    for index, (name, (layers, config)) in enumerate(images.items()):
+        by_digest = {hashlib.sha256(data).hexdigest(): data for data in layers}
+        rootfs = {"type": "layers", "diff_ids": [f"sha256:{digest}" for digest in by_digest]}
+        document = {"architecture": "amd64", "os": "linux", "config": config, "rootfs": rootfs}
+        files |= by_digest | {f"{index}.json": json.dumps(document).encode()}
+        manifest.append({"Config": f"{index}.json", "RepoTags": [name], "Layers": list(by_digest)})
+    return _tar(files | {"manifest.json": json.dumps(manifest).encode()})

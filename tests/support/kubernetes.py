@@ -3,19 +3,11 @@
 import json
 from pathlib import Path
 
-import yaml
-
-from support.in_guest import PATIENCE, Process, output_of
-from support.lab import ROOT
-
-
-def shipped(name):
-    """The objects of a file in docker/kubernetes."""
-    return list(yaml.safe_load_all((ROOT / "docker" / "kubernetes" / name).read_text()))
+from support.in_guest import PATIENCE, Process, output_of, wait_until
 
 
 class Kubectl:
-    """`kubectl("logs", "inference-0")` returns stdout. A call takes seconds, so poll /proc where that will do."""
+    """`kubectl("logs", "inference-0")` returns stdout. A call takes seconds, so poll the node's files instead."""
 
     def __call__(self, *arguments, **how):
         return output_of("kubectl", *arguments, **how)
@@ -27,15 +19,24 @@ class Kubectl:
     def get(self, *what):
         return json.loads(self("get", "--output=json", *what))
 
-    def wait(self, name, condition="condition=Ready"):
-        self("wait", name, f"--for={condition}", f"--timeout={PATIENCE}s")
-
     def rollout(self, name):
         self("rollout", "status", name, f"--timeout={PATIENCE}s")
 
-    def process(self, pod):
-        """The main process of the pod's first container, which must be running."""
-        container = self.get("pod", pod)["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
-        return Process(
-            int(Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io", container, "init.pid").read_text())
-        )
+
+class Container:
+    """A running container, from the kubelet's link to its log."""
+
+    def __init__(self, link):
+        self.pod, self.log = link.name.partition("_")[0], link
+        task = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io", link.stem.rpartition("-")[2])
+        self.process = Process(int((task / "init.pid").read_text()))
+
+
+def started(workload, sign="stand-in: listening"):
+    """Wait for the container that logs this sign, in a pod whose name starts so."""
+
+    def link():
+        links = Path("/var/log/containers").glob(f"{workload}*")
+        return next((link for link in links if link.exists() and sign in link.read_text()), None)
+
+    return Container(wait_until(link, f"{workload} to log {sign!r}", 2 * PATIENCE, pause=2))

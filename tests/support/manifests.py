@@ -45,5 +45,12 @@ def pod_of(workload):
     return workload["spec"]["template"]["spec"]
 
 
+def prepare(folder):
+    """On the host, since Helm and Kustomize are slow under emulation: write what the cluster tests apply."""
+    workloads = with_component(_objects((ROOT / "tests" / "cluster" / "workloads.yaml").read_text()))
+    exporters = [chart(release="default"), chart({"inspectMemory": True}, release="inspecting")]
+    (folder / "objects.json").write_text(json.dumps([*workloads, *(objects["DaemonSet"] for objects in exporters)]))
+
+
 def _objects(text):
     return [document for document in yaml.safe_load_all(text) if document]
