@@ -1,5 +1,7 @@
 """Masks and thread counts under real cgroup v2 cpusets, quotas and memory limits."""
 
+import re
+
 import pytest
 
 from support.lab import NUMALAUNCH
@@ -121,4 +123,10 @@ def test_a_snapshot_replays_to_the_live_plan(cgroup, vllm, tmp_path, options):
     snapshot.write_text(run("snapshot", prefix=inside).stdout)
     live = plan(*options, env=vllm, prefix=inside)
     assert live["allowed"] == "5-14"
-    assert plan("--machine", snapshot, *options, env=vllm) == live
+    assert without_free_memory(plan("--machine", snapshot, *options, env=vllm)) == without_free_memory(live)
+
+
+def without_free_memory(planned):
+    """That figure moves between any two readings."""
+    notes = [note | {"message": re.sub(r"[\d.]+ GiB free", "", note["message"])} for note in planned["notes"]]
+    return planned | {"notes": notes}
