@@ -73,8 +73,9 @@ class Bench:
         began = time.monotonic()
         for number in itertools.count(1):
             batch = f"round {number}"
+            label = batch if self.precision else f"{batch} of {self.load.rounds}"
             for trial in in_turn(trials, number - 1):
-                await trial.measure_round(batch, batch if self.precision else f"{batch} of {self.load.rounds}")
+                await trial.measure_round(batch, label, trials)
                 result = self._result("running")
                 self.output.save_json(result)
             if self._is_enough(result["comparisons"], number, time.monotonic() - began):

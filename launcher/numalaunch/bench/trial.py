@@ -19,6 +19,7 @@ from ..replicas.secrets import scrub
 from ..replicas.supervisor import printable
 from . import seating
 from .arm import Arm
+from .idling import until_idle
 from .inspection import inspect, not_inspected
 from .load import Client, Stalled, first_model
 from .progress import Progress, Step
@@ -55,8 +56,9 @@ class Trial:
         if self.load_cpus:
             seating.move(await self.arm.proxy_pids(), self.load_cpus)
 
-    async def measure_round(self, batch: str, label: str) -> None:
+    async def measure_round(self, batch: str, label: str, loaded: Iterable[Trial]) -> None:
         """Arms that are given the same `batch` get the same prompts."""
+        await until_idle(pid for other in loaded if other is not self for pid in other.pids.values())
         samples: Round = []
         with self.progress.step(f"{self.arm.name}: {label}", self.load.requests) as step:
             prompts = make_prompts(self.load, batch, self.load.requests)

@@ -64,7 +64,7 @@ class LocalHost:
     async def measure(self, candidate: Candidate, batch: str, label: str) -> Score:
         trial = self.loaded[candidate]
         try:
-            await trial.measure_round(batch, label)
+            await trial.measure_round(batch, label, self.loaded.values())
             samples = trial.rounds.pop()
             figures = summarize([samples])
             if figures["failures"]:

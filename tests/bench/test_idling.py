@@ -1,0 +1,49 @@
+import asyncio
+import select
+import subprocess
+import sys
+from contextlib import contextmanager
+
+from numalaunch.bench import idling
+
+# A worker that polls on several threads for the given seconds, below a parent that only waits.
+POLLER = """
+import hashlib, os, sys, threading, time
+if os.fork():
+    sys.exit(os.wait()[1])
+def poll(block=bytes(1 << 20), end=time.monotonic() + float(sys.argv[1])):
+    while time.monotonic() < end:
+        hashlib.sha256(block)
+    os.write(1, b".")
+for _ in range(8):
+    threading.Thread(target=poll, daemon=True).start()
+os.write(2, b"polling\\n")
+sys.stdin.read()
+os._exit(0)
+"""
+
+
+@contextmanager
+def polling(seconds):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", POLLER, str(seconds)], **pipes) as server:
+        assert server.stderr.readline() == b"polling\n"
+        yield server
+
+
+def has_stopped(server):
+    return bool(select.select([server.stdout], [], [], 0)[0])
+
+
+def test_it_waits_for_a_worker_that_still_polls(monkeypatch):
+    monkeypatch.setattr(idling, "_MOST_SECONDS", 600)
+    with polling(0.6) as server:
+        asyncio.run(idling.until_idle([server.pid]))
+        assert has_stopped(server)
+
+
+def test_it_gives_up_on_a_worker_that_polls_for_ever(monkeypatch):
+    monkeypatch.setattr(idling, "_MOST_SECONDS", 0.2)
+    with polling(600) as server:
+        asyncio.run(idling.until_idle([server.pid]))
+        assert not has_stopped(server)
