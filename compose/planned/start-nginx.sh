@@ -38,20 +38,39 @@ ask_all() {
     for replica in $replicas; do edit_for "$replica" & done | sort
 }
 
+any_answers() {
+    printf '%s\n' "$1" | grep -q '^s/ '
+}
+
 write_copy() {
-    printf '%s\n' "$config" | sed "$1" >"$folder/next.conf" && mv "$folder/next.conf" "$folder/live.conf" || return
+    printf '%s\n' "$config" | sed "$@" >"$folder/next.conf" && mv "$folder/next.conf" "$folder/live.conf"
+}
+
+reload_with() {
+    write_copy "$@" && "$nginx" -e stderr -p "$folder/" -c live.conf -s reload
+}
+
+log_absent() {
     absent=$(printf '%s\n' "$1" | sed -n 's/^s.server \([^ ]*\).*/\1/p' | tr '\n' ' ')
     echo "start-nginx: replicas left out: ${absent:-none}" >&2
+}
+
+# Old workers take requests for a moment after a reload. Those that know no replica would refuse some when the new ones
+# have served others, so they are ended first. Requests wait meanwhile.
+end_workers() {
+    reload_with -e "$loaded" -e 's/^worker_processes .*/worker_processes 0;/' && sleep 1
 }
 
 mkdir -p "$folder" && rm -f "$folder/nginx.pid" || exit
 loaded=$(ask_all)
 write_copy "$loaded" || exit
+log_absent "$loaded"
 while sleep $pause && kill -0 $$; do
     now=$(ask_all)
     # When none answers they may all just be busy, so the last list stays.
-    if [ "$now" != "$loaded" ] && printf '%s\n' "$now" | grep -q '^s/ '; then
-        write_copy "$now" && "$nginx" -e stderr -p "$folder/" -c live.conf -s reload && loaded=$now
+    if [ "$now" != "$loaded" ] && any_answers "$now"; then
+        any_answers "$loaded" || end_workers
+        reload_with "$now" && loaded=$now && log_absent "$now"
     fi
 done &
 exec "$nginx" -e stderr -p "$folder/" -c live.conf -g 'daemon off;'
