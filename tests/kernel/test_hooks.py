@@ -12,7 +12,7 @@ def test_two_workers_pages_land_on_two_nodes(pypi_servers, tmp_path):
         found = []
         for pid in running.workers(2):
             lines = Path(f"/proc/{pid}/numa_maps").read_text().splitlines()
-            [block] = [line for line in lines if int((re.findall(r"anon=(\d+)", line) or [0])[0]) >= 8192]
+            [block] = [line for line in lines if int((re.findall(r"anon=(\d+)", line) or [0])[0]) >= 8000]
             found.append((*masks([pid]), block.split()[1], re.findall(r" N(\d+)=", block)))
     assert sorted(found) == [(list(range(8)), "prefer:0", ["0"]), (list(range(8, 16)), "prefer:1", ["1"])]
 

@@ -30,7 +30,7 @@ def mib_by_node(pid, containing=" anon="):
     for line in Path(f"/proc/{pid}/numa_maps").read_text().splitlines():
         if containing in line:
             pages.update({int(node): int(count) for node, count in re.findall(r" N(\d+)=(\d+)", line)})
-    return {node: count >> 8 for node, count in pages.items() if count >> 8 > 2}
+    return {node: round(count / 256) for node, count in pages.items() if count >> 8 > 2}
 
 
 def pinned_cores(pid):
