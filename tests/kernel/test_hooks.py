@@ -1,18 +1,24 @@
 """What the hooks do with memory, which takes several nodes."""
 
 import re
+from functools import partial
 from pathlib import Path
 
+from support.in_guest import wait_until
 from support.launcher import WITNESS, install_stand_in, observe
 from support.pools import masks, pool
+
+
+def large_blocks(pid):
+    lines = Path(f"/proc/{pid}/numa_maps").read_text().splitlines()
+    return [line for line in lines if int((re.findall(r"anon=(\d+)", line) or [0])[0]) >= 8192]
 
 
 def test_two_workers_pages_land_on_two_nodes(pypi_servers, tmp_path):
     with pool(pypi_servers, tmp_path, "gunicorn", "--workers 2") as running:
         found = []
         for pid in running.workers(2):
-            lines = Path(f"/proc/{pid}/numa_maps").read_text().splitlines()
-            [block] = [line for line in lines if int((re.findall(r"anon=(\d+)", line) or [0])[0]) >= 8000]
+            [block] = wait_until(partial(large_blocks, pid), "numa_maps to count the whole block", seconds=10)
             found.append((*masks([pid]), block.split()[1], re.findall(r" N(\d+)=", block)))
     assert sorted(found) == [(list(range(8)), "prefer:0", ["0"]), (list(range(8, 16)), "prefer:1", ["1"])]
 

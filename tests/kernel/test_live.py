@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from live.running import check, launched, masks, refusal, repin, running, stand_in
+from support.in_guest import wait_until
 from support.lab import need_program
 from support.launcher import run
 
@@ -30,7 +31,17 @@ def mib_by_node(pid, containing=" anon="):
     for line in Path(f"/proc/{pid}/numa_maps").read_text().splitlines():
         if containing in line:
             pages.update({int(node): int(count) for node, count in re.findall(r" N(\d+)=(\d+)", line)})
-    return {node: round(count / 256) for node, count in pages.items() if count >> 8 > 2}
+    return {node: count >> 8 for node, count in pages.items() if count >> 8 > 2}
+
+
+def mapped_mib(pid, name):
+    """A file's MiB on each node, once all 32 are counted: numa_maps leaves out a page while it is compacted."""
+
+    def whole():
+        found = mib_by_node(pid, name)
+        return sum(found.values()) >= 32 and found
+
+    return wait_until(whole, f"numa_maps to count all of {name}", seconds=10)
 
 
 def pinned_cores(pid):
@@ -89,7 +100,7 @@ def test_pages_on_the_wrong_node_are_moved_but_not_those_that_others_map(tmp_pat
 
         repin(pid)
         assert list(mib_by_node(pid)) == [1]
-        assert mib_by_node(neighbour, str(weights)) == {0: 32}
+        assert mapped_mib(neighbour, str(weights)) == {0: 32}
         assert check(pid).exit == 0
 
 
@@ -103,7 +114,7 @@ def test_mapped_weights_on_the_far_node_are_judged_and_moved_once_nobody_else_ma
             assert (finding["code"], finding["pids"]) == ("remote-pages", [pid])
             assert finding["evidence"]["weight_bytes"] == 32 << 20 and "--no-mmap" in finding["remedy"]
         repin(pid)
-        assert mib_by_node(pid, ".gguf") == {1: 32}
+        assert mapped_mib(pid, ".gguf") == {1: 32}
         assert check("--interval", "0.1", pid).codes == []
 
 
