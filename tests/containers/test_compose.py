@@ -50,7 +50,7 @@ def test_killing_one_replica_leaves_the_other_serving_and_it_rejoins(docker_engi
         status, name, body = fetch(stack.port, max_tokens=3)
         assert (status, name, body.endswith("data: [DONE]\n\n")) == (200, "replica-1", True)
     stack.compose("start", "replica-0")
-    wait_for(stack.serves, "replica-0 to rejoin")
+    stack.wait_for_both()
 
 
 def test_replicas_that_come_back_at_other_addresses_are_found_and_named(docker_engine, stack, server_image):

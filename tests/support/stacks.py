@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from numalaunch.replicas.nginx import WORKERS
 from support import completions_server, socket_server
 from support.lab import need_program
 from support.launcher import run
@@ -71,6 +72,15 @@ class Stack:
         except OSError:
             return False
 
+    def nginx_workers(self):
+        find = "grep -ls '^nginx: worker' /proc/[0-9]*/cmdline || true"
+        return len(self.compose("exec", "-T", "nginx", "sh", "-c", find).split())
+
+    def wait_for_both(self):
+        """A replica joins by a reload. Until the old workers have ended, they give every request to the other one."""
+        wait_for(self.serves, "both replicas to answer through nginx")
+        wait_for(lambda: self.nginx_workers() == WORKERS, "nginx's old workers to end")
+
 
 @pytest.fixture(scope="module")
 def up(compose_program):
@@ -80,7 +90,7 @@ def up(compose_program):
         stack = Stack([*compose_program, *project], port)
         try:
             stack.compose("up", "--detach")
-            wait_for(stack.serves, "both replicas to answer through nginx")
+            stack.wait_for_both()
             yield stack
         finally:
             stack.compose("down", "--timeout", "5")

@@ -8,6 +8,7 @@ from importlib import resources
 
 REPLICA_HEADER = "X-Replica"
 CONTAINER_PORT = 8080
+WORKERS = 2
 CONFIG, SCRIPT = "nginx.conf", "start-nginx.sh"
 
 # Its paths are relative to the prefix that nginx is started with.
@@ -99,7 +100,7 @@ _NO_REUSE = """
 def watched(addresses: Mapping[str, str], keeps_connections: bool, listen: str) -> dict[str, bytes]:
     """The configuration, and the script that keeps it to the replicas that answer."""
     return {
-        CONFIG: _config(addresses, keeps_connections, listen, workers=2).encode(),
+        CONFIG: _config(addresses, keeps_connections, listen, WORKERS).encode(),
         SCRIPT: (resources.files(__package__) / SCRIPT).read_bytes(),
     }
 
