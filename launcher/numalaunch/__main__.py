@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
-import gc
 import os
+import signal
 import sys
 
 
 def main() -> int:
     # Inside an import a KeyboardInterrupt can turn into another error. cli/main.py brings it back for its commands.
-    if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
-        _signal.signal(_signal.SIGINT, lambda *_: os._exit(130))
-    gc.disable()  # a launch is over before it has any garbage, and collecting would add a twentieth to its time
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, lambda *_: os._exit(130))
     _demote_pythonpath()
-    finders = list(sys.meta_path)
-    if os.path.isfile(__file__):  # a zipapp has its own way
-        from .quick_imports import QuickImports
-
-        sys.meta_path.insert(0, QuickImports())
     from .launch import process
 
     process.stop_on_signals()
@@ -32,8 +25,6 @@ def main() -> int:
             return _from_hook(sys.argv[2], sys.argv[3:], env)
         parsed = None if "_NUMALAUNCH_COMPLETE" in env else parse_run(sys.argv[1:])
         if parsed is None:
-            gc.enable()
-            sys.meta_path[:] = finders
             from .cli.main import main as click_main
 
             return click_main(sys.argv[1:])

@@ -1,5 +1,6 @@
 """The zipapp's `__main__.py`. Any Python 3 must be able to parse it, to say that it is too old."""
 
+import contextlib
 import marshal
 import os
 import sys
@@ -53,10 +54,8 @@ def import_quickly_from(archive: str) -> None:
 
     sys.path_hooks.insert(0, hook)
     sys.path_importer_cache.pop(archive, None)
-    try:
+    with contextlib.suppress(OSError):
         sys.meta_path.insert(0, Precompiled(archive))
-    except OSError:
-        pass
 
 
 def refuse(message: str) -> None:

@@ -10,11 +10,8 @@ import ctypes
 import errno
 import os
 import sys
+from collections.abc import Callable, Iterable
 from ctypes import POINTER, c_int, c_long, c_ulong, c_void_p
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
 
 _MODES = ("default", "preferred", "bind", "interleave", "local", "preferred", "weighted-interleave")
 _PREFERRED_MANY = 5

@@ -48,7 +48,7 @@ def worker(*groups, **fields):
 def record(shape, line, env=None):
     """What launching `numalaunch LINE` on that machine would record."""
     found = resolved(shape, line, env)
-    return record_of(found.plan, found).replace(pid=1)
+    return replace(record_of(found.plan, found), pid=1)
 
 
 def server(shape, *processes, launch=None, neighbours="", **fields):

@@ -1,6 +1,7 @@
 """What repin decides, on machines that are larger than any test host."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -84,7 +85,7 @@ def test_the_options_of_the_launch_hold_in_the_new_cpuset(options, now, count, c
 
 
 def test_a_mask_from_before_the_launch_holds():
-    launch = record(NODE_0, "--cpus 8-11 app").replace(options={}, affinity_before=ids("8-11"))
+    launch = replace(record(NODE_0, "--cpus 8-11 app"), options={}, affinity_before=ids("8-11"))
     assert Repinned(TWO_NODES, process(threads("0-31", 4)), launch=launch).cpus() == "8-11"
 
 

@@ -1,6 +1,7 @@
 """Ranks and replicas that share a node or a limit each get their part of its memory."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -96,7 +97,7 @@ def test_weights_are_found_through_a_containers_mounts(tmp_path):
     sparse_file(tmp_path / "m/model.safetensors", 2)
     invocation = read_invocation(*parse_run(["vllm", "serve", "/models/m"]), {}, live=False)
     mounts = {"/models/": str(tmp_path), "/models/m2": "/absent", "/": "/absent"}
-    assert resolve(invocation.replace(mounts=mounts), LAPTOP.reader()).job.workload.weight_bytes == 2 << 30
+    assert resolve(replace(invocation, mounts=mounts), LAPTOP.reader()).job.workload.memory.weight_bytes == 2 << 30
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,11 @@ class Host(_Markers):
         self.reports = {}
         self.output = {}
 
+    def pytest_collection_modifyitems(self, items):
+        """The first test of a kind waits for all of them. Each has its own limit in the guest."""
+        for item in filter(_kind, items):
+            item.add_marker(pytest.mark.timeout(3600))
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item):
         if not (kind := _kind(item)):
@@ -101,7 +106,7 @@ class Host(_Markers):
             settings = [f"{_REPORTS}={path}", f"CI={os.environ.get('CI', '')}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"]
             inner = [sys.executable, "-m", "pytest", "-q", "--color=no", "-pno:cacheprovider", f"--tb={style}"]
             runner = [ROOT / "scripts" / "keep-guest", "run", kept] if kept else _boot_command(kind, share)
-            command = [*runner, "env", *settings, *inner, *tests]
+            command = [*runner, "env", *settings, *inner, "-ppytest_timeout", *tests]
             done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
             self.output[kind] = done.stdout + done.stderr
             lines = path.read_text().splitlines()

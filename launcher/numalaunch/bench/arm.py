@@ -15,10 +15,10 @@ from ..model.errors import LaunchError
 from ..model.machine import Core
 from ..model.phrases import quoted
 from ..model.redact import redact_text
-from ..replicas.supervisor import KeptProcess, Supervisor, printable
 from ..system.files import write_whole
 from .load import get
 from .progress import Progress
+from .supervisor import KeptProcess, Supervisor, printable
 
 NGINX = "nginx"
 

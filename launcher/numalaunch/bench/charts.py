@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
 
-from ..replicas.supervisor import printable
 from . import phrases
 from .result import DEFAULT, PLANNED, ArmResult, Result
+from .supervisor import printable
 
 _WIDTH, _LEFT, _RIGHT = 760, 150, 640
 INK, FAINT, GRID, SLOW = "#1f2328", "#59636e", "#e3e7eb", "#cf222e"

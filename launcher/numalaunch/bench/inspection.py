@@ -6,8 +6,8 @@ import json
 from collections.abc import Mapping
 
 from ..model.codec import plan_document
-from ..replicas.interpreter import module_command
 from ..system import launch_record
+from .interpreter import module_command
 from .result import Inspection, StoredFinding
 from .tasks import run_program
 

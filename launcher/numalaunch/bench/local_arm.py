@@ -14,13 +14,13 @@ from ..model.errors import NOT_FOUND, LaunchError
 from ..model.options import Given
 from ..model.phrases import plural, quoted
 from ..replicas import nginx
-from ..replicas.interpreter import module_command
 from ..replicas.ports import require_free
 from ..replicas.shares import as_words
-from ..replicas.supervisor import slug
 from .arm import NGINX, Arm, write_scratch
+from .interpreter import module_command
 from .progress import Progress
 from .result import DEFAULT, PLANNED
+from .supervisor import slug
 from .tasks import run_all
 
 

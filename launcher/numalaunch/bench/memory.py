@@ -27,9 +27,9 @@ class Need:
         needs = []
         for job in jobs:
             load = job.workload
-            mapped = load.weight_bytes if job.engine and job.engine.maps_weights else 0
-            private = load.cache_bytes + load.weight_bytes - mapped
-            needs.append(cls(load.ranks * private, mapped, load.ranks * load.node_fraction))
+            mapped = load.memory.weight_bytes if job.engine and job.engine.maps_weights else 0
+            private = load.cache.size + load.memory.weight_bytes - mapped
+            needs.append(cls(load.ranks * private, mapped, load.ranks * load.cache.node_fraction))
         return cls.together(needs)
 
     @classmethod

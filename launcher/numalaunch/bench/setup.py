@@ -16,7 +16,6 @@ from ..replicas.count import read_flags_and_replicas
 from ..replicas.host import plan_host
 from ..replicas.ports import choose_ports
 from ..replicas.shares import warnings_of, with_ranks
-from ..replicas.supervisor import Supervisor
 from ..resolve.resolution import read_job
 from ..system.probe import probe
 from ..system.reader import LiveReader
@@ -30,6 +29,7 @@ from .progress import Progress
 from .result import DEFAULT
 from .runner import ONE_AT_A_TIME, Bench
 from .stage import Request, Stage, loopback
+from .supervisor import Supervisor
 
 _TIME_BUDGET = 600
 

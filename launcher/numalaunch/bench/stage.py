@@ -14,9 +14,9 @@ from ..model.machine import Machine
 from ..model.options import OPTIONS, Given
 from ..replicas.secrets import secrets_in, server_key
 from ..replicas.shares import fill, replica_name, require_command
-from ..replicas.supervisor import Supervisor
 from .local_arm import LocalArm, find_nginx, require_program
 from .samples import Load
+from .supervisor import Supervisor
 
 _MOST_WORDS_IN_A_ROUND = 1 << 24
 _SPARE_FILES = 256

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..replicas.supervisor import printable
 from . import phrases
 from .result import Result
+from .supervisor import printable
 
 _STYLES = {"arm": "bold", "slow": "bold red"}
 _WIDTH_OF_A_FILE = 200

@@ -16,7 +16,6 @@ from ..model.errors import LaunchError
 from ..model.phrases import plural
 from ..model.redact import redact_command
 from ..replicas.secrets import scrub
-from ..replicas.supervisor import printable
 from . import seating
 from .arm import Arm
 from .idling import until_idle
@@ -27,6 +26,7 @@ from .prompts import Prompt, make_prompts
 from .result import ArmResult, Inspection, ReplicaCpus
 from .samples import Load, Round
 from .stats import summarize
+from .supervisor import printable
 from .tasks import run_all, run_beside
 
 T = TypeVar("T")

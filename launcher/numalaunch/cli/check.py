@@ -7,6 +7,7 @@ import click
 from ..launch.process import say
 from ..live import arguments
 from ..live.check import check, check_all
+from ..live.exporter import serve
 from ..live.findings import CODES
 from ..live.reports.document import as_document
 from ..live.reports.metrics import as_metrics
@@ -62,8 +63,6 @@ def command(
     seconds = Given(interval, "--interval").parse(arguments.interval)
     chosen = Given(",".join(only), "--only").parse(arguments.codes) if only else CODES
     if listen is not None:
-        from ..live.exporter import serve
-
         serve(Given(listen, "--listen").parse(arguments.address), lambda: check_all(seconds, chosen), say)
     report = check_all(seconds, chosen) if every else check(numbers, seconds, chosen)
     if as_json:

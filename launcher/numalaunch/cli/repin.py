@@ -4,6 +4,9 @@ import click
 
 from ..launch.process import say
 from ..live import arguments
+from ..live.repair.repin import repin
+from ..live.repair.text import as_text
+from ..live.watch import watcher
 from ..model.errors import LaunchError
 from ..model.options import Given
 from .common import wants_colour
@@ -30,14 +33,9 @@ def command(pid: str | None, dry_run: bool, interval: str, watch: bool, restart:
     if watch and dry_run:
         raise LaunchError("--watch makes the moves that --dry-run only shows; choose one")
     if watch:
-        from ..live.watch import watcher
-
         watcher.watch(pids, seconds, say, restart=restart, **how)
         return 0
     # A watcher would keep these in memory for as long as its server runs.
-    from ..live.repair.repin import repin
-    from ..live.repair.text import as_text
-
     outcome = repin(pids, seconds, dry_run)
     print(as_text(outcome, colour=wants_colour()))
     return int(bool(outcome.failures))

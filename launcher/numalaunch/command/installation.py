@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numalaunch_native import Numa
 
 from ..model.errors import LaunchError
 from ..model.parsers import natural
 from ..model.phrases import unopened
 from ..model.plan import Weights
-from ..model.value import Value
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Mapping
-    from typing import Any
-
-    from .program import Program
+from .program import Program
+from .weights import read_weights
 
 _HEAD_BYTES = 1 << 16
 
@@ -24,7 +23,8 @@ class Unreadable(Exception):
     """A file that only the server can read: a pipe, or one that its shell has yet to write."""
 
 
-class Release(Value):
+@dataclass(frozen=True)
+class Release:
     """An installed package's version: `0.30.0+cpu` has the number (0, 30, 0) and the build "cpu"."""
 
     number: tuple[int, ...]
@@ -73,8 +73,6 @@ class Installation:
     def may_set_memory_policy(self) -> bool:
         if not self._live:
             return True
-        from numalaunch_native import Numa
-
         try:
             Numa().get_policy()  # seccomp profiles allow or refuse the policy calls together
         except OSError:
@@ -125,8 +123,6 @@ class Installation:
             path = self._cached_repository(model, hub)
         if not path:
             return Weights()
-        from .weights import read_weights
-
         return read_weights(path, revision)
 
     def _cached_repository(self, model: str, hub: str) -> str:

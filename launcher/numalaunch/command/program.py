@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
+from ..model.options import Given
 from ..model.phrases import quoted_program
-from ..model.value import Value
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-
-    from ..model.options import Given
 
 SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh")
 
 
-class Program(Value):
+@dataclass(frozen=True)
+class Program:
     """The command behind its wrappers. `words[0]` is a program, or what `kind` says."""
 
     words: tuple[str, ...]
     env: Mapping[str, str]
     # The whole command, wrappers included.
     typed: tuple[str, ...] = ()
-    # "program"; or Python's "module", "file" or "code"; or a shell's "script" file or unreadable "text".
-    kind: str = "program"
+    # Python runs a module, a file or code, and a shell its script file or a text that only running it can tell.
+    kind: Literal["program", "module", "file", "code", "script", "text"] = "program"
     python: str = ""
     cwd: str = ""
     # Variables that a wrapper sets or removes after the launcher has gone, and whether one drops them all.
@@ -62,7 +60,7 @@ class Program(Value):
 
     def with_variables(self, changes: Mapping[str, str | None]) -> Program:
         env = {name: value for name, value in {**self.env, **changes}.items() if value is not None}
-        return self.replace(env=env, overrides=self.overrides | set(changes))
+        return replace(self, env=env, overrides=self.overrides | set(changes))
 
     def with_arguments(self, args: Sequence[str]) -> tuple[str, ...]:
         """The whole command, with the program's arguments replaced."""

@@ -5,10 +5,7 @@ from __future__ import annotations
 import os
 
 from .installation import head_of
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .program import Program
+from .program import Program
 
 _MOST_FILES = 16
 _PROFILES = ("/etc/profile", "~/.bash_profile", "~/.profile", "~/.bashrc")

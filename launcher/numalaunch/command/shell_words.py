@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from ..model.value import Value
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 _NAME = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 _DIGITS = "0123456789"
@@ -22,7 +19,8 @@ class Opaque(Exception):
     """The text has something that only running it could tell."""
 
 
-class Command(Value):
+@dataclass(frozen=True)
+class Command:
     """`after` and `then` are the operators around it, with ";" for a line's or the text's start or end."""
 
     assigned: dict[str, str]

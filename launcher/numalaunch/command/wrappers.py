@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from ..config.arguments import parse_run
 from .program import SHELLS, Program
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
-
+from .shell import through_shell
 
 _MAX_WRAPPERS = 32
 # Wrappers that change nothing that a plan depends on: their options that take a value, and their operands.
@@ -50,7 +48,7 @@ def find_engine(program: Program, is_engine: Callable[[Program], object]) -> Pro
     if program.kind != "program" or is_engine(program):
         return program
     starts = range(1, _MAX_WRAPPERS)
-    tails = (_unwrap(program.replace(words=program.words[start:]), is_engine, forecast=False) for start in starts)
+    tails = (_unwrap(replace(program, words=program.words[start:]), is_engine, forecast=False) for start in starts)
     return next(filter(is_engine, tails), program)
 
 
@@ -61,8 +59,6 @@ def _unwrap(
         program, budget = inner, budget - 1
     if not (budget and program.kind == "program" and program.name in SHELLS):
         return program
-    from .shell import through_shell
-
     return through_shell(program, lambda inner: _unwrap(inner, is_engine, forecast, budget // 2), is_engine, forecast)
 
 
@@ -74,14 +70,20 @@ def _unwrap_once(program: Program) -> Program | None:
             return None
         flags = {**(program.inner_flags or {}), **parsed[0]}
         following = program.inner_words or len(args) - (args[0] == "run")
-        return program.replace(
-            words=parsed[1], kind="program", python="", isolated=False, inner_flags=flags, inner_words=following
+        return replace(
+            program,
+            words=parsed[1],
+            kind="program",
+            python="",
+            isolated=False,
+            inner_flags=flags,
+            inner_words=following,
         )
     if program.kind != "program":
         return None
     if name in _PLAIN_WRAPPERS:
         valued, operands = _PLAIN_WRAPPERS[name]
-        return program.replace(words=_split_options(args, valued)[1][operands:])
+        return replace(program, words=_split_options(args, valued)[1][operands:])
     if name == "env":
         return _through_env(program)
     if name == "uv":
@@ -112,15 +114,17 @@ def _through_env(program: Program) -> Program | None:
     options, words = _split_options(program.words[1:], "-u --unset -C --chdir -S --split-string -a --argv0")
     for flag, value in options:
         if flag in ("-", "-i", "--ignore-environment"):
-            program = program.replace(env={}, clears_env=True)
+            program = replace(program, env={}, clears_env=True)
         elif flag in ("-u", "--unset"):
             program = program.with_variables({value: None})
         elif flag in ("-C", "--chdir"):
-            program = program.replace(cwd=program.path(value))
+            program = replace(program, cwd=program.path(value))
         elif flag in ("-S", "--split-string"):
-            return program.replace(words=("sh", "-c", f'{value} "$@"', "env", *words))
+            return replace(program, words=("sh", "-c", f'{value} "$@"', "env", *words))
     count = next((index for index, word in enumerate(words) if "=" not in word), len(words))
-    return program.with_variables(dict(word.partition("=")[::2] for word in words[:count])).replace(words=words[count:])
+    return replace(
+        program.with_variables(dict(word.partition("=")[::2] for word in words[:count])), words=words[count:]
+    )
 
 
 def _through_uv(program: Program) -> Program | None:
@@ -129,14 +133,14 @@ def _through_uv(program: Program) -> Program | None:
         return None
     after, words = _split_options(words[1:], _UV_VALUED)
     options = dict(before + after)
-    program = program.replace(cwd=program.path(options.get("--directory", "")))
+    program = replace(program, cwd=program.path(options.get("--directory", "")))
     project = os.path.join(options.get("--project", ""), program.env.get("UV_PROJECT_ENVIRONMENT", ".venv"))
     env = {**program.env, "PATH": f"{program.path(project)}/bin:{program.env.get('PATH', '')}"}
     if "-m" in options or "--module" in options:
         words = ("python", "-m", *words)
     elif words and words[0].endswith(".py"):
         words = ("python", *words)
-    return program.replace(words=words, env=env)
+    return replace(program, words=words, env=env)
 
 
 def _through_python(program: Program) -> Program | None:
@@ -145,10 +149,10 @@ def _through_python(program: Program) -> Program | None:
         word = args.pop(0)
         letters = "" if word.startswith("--") else word[1:].lstrip("bBdEiIOPqRsSuvx")
         if not word.startswith("--") and set("EIS") & set(word[: len(word) - len(letters)]):
-            program = program.replace(isolated=True)
+            program = replace(program, isolated=True)
         if letters[:1] in ("m", "c"):
             words = (letters[1:], *args) if letters[1:] else tuple(args)
-            return program.replace(words=words, python=python, kind="module" if letters[0] == "m" else "code")
+            return replace(program, words=words, python=python, kind="module" if letters[0] == "m" else "code")
         if letters in ("W", "X") or word == "--check-hash-based-pycs":
             args = args[1:]
-    return program.replace(words=tuple(args), python=python, kind="file")
+    return replace(program, words=tuple(args), python=python, kind="file")

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ..model.errors import LaunchError
 from ..model.options import OPTIONS, Given
 from ..model.parsers import clean, name_of
 from ..model.phrases import nearest, quoted
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
 
 SUBCOMMANDS = ("plan", "check", "repin", "snapshot", "compose", "systemd-units", "bench", "autotune", "completion")
 _FOR_CLICK = ("-h", "--help", "--version")

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from ..model import parsers
 from ..model.errors import LaunchError
 from ..model.options import OPTIONS, Given, Options, variable
 from ..model.phrases import nearest, quoted
 from ..model.plan import Note, info, warning
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
+from .local_rank import local_rank
 
 
 def read_options(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[Options, list[Note]]:
@@ -30,10 +30,8 @@ def read_options_and_count(
         options = options.filled_from(from_file)
     notes = _misspelt_variables(env)
     if isinstance(options.replica, str):
-        from .local_rank import local_rank
-
         found = local_rank(env)
-        options = options.replace(replica=found or (0, 1))
+        options = replace(options, replica=found or (0, 1))
         if not found:
             notes.append(info("no-replica-variables", "--replica auto found no torchrun, Slurm or MPI rank; using 0/1"))
     return options, notes, count

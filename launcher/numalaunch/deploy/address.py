@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..engines.base import Engine
 from ..model.errors import LaunchError
@@ -65,7 +66,7 @@ def _given(engine: Engine, flags: Sequence[str], name: str, part: str) -> Given 
     else:
         return None
     if holds_both and (parts := _BOTH.fullmatch(given.text)):
-        given = given.replace(text=parts[part] or ("0.0.0.0" if part == "host" else ""))
+        given = replace(given, text=parts[part] or ("0.0.0.0" if part == "host" else ""))
     return given if given.text else None
 
 

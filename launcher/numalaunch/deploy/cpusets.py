@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
 from ..model.options import Given, Options
-from ..model.phrases import GIB, plural
+from ..model.phrases import plural
 from ..model.plan import Note, Plan, info, warning
 from ..replicas.shares import as_words, overlap_of, plan_replicas, replica_name, warnings_of
 from ..resolve.planning import Job, make_plan, refuse_if_strict
@@ -72,11 +72,13 @@ def divide(flags: Mapping[str, Given], subjects: Sequence[Subject], host: Host, 
             f"two replicas would share CPUs {overlap.brief()}; remove the bind list from --env or the command"
         )
     workload = host.job(subjects[0], subjects[0].options).workload
-    needed = {name: value for name, value in workload.unmapping.items() if any(name in plan.env for plan in outers)}
+    needed = {
+        name: value for name, value in workload.memory.unmapping.items() if any(name in plan.env for plan in outers)
+    }
     notes = []
     if divider.cache_gib:
-        needed[workload.cache_variable] = str(divider.cache_gib)
-        setting = f"{workload.cache_variable}={divider.cache_gib}"
+        needed[workload.cache.variable] = str(divider.cache_gib)
+        setting = f"{workload.cache.variable}={divider.cache_gib}"
         notes.append(warning("cache-size", f"set {setting}, since the ranks share memory; --env changes that"))
     notes += [*warnings_of(outers), *(note for share in shares for note in share.notes)]
     for note in outers[0].notes:
@@ -100,7 +102,7 @@ class _Divider:
                 f"{self.options.given['device']} finds {plural(len(self.devices), 'device')} for "
                 f"{plural(count, 'replica')} of {plural(ranks, 'rank')}; run fewer"
             )
-        return job.replace(devices=tuple(self.devices[: count * ranks]))
+        return replace(job, devices=tuple(self.devices[: count * ranks]))
 
     def share(self, subject: Subject, outer: Plan, static: bool) -> Share:
         index, count = outer.replica
@@ -108,8 +110,8 @@ class _Divider:
         cpuset = _cpuset(outer, limited="num-cpus" in self.flags)
         mine = range(index * len(outer.ranks), (index + 1) * len(outer.ranks)) if self.devices else range(0)
         devices = tuple(self.devices[each] for each in mine)
-        job = self._job(subject, subject.options.replace(replica=(0, 1), cpus=None, num_cpus=None))
-        job = job.replace(devices=devices)
+        job = self._job(subject, replace(subject.options, replica=(0, 1), cpus=None, num_cpus=None))
+        job = replace(job, devices=devices)
         added, inner = self._plan_inside(job, cpuset, outer)
         refuse_if_strict(inner.notes, job.options)
         if isinstance(self.options.device, tuple):
@@ -120,9 +122,13 @@ class _Divider:
         if _layout(inner) != _layout(outer):
             message = f"inside its cpuset {replica_name(index)} uses other cores; see numalaunch plan --cpus {cpuset}"
             notes.append(warning("replanned", message))
-        if static and (job.workload.pins_threads or inner.enforced_by == "engine") and _ranks_are_forecast(subject):
+        if (
+            static
+            and (job.workload.binding.pins_threads or inner.enforced_by == "engine")
+            and _ranks_are_forecast(subject)
+        ):
             inner = make_plan(
-                self.machine.replace(allowed=cpuset), job.replace(options=job.options.replace(pin="never"))
+                replace(self.machine, allowed=cpuset), replace(job, options=replace(job.options, pin="never"))
             )
             notes = [_NO_BIND_LIST]
             refuse_if_strict(notes, job.options)
@@ -142,17 +148,17 @@ class _Divider:
     def _job(self, subject: Subject, options: Options) -> Job:
         job = self.host.job(subject, options)
         if self.cache_gib:
-            job = job.replace(workload=job.workload.replace(cache_bytes=self.cache_gib * GIB, node_fraction=0.0))
+            job = replace(job, workload=job.workload.with_cache(self.cache_gib))
         return job
 
     def _plan_inside(self, job: Job, cpuset: CpuSet, outer: Plan) -> tuple[dict[str, Given], Plan]:
         """A cpuset has its own mix of fast and slow cores, so the host's choice between them may need saying."""
-        container = self.machine.replace(allowed=cpuset)
+        container = replace(self.machine, allowed=cpuset)
         plain = make_plan(container, job)
         if _layout(plain) != _layout(outer):
             for core_type in ("all", "performance"):
                 firm = {"core-type": Given(core_type, "compose")}
-                inner = make_plan(container, job.replace(options=job.options.overridden_by(firm)))
+                inner = make_plan(container, replace(job, options=job.options.overridden_by(firm)))
                 if _layout(inner) == _layout(outer):
                     return firm, inner
         return {}, plain

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..model.machine import Device, Machine
 from ..model.options import Options
@@ -26,8 +26,13 @@ class Host:
     @classmethod
     def read(cls, reader: Reader, options: Options) -> Host:
         # The limits on this process are not the replicas'.
-        machine = probe(reader, only=options.cpus).replace(
-            quota=None, core_count=None, memory_limit=None, visible_memory_limit=None, in_shared_pool=False
+        machine = replace(
+            probe(reader, only=options.cpus),
+            quota=None,
+            core_count=None,
+            memory_limit=None,
+            visible_memory_limit=None,
+            in_shared_pool=False,
         )
         # They get no accelerator unless one is asked for. Docker numbers devices in PCI order.
         asked = options.device not in ("auto", "cpu")
@@ -36,9 +41,9 @@ class Host:
     def job(self, subject: Subject, options: Options) -> Job:
         """A cpuset is a replica's own, so it is pinned whatever the engine's variables say."""
         job = job_for(
-            subject.engine, options if options.device != "auto" else options.replace(device="cpu"), self.devices
+            subject.engine, options if options.device != "auto" else replace(options, device="cpu"), self.devices
         )
-        return job.replace(options=job.options.replace(pin="always", num_cpus=options.num_cpus))
+        return replace(job, options=replace(job.options, pin="always", num_cpus=options.num_cpus))
 
     def automatic_count(self, subject: Subject) -> tuple[int, Note]:
         return automatic_count(self.machine, self.job(subject, subject.options), len(self.devices))

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-from ..command.program import SHELLS
-from ..model.options import variable
+from collections.abc import Iterable, Mapping, Sequence
+
+from ..command.installation import Installation
+from ..command.program import SHELLS, Program
+from ..command.scripts import Scripts
+from ..model.machine import Machine
+from ..model.options import Options, Span, variable
 from ..model.parsers import clean, natural
 from ..model.phrases import plural
-from ..model.plan import Workload, warning
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping, Sequence
-
-    from ..command.installation import Installation
-    from ..command.program import Program
-    from ..command.scripts import Scripts
-    from ..model.machine import Machine
-    from ..model.options import Options
-    from ..model.plan import Placement, Plan, Rank, Translation
+from ..model.plan import Placement, Plan, Rank, Translation, Workload, warning
 
 OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_HW_SUBSET")
 
@@ -31,7 +25,7 @@ class Engine:
     script_phrases: tuple[str, ...] = ()
     # The defaults of --reserve and --span.
     reserve = 0
-    span = "all"
+    span: Span = "all"
     # How it titles its processes where it runs helpers beside its workers, and how it titles those workers.
     process_title = ""
     worker_title = ""
@@ -156,8 +150,6 @@ class Engine:
         return [phrase for phrase in self.script_phrases if phrase in text]
 
     def scripts_in_sight(self) -> Scripts:
-        from ..command.scripts import Scripts
-
         return Scripts(self.program, self.script_and_arguments())
 
     def starts_engine_as_a_program(self) -> bool:

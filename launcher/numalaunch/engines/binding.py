@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from ..command.installation import Unreadable
+from collections.abc import Mapping, Sequence
+
+from ..command.installation import Installation, Unreadable
+from ..command.program import Program
 from ..model import parsers
+from ..model.cpuset import CpuSet
 from ..model.options import Given, variable
-from ..model.plan import OwnList
+from ..model.plan import OwnList, Placement, Workload
 from .base import Engine
 from .flags import Flags
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-
-    from ..command.installation import Installation
-    from ..command.program import Program
-    from ..model.cpuset import CpuSet
-    from ..model.plan import Placement, Workload
 
 _UNSET = ("auto", "all")
 
@@ -62,7 +57,7 @@ class BindingEngine(Engine):
 
     def bind_list(self, placement: Placement, workload: Workload, positions: Sequence[int], length: int) -> str:
         """Each rank's CPUs at its position. Other positions keep the user's groups, or repeat this host's."""
-        kept = self.own_groups() if workload.own_list else []
+        kept = self.own_groups() if workload.binding.own_list else []
         ranks = placement.ranks
         groups = [*kept, *(ranks[index % len(ranks)].cpus for index in range(len(kept), length))]
         for position, rank in zip(positions, ranks, strict=True):

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Mapping, Sequence
+
+from ..command.installation import Installation
 from ..model import parsers
 from ..model.cpuset import MAX_ID
 from ..model.errors import LaunchError
 from ..model.options import Given
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-
-    from ..command.installation import Installation
 
 _SWITCHED_OFF = "false"
 
@@ -106,7 +104,5 @@ def decimal(text: str) -> float:
 
 def _as_argument(value: object) -> str:
     if isinstance(value, (dict, bool)):
-        import json
-
         return json.dumps(value, default=str, skipkeys=True)
     return " ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from ..model.machine import Machine
+from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import Translation, Workload, info
+from ..model.plan import Binding, Placement, Plan, Rank, Threads, Translation, Workload, info
 from .base import Engine
 from .registry import engines_mentioned
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..model.machine import Machine
-    from ..model.options import Options
-    from ..model.plan import Placement, Plan, Rank
+from .thread_notes import libraries_without_a_knob
 
 _COUNTS = (
     "OMP_NUM_THREADS",
@@ -41,7 +40,9 @@ class Generic(Engine):
         ranks = options.ranks or 1
         # Nothing says which devices a sole process will use.
         sole = ranks * options.replica[1] == 1
-        workload = Workload(ranks, preset_threads=self.preset("OMP_NUM_THREADS"), uses_all_devices=sole)
+        workload = Workload(
+            ranks, threads=Threads(preset=self.preset("OMP_NUM_THREADS")), binding=Binding(uses_all_devices=sole)
+        )
         if options.ranks or options.engine:
             return workload
         if self.program.name in _PROCESS_LAUNCHERS:
@@ -50,8 +51,10 @@ class Generic(Engine):
             return self.left_alone()
         if not self.program.words or self.installation.script == "":
             return workload
-        note = info("opaque-command", f"if {self.program.title} starts an engine, set --engine and --ranks")
-        return workload.replace(notes=(note,))
+        note = info(
+            "opaque-command", f"if {self.program.title} starts an engine, set --engine and --ranks", logged=True
+        )
+        return replace(workload, notes=(note,))
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         rank = min(placement.ranks, key=lambda rank: rank.threads)
@@ -59,9 +62,7 @@ class Generic(Engine):
         has_all_cpus = len(placement.shares) == 1 and placement.affinity == (machine.cpuset or machine.all_cpus)
         if (has_all_cpus and not (machine.quota or options.num_cpus)) or self.installation.script == "":
             return translation
-        from .thread_notes import libraries_without_a_knob
-
-        return translation.replace(notes=libraries_without_a_knob(self.installation, placement, machine, options))
+        return replace(translation, notes=libraries_without_a_knob(self.installation, placement, machine, options))
 
     def thread_variables(
         self, rank: Rank, placement: Placement, machine: Machine, options: Options

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..command.installation import Installation
+from ..command.program import Program
 from ..model.cpuset import MAX_ID
-from ..model.machine import nodes_of
-from ..model.options import Given, variable
+from ..model.machine import Machine, nodes_of
+from ..model.options import Given, Options, variable
 from ..model.parsers import clean, is_true, natural
-from ..model.plan import Translation, Workload, info, warning
+from ..model.plan import (
+    Binding,
+    Harm,
+    MemoryUse,
+    Note,
+    Placement,
+    Threads,
+    Translation,
+    Weights,
+    Workload,
+    info,
+    warning,
+)
+from ..placement.room import holds_a_copy
 from .base import Engine
 from .flags import Flags
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from ..command.installation import Installation
-    from ..command.program import Program
-    from ..model.machine import Machine
-    from ..model.options import Options
-    from ..model.plan import Note, Placement, Weights
 
 _THREADS = "LLAMA_ARG_THREADS"
 # Newer builds have only the second.
@@ -83,33 +91,38 @@ class LlamaCpp(Engine):
         spreads = numa == "distribute" or (accelerated and numa != "isolate" and self._offloads_to_cpu())
         fixed = max(natural(self.flags.text(name)) or 0 for name in ("threads", *_OTHER_COUNTS))
         may_be_copied = bool(weights.files) and not accelerated and not spreads and not self._chooses_how_to_load()
-        return self.plain_workload(options.ranks or 1).replace(
+        return replace(
+            self.plain_workload(options.ranks or 1),
             # `isolate` moves every thread to the node that the process starts on.
             span="node" if numa == "isolate" else self.span,
-            wanted_threads=MAX_ID if spreads else 0 if numa == "isolate" else fixed,
-            preset_threads=natural(self.flags.text("threads")) or self.preset(_THREADS),
-            two_threads_above=1.25,
-            uses_all_devices=True,
-            places_memory=spreads,
-            interleaves=True,
-            weight_bytes=0 if accelerated else weights.size,
-            mapped_files=weights.files if may_be_copied else (),
-            unmapping=_UNMAPPING if may_be_copied else {},
+            threads=Threads(
+                wanted=MAX_ID if spreads else 0 if numa == "isolate" else fixed,
+                preset=natural(self.flags.text("threads")) or self.preset(_THREADS),
+                two_above=1.25,
+            ),
+            binding=Binding(uses_all_devices=True),
+            memory=MemoryUse(
+                follows_threads=spreads,
+                interleaves=True,
+                weight_bytes=0 if accelerated else weights.size,
+                mapped_files=weights.files if may_be_copied else (),
+                unmapping=_UNMAPPING if may_be_copied else {},
+            ),
         )
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = min(rank.threads for rank in placement.ranks)
         env = {_THREADS: str(threads)}
-        notes = [*self._too_many_threads(threads, placement, machine, options), *self._escapes(placement, machine)]
-        enforced_by = "none" if any(note.code == "binding-bypassed" for note in notes) else "mask"
+        escapes = list(self._escapes(placement, machine))
+        notes = [*self._too_many_threads(threads, placement, machine, options), *escapes]
         if placement.pinned and threads > 1 and placement.affinity <= machine.isolated:
             # A build with OpenMP follows these. Any other is no worse off.
             env |= {"OMP_PLACES": ",".join(f"{{{cpu}}}" for cpu in placement.ranks[0].cpus), "OMP_PROC_BIND": "close"}
-        if workload.mapped_files and _needs_own_copy(placement, machine, workload):
+        if workload.memory.mapped_files and _needs_own_copy(placement, machine, workload):
             env |= _UNMAPPING
             message = "the weights are read, not mapped, since replicas on different nodes would share one copy"
-            notes.append(info("own-weights", message))
-        return Translation(env, enforced_by, notes=tuple(notes))
+            notes.append(info("own-weights", message, logged=True))
+        return Translation(env, "none" if escapes else "mask", notes=tuple(notes))
 
     def _too_many_threads(
         self, threads: int, placement: Placement, machine: Machine, options: Options
@@ -137,6 +150,7 @@ class LlamaCpp(Engine):
                     "binding-bypassed",
                     f"{self._setting('numa')} also puts threads on CPUs {beyond.brief()}, outside the plan; "
                     "write numactl in its place, which keeps the mask",
+                    Harm.RANKS_NOT_APART,
                 )
 
     def _offloads_to_cpu(self) -> bool:
@@ -180,8 +194,6 @@ def _needs_own_copy(placement: Placement, machine: Machine, workload: Workload) 
     """Replicas that start together would fill the page cache from several nodes at once."""
     if len({share.nodes for share in placement.shares}) == 1:
         return False
-    from ..placement.room import holds_a_copy
-
     return holds_a_copy(placement, machine, workload)
 
 

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from ..command.installation import Installation
+from ..command.program import Program
 from ..model.cpuset import MAX_ID
-from ..model.options import variable
+from ..model.machine import Machine
+from ..model.options import Given, Options, variable
 from ..model.parsers import clean, natural
-from ..model.plan import Translation, warning
+from ..model.plan import Binding, Harm, MemoryUse, Placement, Plan, Rank, Threads, Translation, Workload, warning
 from .base import Engine
 from .flags import Flags
 from .thread_notes import cpus_of_a_rank, too_many_threads
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..command.installation import Installation
-    from ..command.program import Program
-    from ..model.machine import Machine
-    from ..model.options import Given, Options
-    from ..model.plan import Placement, Plan, Rank, Workload
 
 _COUNTS = ("n-threads", "n-threads-batch")
 _SPELLINGS = dict.fromkeys((*_COUNTS, "n-gpu-layers", "model", "numa", "config-file"), "")
@@ -44,28 +41,33 @@ class LlamaCppPython(Engine):
         spreads = self._spreads_threads()
         fixed = max(natural(self.flags.text(name)) or 0 for name in _COUNTS)
         computes_beside_a_gpu = accelerated and 0 < (natural(self._text("n-gpu-layers")) or 0) < 99
-        return self.plain_workload(options.ranks or 1).replace(
-            preset_threads=natural(self._text("n-threads")) or 0,
-            wanted_threads=MAX_ID if spreads or computes_beside_a_gpu or self._hides_settings() else fixed,
-            two_threads_above=1.25,
-            uses_all_devices=True,
-            places_memory=spreads or computes_beside_a_gpu,
-            interleaves=True,
-            weight_bytes=0 if accelerated else self.installation.weights(self._text("model")).size,
+        return replace(
+            self.plain_workload(options.ranks or 1),
+            threads=Threads(
+                preset=natural(self._text("n-threads")) or 0,
+                wanted=MAX_ID if spreads or computes_beside_a_gpu or self._hides_settings() else fixed,
+                two_above=1.25,
+            ),
+            binding=Binding(uses_all_devices=True),
+            memory=MemoryUse(
+                follows_threads=spreads or computes_beside_a_gpu,
+                interleaves=True,
+                weight_bytes=0 if accelerated else self.installation.weights(self._text("model")).size,
+            ),
         )
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = min(rank.threads for rank in placement.ranks)
         room = max(threads, cpus_of_a_rank(placement, machine, options))
         # A low count that the user set for generating says nothing of prompts.
-        has_own_count = threads == workload.preset_threads or self.preset("N_THREADS_BATCH")
+        has_own_count = threads == workload.threads.preset or self.preset("N_THREADS_BATCH")
         env = {"N_THREADS": str(threads), **self.counts(["N_THREADS_BATCH"], room if has_own_count else threads)}
         notes = [note for name in _COUNTS for note in too_many_threads(self.flags.get(name), room)]
         leaves_mask = len(machine.nodes) > 1 and not machine.reachable(machine.nodes) <= placement.affinity
         if not (self._spreads_threads() and leaves_mask):
             return Translation(env, notes=tuple(notes))
         message = f"{self._setting('numa')} puts threads on every node, outside the plan; remove it"
-        return Translation(env, "none", notes=(*notes, warning("binding-bypassed", message)))
+        return Translation(env, "none", notes=(*notes, warning("binding-bypassed", message, Harm.RANKS_NOT_APART)))
 
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
         overridden = self._hides_settings() or self.flags.text("n-threads") not in ("", str(rank.threads))

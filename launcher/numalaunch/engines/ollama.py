@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from ..command.program import Program
 from ..model.cpuset import MAX_ID
-from ..model.plan import Translation, info
+from ..model.machine import Machine
+from ..model.options import Options
+from ..model.plan import Binding, Placement, Plan, Rank, Threads, Translation, Workload, info
 from .base import Engine
 from .thread_notes import NO_KNOB, cpus_of_a_rank
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..command.program import Program
-    from ..model.machine import Machine
-    from ..model.options import Options
-    from ..model.plan import Placement, Plan, Rank, Workload
 
 _THREADS = "LLAMA_ARG_THREADS"
 
@@ -35,12 +33,13 @@ class Ollama(Engine):
         return program.name in cls.programs and "".join(program.words[1:2]) in ("serve", "start")
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
-        return self.plain_workload(options.ranks or 1).replace(
-            preset_threads=self.preset(_THREADS),
-            two_threads_above=1.25,
-            uses_all_devices=True,
+        return replace(
+            self.plain_workload(options.ranks or 1),
             # With no count to give it, a narrower mask would only crowd its threads.
-            wanted_threads=MAX_ID if self._lacks_llama_server() else 0,
+            threads=Threads(
+                preset=self.preset(_THREADS), two_above=1.25, wanted=MAX_ID if self._lacks_llama_server() else 0
+            ),
+            binding=Binding(uses_all_devices=True),
         )
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
@@ -52,7 +51,7 @@ class Ollama(Engine):
             "no llama-server is installed with this Ollama, and before 0.30 it starts a thread for each core of the "
             f"host; upgrade it, or write PARAMETER num_thread {threads} in each Modelfile"
         )
-        return translation.replace(notes=(info(NO_KNOB, message),))
+        return replace(translation, notes=(info(NO_KNOB, message, logged=True),))
 
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
         return "" if self._lacks_llama_server() else super().describe_threads(plan, rank, workload)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from ..model.plan import Translation, warning
+from dataclasses import replace
+
+from ..model.machine import Machine
+from ..model.options import Options
+from ..model.plan import Binding, Harm, Placement, Translation, Workload, warning
 from .base import OPENMP_BINDING
 from .generic import Generic
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..model.machine import Machine
-    from ..model.options import Options
-    from ..model.plan import Placement, Workload
 
 _LONGEST_VALUE = 4000  # Intel's runtime cuts a longer one
 
@@ -20,7 +18,7 @@ class OpenMp(Generic):
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
         workload = super().workload(options, accelerated)
-        return workload.replace(pins_threads=workload.ranks == 1)
+        return replace(workload, binding=Binding(pins_threads=workload.ranks == 1))
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         counts = super().translate(placement, machine, workload, options)
@@ -37,7 +35,9 @@ class OpenMp(Generic):
         else:
             env = {**counts.env, **self.removed(OPENMP_BINDING), "OMP_PLACES": places, "OMP_PROC_BIND": "close"}
             return Translation(env, "engine")
-        return counts.replace(notes=(warning("binding-bypassed", f"threads are not pinned: {problem}"),))
+        return replace(
+            counts, notes=(warning("binding-bypassed", f"threads are not pinned: {problem}", Harm.RANKS_NOT_APART),)
+        )
 
 
 ENGINE = OpenMp

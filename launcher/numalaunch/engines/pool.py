@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..command.installation import Installation
+from ..command.program import Program
 from ..model import parsers
 from ..model.errors import LaunchError
-from ..model.options import Given
-from ..model.plan import Translation, Workload, info, warning
+from ..model.machine import Machine
+from ..model.options import Given, Options
+from ..model.plan import Binding, Harm, Placement, Plan, Rank, Threads, Translation, Workload, info, warning
 from .flags import Flags
 from .generic import Generic
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from ..command.installation import Installation
-    from ..command.program import Program
-    from ..model.machine import Machine
-    from ..model.options import Options
-    from ..model.plan import Placement, Plan, Rank
 
 _COUNT_LATER = "workers-unknown"
 
@@ -49,18 +45,20 @@ class Pool(Generic):
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
         workload = Workload(
-            options.ranks or self._count(), preset_threads=self.preset("OMP_NUM_THREADS"), independent=True
+            options.ranks or self._count(), independent=True, threads=Threads(preset=self.preset("OMP_NUM_THREADS"))
         )
         if not options.ranks and (path := self.file_with_count()):
             later = "they get their shares as they start" if self._is_hooked(options) else "set --ranks to that number"
-            workload = workload.replace(
-                ranks=1, notes=(info(_COUNT_LATER, f"{path} may set the number of workers; {later}"),)
+            workload = replace(
+                workload,
+                ranks=1,
+                notes=(info(_COUNT_LATER, f"{path} may set the number of workers; {later}", logged=True),),
             )
         if not accelerated:
             return workload
         # Nothing says which device a worker will use, so none is held near one.
         unpinned = {"pin": Given("never", "the accelerator")} if workload.ranks > 1 else {}
-        return workload.replace(uses_all_devices=True, implied=unpinned)
+        return replace(workload, implied=unpinned, binding=Binding(uses_all_devices=True))
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         """The smallest share's counts, which an app that is loaded before the fork keeps."""
@@ -68,7 +66,7 @@ class Pool(Generic):
         if not placement.pinned or len(placement.ranks) == 1:
             return translation
         if self._is_hooked(options):
-            return translation.replace(enforced_by="engine")
+            return replace(translation, enforced_by="engine")
         if options.hook == "never" or not self.recognises(self.program):
             return translation
         message = (
@@ -76,7 +74,9 @@ class Pool(Generic):
         )
         if "PYTHONPATH" in self.program.overrides or self.program.clears_env or self.program.shell_text:
             message = "the command replaces PYTHONPATH, so the workers share one mask; set it before numalaunch"
-        return translation.replace(notes=(*translation.notes, warning("binding-bypassed", message)))
+        return replace(
+            translation, notes=(*translation.notes, warning("binding-bypassed", message, Harm.RANKS_NOT_APART))
+        )
 
     def pool_of(self, plan: Plan) -> str:
         has_shares = plan.pinned and len(plan.ranks) > 1

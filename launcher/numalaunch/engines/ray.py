@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import json
+from dataclasses import replace
+
+from ..command.program import Program
 from ..model.cpuset import MAX_ID
-from ..model.plan import Translation
+from ..model.machine import Machine
+from ..model.options import Options
+from ..model.plan import Binding, Placement, Plan, Rank, Threads, Translation, Workload
 from .base import Engine
 from .thread_notes import cpus_of_a_rank
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..command.program import Program
-    from ..model.machine import Machine
-    from ..model.options import Options
-    from ..model.plan import Placement, Plan, Rank, Workload
 
 _RESOURCES = "RAY_OVERRIDE_RESOURCES"
 
@@ -43,7 +42,11 @@ class Ray(Engine):
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
         """Beside a GPU too, its tasks may want every CPU and any node's memory."""
-        return self.plain_workload(options.ranks or 1).replace(uses_all_devices=True, wanted_threads=MAX_ID)
+        return replace(
+            self.plain_workload(options.ranks or 1),
+            binding=Binding(uses_all_devices=True),
+            threads=Threads(wanted=MAX_ID),
+        )
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         """It counts the host's CPUs, SMT siblings included, and sees no mask and no cpuset of cgroup v2."""
@@ -54,8 +57,6 @@ class Ray(Engine):
         cpus = cpus_of_a_rank(placement, machine, options)
         if not self.is_set(_RESOURCES):
             return Translation({_RESOURCES: f'{{"CPU": {cpus}}}'})
-        import json
-
         try:
             return Translation({_RESOURCES: json.dumps({"CPU": cpus, **json.loads(self.env[_RESOURCES])})})
         except (ValueError, TypeError, RecursionError):  # Ray itself reports it

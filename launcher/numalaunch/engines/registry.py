@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from ..command.installation import Installation
+from ..command.program import Program
 from ..model.options import ENGINES
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from ..command.installation import Installation
-    from ..command.program import Program
-    from .base import Engine
+from .base import Engine
 
 
 def engine_named(name: str) -> type[Engine]:

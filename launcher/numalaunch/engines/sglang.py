@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ..command.program import Program
 from ..model import parsers
 from ..model.cpuset import CpuSet
-from ..model.plan import Note, Translation, Workload, warning
-from ..model.value import Value
+from ..model.machine import Machine
+from ..model.options import Options
+from ..model.plan import Binding, Harm, MemoryUse, Note, Placement, Translation, Workload, warning
 from .base import OPENMP_BINDING
 from .binding import BindingEngine
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from ..command.program import Program
-    from ..model.machine import Machine
-    from ..model.options import Options
-    from ..model.plan import Placement
+from .sglang_memory import with_budget
 
 _SIZES = {"tp-size": "--tensor-parallel-size", "dp-size": "--data-parallel-size", "pp-size": "--pipeline-parallel-size"}
 _OTHERS = ("nnodes", "node-rank", "device", "enable-dp-attention", "base-gpu-id", "gpu-id-step", "numa-node")
 _MEMORY = ("mem-fraction-static", "max-total-tokens", "revision", "download-dir")
 _SPELLINGS = {**_SIZES, **dict.fromkeys((*_OTHERS, *_MEMORY, "num-gpus"), ""), "model-path": "--model"}
 _OWN_AFFINITY = "SGLANG_SET_CPU_AFFINITY"
+_MUST_PIN = "SGLang on CPU cannot run unpinned, so it is pinned to CPUs that others may use; give it a cpuset"
 
 
-class _Sizes(Value):
+@dataclass(frozen=True)
+class _Sizes:
     """Tensor-, pipeline- and data-parallel sizes, over so many hosts."""
 
     tp: int
@@ -69,36 +68,48 @@ class Sglang(BindingEngine):
         if accelerated:
             chooses_devices = self._may_run_a_recipe() or bool(self.flags.get("num-gpus"))
             own_nodes = bool(self.flags.get("numa-node"))  # it binds a worker only to CPUs of its mask
-            return self.plain_workload(sizes.ranks).replace(
-                uses_all_devices=chooses_devices, keeps_mask=own_nodes, places_memory=own_nodes
+            return replace(
+                self.plain_workload(sizes.ranks),
+                binding=Binding(uses_all_devices=chooses_devices, keeps_mask=own_nodes),
+                memory=MemoryUse(follows_threads=own_nodes),
             )
         positions = self._positions(sizes)
         notes: tuple[Note, ...] = ()
         if self._lists_by_tp_rank() and len(positions) < sizes.ranks:
             message = "before 0.5.19, SGLang's data- and pipeline-parallel workers share the same CPUs; upgrade it"
-            notes = (warning("binding-bypassed", message),)
+            notes = (warning("binding-bypassed", message, Harm.RANKS_NOT_APART),)
         weights = self.installation.weights(self._model(), self.flags.text("revision"), self.flags.text("download-dir"))
-        return self.plain_workload(len(positions)).replace(
+        return replace(
+            self.plain_workload(len(positions)),
             implied=self.implied_pin(),
-            own_list=self.own_list(positions),
-            pins_threads=True,
             lockstep=True,
-            # It divides the free memory by the nodes in its mask, so a narrower one would raise its budget.
-            keeps_mask=True,
-            budgets_memory=not self.flags.get("max-total-tokens"),
             heads=weights.heads,
-            must_pin="SGLang on CPU cannot run unpinned, so it is pinned to CPUs that others may use; give it a cpuset",
-            interleaves=True,
-            rebinds_memory=True,
-            weight_bytes=weights.size // (sizes.tp * sizes.pp),
             notes=notes,
+            binding=Binding(
+                own_list=self.own_list(positions),
+                pins_threads=True,
+                # It divides the free memory by the nodes in its mask, so a narrower one would raise its budget.
+                keeps_mask=True,
+                must_pin=_MUST_PIN,
+            ),
+            memory=MemoryUse(
+                has_budget=not self.flags.get("max-total-tokens"),
+                interleaves=True,
+                rebinds=True,
+                weight_bytes=weights.size // (sizes.tp * sizes.pp),
+            ),
         )
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         env: dict[str, str | None] = {_OWN_AFFINITY: "0"} if self.is_set(_OWN_AFFINITY) else {}
         if workload.accelerated:
             wanted = any(rank.store for rank in placement.ranks) and self._gpu_ids(workload.ranks)[-1] < workload.ranks
-            if not wanted or workload.uses_all_devices or self.flags.get("numa-node") or not self.can_edit_command():
+            if (
+                not wanted
+                or workload.binding.uses_all_devices
+                or self.flags.get("numa-node")
+                or not self.can_edit_command()
+            ):
                 return Translation(env)
             return Translation(
                 env, args=(*self.flags.args, "--numa-node", *(str(min(r.nodes)) for r in placement.ranks))
@@ -109,9 +120,7 @@ class Sglang(BindingEngine):
         env[self.bind_variable] = self.bind_list(placement, workload, positions, length)
         env.update(self.removed(OPENMP_BINDING))
         translation = Translation(env, "engine", notes=tuple(_memory_overrides(placement, machine)))
-        if workload.budgets_memory:
-            from .sglang_memory import with_budget
-
+        if workload.memory.has_budget:
             return with_budget(self, translation, placement, machine, workload)
         return translation
 

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from ..model.machine import nodes_of
-from ..model.phrases import gibibytes
-from ..model.plan import info, warning
-from ..placement.room import rooms
-from .flags import decimal
+from dataclasses import replace
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..model.machine import Machine
-    from ..model.plan import Placement, Translation, Workload
-    from .binding import BindingEngine
+from ..model.machine import Machine, nodes_of
+from ..model.phrases import gibibytes
+from ..model.plan import Harm, Placement, Translation, Workload, info, warning
+from ..placement.room import rooms
+from .binding import BindingEngine
+from .flags import decimal
 
 _FLAG = "mem-fraction-static"
 _DEFAULT_FRACTION = 0.95  # of a server with a bind list
@@ -27,7 +24,7 @@ def with_budget(
     free, nodes = _as_sglang_counts(sglang, placement, machine)
     if room is None or not free:
         return translation
-    weights = workload.weight_bytes
+    weights = workload.memory.weight_bytes
 
     def fraction_for(size: float) -> float:
         return ((size - weights) * nodes + weights * len(placement.ranks)) / free
@@ -38,10 +35,12 @@ def with_budget(
     fitting = f"{max(1, int(1000 * fraction_for(weights + (room.size - weights) * _HEADROOM))) / 1000:g}"
     problem = f"each rank would take more than the {gibibytes(room.size)} that it can have of {room}"
     if given or not sglang.can_edit_command():
-        note = warning("memory-does-not-fit", f"{problem}; pass --{_FLAG} {fitting} or less")
-        return translation.replace(notes=(*translation.notes, note))
-    note = info("cache-size", f"added --{_FLAG} {fitting}, since {problem}; pass it yourself for another size")
-    return translation.replace(args=sglang.flags.replaced(_FLAG, fitting), notes=(*translation.notes, note))
+        note = warning("memory-does-not-fit", f"{problem}; pass --{_FLAG} {fitting} or less", Harm.OUT_OF_MEMORY)
+        return replace(translation, notes=(*translation.notes, note))
+    note = info(
+        "cache-size", f"added --{_FLAG} {fitting}, since {problem}; pass it yourself for another size", logged=True
+    )
+    return replace(translation, args=sglang.flags.replaced(_FLAG, fitting), notes=(*translation.notes, note))
 
 
 def _as_sglang_counts(sglang: BindingEngine, placement: Placement, machine: Machine) -> tuple[int, int]:

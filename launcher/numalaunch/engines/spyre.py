@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from ..model.options import variable
+from ..command.installation import Installation
+from ..command.program import Program
+from ..model.machine import Machine
+from ..model.options import Options, variable
 from ..model.parsers import clean
-from ..model.plan import Translation, Workload
+from ..model.plan import MemoryUse, Placement, Translation, Workload
 from .vllm import Vllm
 from .vllm_flags import layout_of
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..command.installation import Installation
-    from ..command.program import Program
-    from ..model.machine import Machine
-    from ..model.options import Options
-    from ..model.plan import Placement
 
 # The plugin was renamed at 2.0, and its variable with it.
 _PLUGINS = ("vllm_spyre", "sendnn_inference")
@@ -40,7 +35,7 @@ class Spyre(Vllm):
             return self.left_alone()
         own = (given for name in _COUNTS if (given := variable(self.env, name)) and clean(given.text) != "0")
         implied = {"num-cpus": given} if (given := next(own, None)) else {}
-        return Workload(layout_of(self.flags, options.ranks).ranks, implied=implied, interleaves=True)
+        return Workload(layout_of(self.flags, options.ranks).ranks, implied=implied, memory=MemoryUse(interleaves=True))
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         # The plugin divides by the workers of one engine, and every data-parallel engine reads the same count.

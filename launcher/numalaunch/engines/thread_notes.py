@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
+from ..command.installation import Installation
+from ..model.machine import Machine
+from ..model.options import Given, Options
 from ..model.parsers import natural
-from ..model.plan import info, warning
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..command.installation import Installation
-    from ..model.machine import Machine
-    from ..model.options import Given, Options
-    from ..model.plan import Note, Placement
+from ..model.plan import Note, Placement, info, warning
 
 NO_KNOB = "no-thread-knob"
 _ONNX_RUNTIMES = ("onnxruntime", "onnxruntime_gpu", "onnxruntime_openvino")
@@ -56,4 +52,4 @@ def libraries_without_a_knob(
             f"{placement.affinity.brief()}; give it CPUs of its own, or set INFERENCE_NUM_THREADS to {threads} in "
             "the program's compile_model"
         )
-    return tuple(info(NO_KNOB, message) for message in messages)
+    return tuple(info(NO_KNOB, message, logged=True) for message in messages)

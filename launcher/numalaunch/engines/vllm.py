@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..command.program import Program
 from ..model import parsers
-from ..model.plan import Workload, info, warning
+from ..model.machine import Machine
+from ..model.options import Options, Span
+from ..model.plan import Placement, Translation, Workload, info, warning
+from .vllm_cpu import CpuWorkers
 from .vllm_flags import Layout, VllmCommand, device_ids_of, layout_of
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from ..command.program import Program
-    from ..model.machine import Machine
-    from ..model.options import Options
-    from ..model.plan import Placement, Translation
+from .vllm_gpu import bind_workers, gpu_workload
+from .vllm_store import with_store_cores
 
 _CLIENTS = (
     ("chat",),
@@ -33,7 +33,7 @@ class Vllm(VllmCommand):
     programs = ("vllm",)
     script_phrases = ("import vllm", "from vllm", "vllm serve", "vllm.entrypoints")
     reserve = 1
-    span = "node"
+    span: Span = "node"
     process_title = "VLLM::"
     worker_title = "VLLM::Worker"
     key_variables = ("VLLM_API_KEY",)
@@ -63,33 +63,23 @@ class Vllm(VllmCommand):
             return Workload(ranks=0, notes=(info("no-local-workers", "this vLLM runs no worker here"),))
         common = self.plain_workload(layout.ranks)
         if self.flags.get("kv-transfer-config") or "kv-transfer-config" in self.flags.dotted:
-            common = common.replace(reserve=self.reserve + 1)
+            common = replace(common, reserve=self.reserve + 1)
         if accelerated:
-            from .vllm_gpu import gpu_workload
-
             return gpu_workload(self, common, options)
         if options.device == "auto" and not self.set_to_cpu() and self._for_other_accelerator():
             message = (
                 "this vLLM is for an accelerator that was not found, so it starts unchanged; name it with --device"
             )
             return Workload(ranks=0, notes=(warning("device-node-unknown", message),))
-        from .vllm_cpu import CpuWorkers
-
         return CpuWorkers(self, layout).workload(common, options)
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         layout = self._layout(options, workload.accelerated)
         if workload.accelerated:
-            from .vllm_gpu import bind_workers
-
             translation = bind_workers(self, placement, machine, options)
         else:
-            from .vllm_cpu import CpuWorkers
-
             translation = CpuWorkers(self, layout).translate(placement, machine, workload, options)
         if any(rank.store for rank in placement.ranks):
-            from .vllm_store import with_store_cores
-
             return with_store_cores(self, translation, placement, workload, layout)
         return translation
 

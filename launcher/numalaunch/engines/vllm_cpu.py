@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from ..model import parsers
 from ..model.cpuset import CpuSet
-from ..model.options import Given, variable
+from ..model.machine import Machine
+from ..model.options import Given, Options, variable
 from ..model.phrases import GIB
-from ..model.plan import Translation, info, warning
+from ..model.plan import Binding, Cache, Harm, MemoryUse, Note, Placement, Threads, Translation, Workload, info, warning
 from .base import OPENMP_BINDING
 from .flags import decimal
-from .vllm_flags import backends_of, cache_bytes_of, device_ids_of, model_of
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from ..model.machine import Machine
-    from ..model.options import Options
-    from ..model.plan import Note, Placement, Workload
-    from .vllm_flags import Layout, VllmCommand
+from .vllm_flags import Layout, VllmCommand, backends_of, cache_bytes_of, device_ids_of, model_of
 
 _MEMORY_NODES = "CPU_VISIBLE_MEMORY_NODES"
 _RESERVED = "VLLM_CPU_NUM_OF_RESERVED_CPU"
@@ -41,17 +36,22 @@ class CpuWorkers:
 
     def workload(self, common: Workload, options: Options) -> Workload:
         vllm, bypasses = self.vllm, tuple(self._bypasses())
-        return self._with_memory(common).replace(
+        return replace(
+            self._with_memory(common),
             implied={**vllm.implied_pin(), **(self._implied_reserve() if options.reserve is None else {})},
-            own_list=vllm.own_list(self._positions()),
-            preset_threads=vllm.preset("OMP_NUM_THREADS"),
-            pins_threads=not bypasses,
-            counts_from_list=True,
-            fills_two_cores=self.may_be_in_process and common.reserve == 1,
-            only_nodes=self._own_nodes(),
             lockstep=not bypasses,
-            must_pin=_CRASHES_UNPINNED if self.version[:2] == (0, 20) else "",
             notes=bypasses,
+            binding=Binding(
+                own_list=vllm.own_list(self._positions()),
+                pins_threads=not bypasses,
+                only_nodes=self._own_nodes(),
+                must_pin=_CRASHES_UNPINNED if self.version[:2] == (0, 20) else "",
+            ),
+            threads=Threads(
+                preset=vllm.preset("OMP_NUM_THREADS"),
+                from_list=True,
+                fills_two_cores=self.may_be_in_process and common.reserve == 1,
+            ),
         )
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
@@ -62,14 +62,14 @@ class CpuWorkers:
         ):
             # No list applies there. It stays all the same, for a build that starts a worker regardless.
             env |= {"OMP_NUM_THREADS": str(placement.ranks[0].threads)} if placement.pinned else {}
-            translation = translation.replace(enforced_by="mask")
+            translation = replace(translation, enforced_by="mask")
             if not self.told_in_process:
                 env[_MULTIPROCESSING] = "0"
                 message = (
                     f"the worker stays inside EngineCore, so no CPU goes to polling; {_MULTIPROCESSING}=1 undoes it"
                 )
-                translation = translation.replace(notes=(*translation.notes, info("in-process", message)))
-        return translation.replace(env=env)
+                translation = replace(translation, notes=(*translation.notes, info("in-process", message, logged=True)))
+        return replace(translation, env=env)
 
     def _with_memory(self, common: Workload) -> Workload:
         vllm, flags = self.vllm, self.flags
@@ -81,17 +81,22 @@ class CpuWorkers:
         # Checkpoints hold 16-bit numbers as a rule.
         widening = 2 if flags.text("dtype") in ("float32", "float") else 1
         has_nodes = self.layout.engines > 1 or vllm.is_set(_MEMORY_NODES) or bool(self.device_ids)
-        return common.replace(
-            interleaves=True,
-            rebinds_memory=True,
-            crowds_first_node=self.version >= (0, 20) and not has_nodes,
-            cache_variable=_CACHE,
-            cache_bytes=cache,
-            weight_bytes=weights.size * widening // self.layout.world,
+        return replace(
+            common,
             heads=weights.heads,
-            node_fraction=0.0 if cache else fraction,
-            sees_memory_limit=self.version >= (0, 30),
-            cache_is_open=not (own_fraction or vllm.is_set(_CACHE) or flags.get("kv-cache-memory-bytes")),
+            memory=MemoryUse(
+                interleaves=True,
+                rebinds=True,
+                crowds_first_node=self.version >= (0, 20) and not has_nodes,
+                weight_bytes=weights.size * widening // self.layout.world,
+            ),
+            cache=Cache(
+                variable=_CACHE,
+                size=cache,
+                node_fraction=0.0 if cache else fraction,
+                sees_limit=self.version >= (0, 30),
+                is_open=not (own_fraction or vllm.is_set(_CACHE) or flags.get("kv-cache-memory-bytes")),
+            ),
         )
 
     def _pinned(self, placement: Placement, workload: Workload) -> Translation:
@@ -186,6 +191,7 @@ class CpuWorkers:
                     "binding-bypassed",
                     f"with {cause}, vLLM does not give each worker its own part of the bind list; "
                     "leave it out, or start each worker through numalaunch --replica I/N",
+                    Harm.RANKS_NOT_APART,
                 )
 
 
@@ -195,4 +201,4 @@ def _gains_in_process(placement: Placement, machine: Machine, workload: Workload
         return bool(machine.quota or options.num_cpus)
     cores = [core for core in placement.cores if not placement.affinity.isdisjoint(core.cpus)]
     both_compute = len(cores) == 2 and not any(placement.ranks[0].cpus.isdisjoint(core.cpus) for core in cores)
-    return both_compute and not workload.own_list and placement.affinity.isdisjoint(machine.isolated)
+    return both_compute and not workload.binding.own_list and placement.affinity.isdisjoint(machine.isolated)

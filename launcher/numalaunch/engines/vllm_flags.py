@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
+from ..command.installation import Installation
+from ..command.program import Program
 from ..model.cpuset import MAX_ID
 from ..model.parsers import natural
-from ..model.value import Value
 from .binding import BindingEngine
 from .flags import Flags, decimal
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..command.installation import Installation
-    from ..command.program import Program
 
 SIZES = {
     "tensor-parallel-size": "-tp",
@@ -69,7 +67,8 @@ class VllmCommand(BindingEngine):
         return serves and self.recognises(self.program) and not self.installation.lacks("vllm")
 
 
-class Layout(Value):
+@dataclass(frozen=True)
+class Layout:
     """`engines` data-parallel engines on this host, each with `world` workers over `hosts` hosts."""
 
     engines: int

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from ..model.cpuset import CpuSet
-from ..model.plan import Translation, info, warning
-from .vllm_flags import backends_of
+from dataclasses import replace
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..model.machine import Machine
-    from ..model.options import Options
-    from ..model.plan import Placement, Workload
-    from .vllm_flags import VllmCommand
+from ..model.cpuset import CpuSet
+from ..model.machine import Machine
+from ..model.options import Options
+from ..model.plan import Binding, Harm, MemoryUse, Placement, Translation, Workload, info, warning
+from .vllm_flags import VllmCommand, backends_of
 
 _LISTS = ("numa-bind-nodes", "numa-bind-cpus")
 # These keep large data in host memory, which need not fit the one node that --numa-bind allows.
@@ -20,11 +17,11 @@ _OFFLOADING = ("cpu-offload-gb", "kv-offloading-size", "kv-transfer-config", "en
 
 def gpu_workload(vllm: VllmCommand, common: Workload, options: Options) -> Workload:
     asked = _is_asked_to_bind(vllm)
-    on_ray = "ray" in backends_of(vllm.flags)
-    return common.replace(
-        keeps_mask=asked or on_ray,  # Ray chooses the GPUs, and a Ray that vLLM starts inherits the mask
-        places_memory=asked or on_ray,
-        binds_workers=not options.store_cores and _binds_unasked(vllm),
+    on_ray = "ray" in backends_of(vllm.flags)  # Ray chooses the GPUs, and one that vLLM starts inherits the mask
+    return replace(
+        common,
+        binding=Binding(keeps_mask=asked or on_ray, binds_workers=not options.store_cores and _binds_unasked(vllm)),
+        memory=MemoryUse(follows_threads=asked or on_ray),
     )
 
 
@@ -37,7 +34,8 @@ def bind_workers(vllm: VllmCommand, placement: Placement, machine: Machine, opti
     if _is_asked_to_bind(vllm):
         return _completed(vllm, placement, machine, whole_mask)
     if whole_mask and placement.memory.policy == "none" and not options.store_cores and _binds_unasked(vllm):
-        return Translation(notes=(info("worker-binding", "vLLM itself binds each worker to its GPU's node"),))
+        note = info("worker-binding", "vLLM itself binds each worker to its GPU's node", logged=True)
+        return Translation(binds_workers=True, notes=(note,))
     chosen_by_user = has_own_binding(vllm) or options.store_cores or options.mem_nodes or options.mem_policy != "auto"
     if chosen_by_user or not placement.pinned or len(set(nodes)) == 1:
         return Translation()
@@ -47,7 +45,7 @@ def bind_workers(vllm: VllmCommand, placement: Placement, machine: Machine, opti
         return Translation()
     message = f"added --numa-bind, so that vLLM binds each worker to its GPU's node ({', '.join(map(str, nodes))})"
     args = vllm.flags.extended("--numa-bind", "--numa-bind-nodes", *map(str, nodes))
-    return Translation(args=args, notes=(info("worker-binding", message),))
+    return Translation(binds_workers=True, args=args, notes=(info("worker-binding", message, logged=True),))
 
 
 def has_own_binding(vllm: VllmCommand) -> bool:
@@ -77,16 +75,16 @@ def _completed(vllm: VllmCommand, placement: Placement, machine: Machine, whole_
     notes = []
     if not vllm.flags.get("numa-bind-cpus") and not machine.reachable(nodes) <= placement.affinity | machine.isolated:
         message = f"--numa-bind moves each worker to a whole node, beyond CPUs {placement.affinity.brief()}; remove it"
-        notes.append(warning("binding-bypassed", message))
+        notes.append(warning("binding-bypassed", message, Harm.RANKS_NOT_APART))
     listed = list(map(str, nodes))
     if whole_mask or vllm.flags.get("numa-bind-nodes"):
         return Translation(notes=tuple(notes))
     if not vllm.can_edit_command():
         message = f"with only some of the CPUs, --numa-bind fails to start; add --numa-bind-nodes {' '.join(listed)}"
-        return Translation(notes=(warning("binding-bypassed", message),))
+        return Translation(notes=(warning("binding-bypassed", message, Harm.RANKS_NOT_APART),))
     message = f"added --numa-bind-nodes {' '.join(listed)}, which --numa-bind needs with only some of the CPUs"
     args = vllm.flags.extended("--numa-bind-nodes", *listed)
-    return Translation(args=args, notes=(*notes, info("worker-binding", message)))
+    return Translation(binds_workers=True, args=args, notes=(*notes, info("worker-binding", message, logged=True)))
 
 
 def _is_asked_to_bind(vllm: VllmCommand) -> bool:

@@ -6,6 +6,7 @@ import copy
 import hashlib
 import json
 import os
+from dataclasses import replace
 from typing import Any
 
 from ..command.installation import Installation, Unreadable
@@ -25,7 +26,7 @@ class _Undeliverable(Exception):
 def with_store_cores(
     vllm: VllmCommand, translation: Translation, placement: Placement, workload: Workload, layout: Layout
 ) -> Translation:
-    translation = translation.replace(takes_store=True)
+    translation = replace(translation, takes_store=True)
     if not vllm.can_edit_command():
         reason = "a command inside a script cannot be edited; put numalaunch directly before vllm"
         return _not_bound(translation, "store", reason)
@@ -55,13 +56,13 @@ def _with_worker_cores(
         "--numa-bind-cpus",
         *(str(rank.cpus) for rank in placement.ranks),
     )
-    return translation.replace(args=(*(translation.args or vllm.flags.args), *added), enforced_by="engine")
+    return replace(translation, args=(*(translation.args or vllm.flags.args), *added), enforced_by="engine")
 
 
 def _not_bound(translation: Translation, kind: str, reason: str) -> Translation:
     """With a warning about the "store" or "worker" threads."""
     note = warning(f"{kind}-cores-not-bound", f"nothing holds the {kind} threads to their cores: {reason}")
-    return translation.replace(notes=(*translation.notes, note))
+    return replace(translation, notes=(*translation.notes, note))
 
 
 def _to_ucm(translation: Translation, flags: Flags, installation: Installation, cores: list[int]) -> Translation:
@@ -86,7 +87,8 @@ def _to_ucm(translation: Translation, flags: Flags, installation: Installation, 
         files[extra[_FILE_KEY]] = text
     else:
         config["kv_connector_extra_config"] = _with_cores(extra, cores)
-    return translation.replace(
+    return replace(
+        translation,
         env={**translation.env, "VLLM_CPU_AFFINITY": "0"},  # at 1, UCM overwrites the list
         args=Flags(translation.args or flags.args, SPELLINGS).replaced(
             _FLAG, json.dumps(config, separators=(",", ":"))

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from ..command.installation import Installation
+from ..command.program import Program
+from ..model.machine import Machine
+from ..model.options import Options
 from ..model.parsers import natural
-from ..model.plan import Translation, info
+from ..model.plan import Binding, MemoryUse, Placement, Threads, Translation, Workload, info
 from .base import Engine
 from .flags import Flags
 from .thread_notes import NO_KNOB, cpus_of_a_rank, too_many_threads
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..command.installation import Installation
-    from ..command.program import Program
-    from ..model.machine import Machine
-    from ..model.options import Options
-    from ..model.plan import Placement, Workload
 
 _SPELLINGS = {"threads": "-t", "processors": "-p", "model": "-m", "no-gpu": "-ng", "request-path": ""}
 _DEFAULT_THREADS = 4
@@ -45,11 +43,13 @@ class WhisperCpp(Engine):
     def workload(self, options: Options, accelerated: bool) -> Workload:
         given = natural(self.flags.text("threads")) or 0
         most = _DEFAULT_THREADS if accelerated or not self._takes_a_flag() else _MOST_THREADS
-        return self.plain_workload(options.ranks or 1).replace(
-            preset_threads=self._parts * (given or most),
-            wanted_threads=self._parts * given,
-            uses_all_devices=True,
-            weight_bytes=0 if accelerated else self.installation.weights(self.flags.text("model")).size,
+        return replace(
+            self.plain_workload(options.ranks or 1),
+            threads=Threads(preset=self._parts * (given or most), wanted=self._parts * given),
+            binding=Binding(uses_all_devices=True),
+            memory=MemoryUse(
+                weight_bytes=0 if accelerated else self.installation.weights(self.flags.text("model")).size
+            ),
         )
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
@@ -61,7 +61,7 @@ class WhisperCpp(Engine):
             return Translation(args=("-t", str(threads), *self.flags.args))
         count = threads if threads < _DEFAULT_THREADS else "with a count"
         message = f"whisper.cpp reads no thread variable, and this command cannot be edited; give it -t {count}"
-        return Translation(notes=(info(NO_KNOB, message),))
+        return Translation(notes=(info(NO_KNOB, message, logged=True),))
 
     def _takes_a_flag(self) -> bool:
         """It reads its arguments from @FILE only if that is the sole one."""

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import errno
 import os
+from dataclasses import replace
+from typing import get_args
+
+from numalaunch_native import Numa
 
 from ..model.cpuset import CpuSet
-from ..model.plan import Memory, info, warning
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..model.plan import Note, Plan
+from ..model.plan import Memory, Plan, Policy, info, warning
 
 _POLICY_REMEDIES = {
     errno.EPERM: "add the SYS_NICE capability (docker run --cap-add SYS_NICE), or pass --mem-policy none",
@@ -24,7 +24,7 @@ def apply_affinity(plan: Plan) -> Plan:
         if not plan.pinned and len(wanted) == os.cpu_count():
             return plan
         note = warning("affinity-refused", "this system cannot hold a process to CPUs; use --num-cpus")
-        return noted(plan.replace(enforced_by="none"), note)
+        return replace(plan, enforced_by="none").noted(note)
     try:
         if CpuSet(os.sched_getaffinity(0)) != wanted:
             os.sched_setaffinity(0, wanted)
@@ -36,7 +36,7 @@ def apply_affinity(plan: Plan) -> Plan:
         return plan
     message = f"the process runs on CPUs {held}, not on {wanted} ({problem}); allow sched_setaffinity and start again"
     enforced_by = "none" if plan.enforced_by == "mask" else plan.enforced_by
-    return noted(plan.replace(enforced_by=enforced_by), warning("affinity-refused", message), affinity=held)
+    return replace(plan, enforced_by=enforced_by, affinity=held).noted(warning("affinity-refused", message))
 
 
 def apply_memory(plan: Plan, inherited: Memory, *, defer: bool) -> Plan:
@@ -45,25 +45,17 @@ def apply_memory(plan: Plan, inherited: Memory, *, defer: bool) -> Plan:
     if wanted.policy == "none" and inherited.policy == "none":
         return plan
     try:
-        from numalaunch_native import Numa
-
         numa = Numa()
         if defer and (found := numa.get_policy())[0] != "default" and found != (inherited.policy, inherited.nodes):
-            kept = Memory(found[0], CpuSet(found[1]))
-            return noted(
-                plan, info("own-policy", f"the memory policy {kept} that the command set is kept"), memory=kept
-            )
+            kept = Memory(next((name for name in get_args(Policy) if name == found[0]), "unknown"), CpuSet(found[1]))
+            note = info("own-policy", f"the memory policy {kept} that the command set is kept")
+            return replace(plan, memory=kept).noted(note)
         held = CpuSet(numa.set_policy("default" if wanted.policy == "none" else wanted.policy, wanted.nodes))
     except (OSError, ImportError) as error:
         remedy = _POLICY_REMEDIES.get(getattr(error, "errno", 0), "pass --mem-policy none on this system")
         message = f"memory policy {wanted} was refused ({getattr(error, 'strerror', error)}); {remedy}"
-        return noted(plan, warning("memory-policy-refused", message), memory=Memory())
+        return replace(plan, memory=Memory()).noted(warning("memory-policy-refused", message))
     if held == wanted.nodes:
         return plan
     message = f"memory policy {wanted} holds only for node {held}; allow the other nodes in cpuset.mems"
-    return noted(plan, warning("memory-policy-refused", message), memory=Memory(wanted.policy, held))
-
-
-def noted(plan: Plan, note: Note, **placed: object) -> Plan:
-    """With a note, and the fields that it corrects."""
-    return plan.replace(notes=(*plan.notes, note), **placed)
+    return replace(plan, memory=Memory(wanted.policy, held)).noted(warning("memory-policy-refused", message))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 
@@ -22,10 +23,8 @@ def restore_mask() -> None:
     cpuset = Cgroups(reader).cpuset("cpus")
     candidates = (places, _parent_mask(), cpuset[0] if cpuset else None, reader.ids(f"{CPU_DIR}/online"))
     count = _call(runtime, "omp_get_num_procs")
-    try:
+    with contextlib.suppress(OSError):
         os.sched_setaffinity(0, next((mask for mask in candidates if mask and len(mask) == count), places))
-    except OSError:
-        pass
 
 
 def _places(runtime: ctypes.CDLL) -> frozenset[int]:

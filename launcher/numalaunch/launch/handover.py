@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NoReturn
 
 from ..engines.registry import is_engine
 from ..model.errors import REFUSED, LaunchError
@@ -12,18 +15,13 @@ from ..resolve.resolution import read_invocation
 from .process import execute, say
 from .run import launch
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-    from typing import NoReturn
-
 
 def hand_over(hook: str, words: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     """From "python", `words` are the command. From a "shim", the real program's path stands before them."""
     command = words
     if hook == "shim":
         command, env = _behind_shim(words[0], words[1], words[2:], env)
-    invocation = read_invocation({}, command, env, live=True, forecast=False).replace(handed_over=True)
+    invocation = replace(read_invocation({}, command, env, live=True, forecast=False), handed_over=True)
     if not is_engine(invocation.program) or {"--help", "--version"} & set(command):
         asked = {ASKED: str(os.getpid())} if hook == "python" else {}
         execute(command, {**env, **asked}, without_hooks(env).get("PATH"))

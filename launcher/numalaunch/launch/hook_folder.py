@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Mapping, Sequence
 
 from ..resolve.hook_variables import FOLDER_PREFIX
 from ..system.files import write_whole
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
 
 
 def shared_folder(files: Mapping[str, bytes], parents: Sequence[str], mode: int) -> str | None:

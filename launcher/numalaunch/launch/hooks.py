@@ -8,20 +8,17 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+from ..engines.base import Engine
 from ..engines.registry import engines_mentioned
 from ..model.options import ENGINES
 from ..resolve.hook_variables import COMMAND, EMPTY, FILTER, NOTHING, RECORD, UNSET
-from ..system.launch_record import encoded
+from ..system.launch_record import LaunchRecord, encoded
+from .hook_folder import shared_folder
 from .process import self_command
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Mapping
-    from typing import Any
-
-    from ..engines.base import Engine
-    from ..system.launch_record import LaunchRecord
+from .shims import shim_folder
 
 _HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
 _HOOK_FILES = ("sitecustomize.py", "_numalaunch_hook.py", "_numalaunch_workers.py")
@@ -51,11 +48,8 @@ def with_hooks(env: Mapping[str, str], engine: Engine, record: LaunchRecord) -> 
         for name, path in _programs_on_path(env, pythons)
         if not scripts.looks_up(name) and not (pool and name in engine.programs)  # a pool's start is planned
     }
-    if programs:
-        from .shims import shim_folder
-
-        if shims := shim_folder(programs, command, env):
-            hooked["PATH"] = f"{shims}:{env['PATH']}"
+    if programs and (shims := shim_folder(programs, command, env)):
+        hooked["PATH"] = f"{shims}:{env['PATH']}"
     state = encoded(record)
     hooked[FILTER] = f"{','.join(_STEMS)}:{was}:{pool}"
     hooked[COMMAND] = os.fsencode("\0".join(command)).hex()
@@ -67,8 +61,6 @@ def _hook_folder(env: Mapping[str, str]) -> str:
     """Reading a zipapp's index would cost every Python program milliseconds, so its hook is copied out if it can be."""
     if os.path.isdir(_HOOK_FOLDER):
         return _HOOK_FOLDER
-    from .hook_folder import shared_folder
-
     archive: Any = __spec__.loader
     files = {name: archive.get_data(f"numalaunch/launch/hook/{name}") for name in _HOOK_FILES}
     return shared_folder(files, ("/dev/shm", env.get("TMPDIR", ""), "/tmp"), 0o755) or _HOOK_FOLDER

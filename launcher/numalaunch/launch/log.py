@@ -2,42 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from ..model.plan import Plan
+from ..render.explain import explain
+from ..resolve.planning import Job
+from ..resolve.resolution import Resolution
 from .process import say
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from ..model.plan import Plan
-    from ..resolve.planning import Job
-    from ..resolve.resolution import Resolution
-
-# The info notes that tell of something which the launch does, or leaves for later.
-_WORTH_SAYING = (
-    "opaque-command",
-    "cache-size",
-    "worker-binding",
-    "own-weights",
-    "in-process",
-    "remote-memory",
-    "no-thread-knob",
-    "workers-unknown",
-)
 
 
 def report(plan: Plan, resolution: Resolution) -> None:
     """A line for each rank and each warning, or the whole plan under --verbose."""
     options = resolution.job.options
     if options.verbose:
-        from ..render.explain import explain
-
         say(explain(plan, resolution.machine))
         return
     lines = [] if options.quiet else list(_rank_lines(plan, resolution.job))
     for note in plan.notes:
         if note.level == "warning":
             lines.append(f"warning: {note.message} [{note.code}]")
-        elif options.quiet or note.code not in _WORTH_SAYING:
+        elif options.quiet or not note.logged:
             continue
         elif note.code == "opaque-command" and lines:
             lines[-1] += f" ({note.message})"

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
+import signal
 import sys
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 from ..model.errors import CANNOT_RUN, NOT_FOUND, LaunchError
 from ..model.phrases import quoted_program
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-    from collections.abc import Mapping, Sequence
-    from typing import NoReturn
-else:
-    import _signal as signal  # the signal module would bring in enum
+from .gomp import restore_mask
 
 _GOMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
@@ -46,8 +43,6 @@ def true_environment() -> dict[str, str]:
 def undo_preloaded_binding(env: Mapping[str, str]) -> None:
     """A preloaded libgomp that is told to bind narrows the mask to one place before Python starts."""
     if env.get("LD_PRELOAD") and any(map(env.get, _GOMP_BINDING)) and sys.platform == "linux":
-        from .gomp import restore_mask
-
         restore_mask()
 
 
@@ -62,10 +57,8 @@ def self_command() -> list[str]:
 
 def say(line: str) -> None:
     """Write to stderr, which may be closed or a broken pipe without that stopping the launch."""
-    try:
+    with contextlib.suppress(OSError):
         os.write(2, f"{line}\n".encode(sys.getfilesystemencoding(), "backslashreplace"))
-    except OSError:
-        pass
 
 
 def execute(command: Sequence[str], env: Mapping[str, str], search_path: str | None = None) -> NoReturn:

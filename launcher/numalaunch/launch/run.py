@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NoReturn
 
 from ..model.errors import LaunchError
-from ..model.options import OPTIONS
-from ..model.plan import Memory, warning
+from ..model.options import OPTIONS, Given
+from ..model.plan import Memory, Plan, warning
 from ..resolve.planning import refuse_if_strict
-from ..resolve.resolution import read_invocation, resolve
+from ..resolve.resolution import Invocation, Resolution, read_invocation, resolve
 from ..system import launch_record
 from ..system.files import remove, write_whole
 from ..system.launch_record import LaunchRecord
 from ..system.reader import LiveReader
-from .apply import apply_affinity, apply_memory, noted
+from .apply import apply_affinity, apply_memory
+from .hooks import with_hooks
 from .log import report
+from .neighbours import overlap_with
 from .process import execute
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-    from typing import NoReturn
-
-    from ..model.options import Given
-    from ..model.plan import Plan
-    from ..resolve.resolution import Invocation, Resolution
+from .watcher import start_watcher
+from .weights import with_local_weights
 
 
 def run(flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
@@ -43,9 +41,7 @@ def launch(invocation: Invocation) -> NoReturn:
     plan = apply_affinity(resolution.plan)
     inherited = before.outer.plan.memory if before.outer else Memory()
     plan = apply_memory(plan, inherited, defer=invocation.handed_over and job.options.mem_policy == "auto")
-    if job.workload.mapped_files and len(resolution.machine.nodes) > 1:
-        from .weights import with_local_weights
-
+    if job.workload.memory.mapped_files and len(resolution.machine.nodes) > 1:
         plan = with_local_weights(plan, resolution.machine, job.workload)
     refuse_if_strict(plan.notes, job.options)
     plan = _write_files(plan, resolution)
@@ -58,13 +54,9 @@ def launch(invocation: Invocation) -> NoReturn:
         report(plan, resolution)
         env = {name: value for name, value in {**before.env, **plan.env}.items() if value is not None}
         if job.options.watch != "never":
-            from .watcher import start_watcher
-
             start_watcher(env, restart=job.options.watch == "restart", quiet=job.options.quiet)
         search_path = env.get("PATH")
         if job.engine and job.engine.may_start_an_engine(job.options):
-            from .hooks import with_hooks
-
             env = with_hooks(env, job.engine, record)
         execute(plan.command, env, search_path)
     finally:
@@ -73,11 +65,8 @@ def launch(invocation: Invocation) -> NoReturn:
 
 
 def _with_neighbours(plan: Plan, record: LaunchRecord) -> Plan:
-    if plan.pinned and plan.engine != "generic" and (others := set(launch_record.launched_pids()) - {record.pid}):
-        from .neighbours import overlap_with
-
-        if note := overlap_with(record, others):
-            return noted(plan, note)
+    if plan.pinned and plan.engine != "generic" and (note := overlap_with(record, launch_record.launched_pids())):
+        return plan.noted(note)
     return plan
 
 
@@ -90,7 +79,7 @@ def _write_files(plan: Plan, resolution: Resolution) -> Plan:
             note = warning("store-cores-not-bound", f"cannot write {path} ({error.strerror}); set a writable TMPDIR")
             refuse_if_strict([note], resolution.job.options)
             enforced_by = "mask" if resolution.job.workload.accelerated else plan.enforced_by
-            return noted(plan.replace(command=plan.typed_command, files={}, enforced_by=enforced_by), note)
+            return replace(plan, command=plan.typed_command, files={}, enforced_by=enforced_by).noted(note)
     return plan
 
 

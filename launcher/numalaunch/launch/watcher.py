@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import os
+import signal
+from collections.abc import Mapping, Sequence
 
 from .process import say, self_command
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-    from collections.abc import Mapping, Sequence
-else:
-    import _signal as signal  # the signal module would bring in enum
 
 
 def start_watcher(env: Mapping[str, str], *, restart: bool, quiet: bool) -> None:

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import mmap
 import os
+from dataclasses import replace
 
 from ..model.cpuset import CpuSet, union
+from ..model.machine import Machine
 from ..model.parsers import natural
-from ..model.plan import info, warning
+from ..model.plan import Plan, Workload, info, warning
 from ..placement.room import holds_a_copy
 from ..system.reader import LiveReader
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..model.machine import Machine
-    from ..model.plan import Plan, Workload
 
 _SAMPLES = 32
 _TOLERATED = 0.15
@@ -23,12 +20,12 @@ _TOLERATED = 0.15
 def with_local_weights(plan: Plan, machine: Machine, workload: Workload) -> Plan:
     """Call it under the plan's mask and policy. It moves and drops no page, since another server may be using it."""
     nodes = union(rank.nodes for rank in plan.ranks)
-    if workload.unmapping.keys() <= plan.env.keys() or not (plan.pinned or plan.memory.nodes):
+    if workload.memory.unmapping.keys() <= plan.env.keys() or not (plan.pinned or plan.memory.nodes):
         return plan
     if nodes >= machine.usable_nodes and plan.memory.policy != "interleave":
         return plan
     try:
-        pages = _sampled_pages(max(workload.mapped_files, key=os.path.getsize))
+        pages = _sampled_pages(max(workload.memory.mapped_files, key=os.path.getsize))
     except (OSError, ValueError):  # the server says what is wrong with its model
         return plan
     # Interleaved weights must also be spread, if only roughly.
@@ -39,9 +36,9 @@ def with_local_weights(plan: Plan, machine: Machine, workload: Workload) -> Plan
     problem = f"the page cache holds the weights on node {CpuSet(pages)}, where they would stay, and not on {nodes}"
     if not holds_a_copy(plan, machine, workload):
         note = warning("remote-memory", f"{problem}; a copy would not fit, so drop them from the cache, or allow more")
-        return plan.replace(notes=(*plan.notes, note))
-    note = info("own-weights", f"the weights are read, not mapped, since {problem}")
-    return plan.replace(env={**plan.env, **workload.unmapping}, notes=(*plan.notes, note))
+        return replace(plan, notes=(*plan.notes, note))
+    note = info("own-weights", f"the weights are read, not mapped, since {problem}", logged=True)
+    return replace(plan, env={**plan.env, **workload.memory.unmapping}, notes=(*plan.notes, note))
 
 
 def _sampled_pages(path: str) -> dict[int, int]:

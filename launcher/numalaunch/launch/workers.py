@@ -7,6 +7,7 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numalaunch_native
 
@@ -68,7 +69,7 @@ def _plan_pool(engine: str, count: int, env: Mapping[str, str], reader: Reader) 
     if not count and outer and len(outer.plan.ranks) > 1:
         count = len(outer.plan.ranks)
     texts = {"engine": engine, "strict": "false", **({"ranks": str(count)} if count else {})}
-    return resolve(invocation.replace(flags={name: Given(text, engine) for name, text in texts.items()}), reader)
+    return resolve(replace(invocation, flags={name: Given(text, engine) for name, text in texts.items()}), reader)
 
 
 def _record_new_count(asker: int, resolution: Resolution) -> None:
@@ -77,7 +78,7 @@ def _record_new_count(asker: int, resolution: Resolution) -> None:
     with contextlib.suppress(OSError, launch_record.DamagedRecord):
         record = launch_record.find(asker, own=True)
         if record and record.plan.engine == plan.engine and len(record.plan.ranks) != len(plan.ranks):
-            launch_record.update(record.replace(plan=plan, workload=resolution.job.workload))
+            launch_record.update(replace(record, plan=plan, workload=resolution.job.workload))
 
 
 @contextlib.contextmanager

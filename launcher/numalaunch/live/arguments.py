@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..model import parsers
 from ..model.phrases import nearest
+from .findings import CODES
 
 _LARGEST_PID = 1 << 22
 _LARGEST_PORT = 65535
@@ -39,8 +40,6 @@ def address(text: str) -> tuple[str, int]:
 
 
 def codes(text: str) -> tuple[str, ...]:
-    from .findings import CODES  # which loads every engine, and a watcher needs none
-
     names = [parsers.name_of(word) for word in text.split(",") if word.strip()]
     unknown = [name for name in names if name not in CODES]
     if unknown or not names:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from ..model.errors import LaunchError
 from .findings import CODES, Report
 from .rules.judge import judge, notes_on
+from .sampling.discovery import all_trees
 from .sampling.sampler import sample
 from .sampling.trees import ProcessTree, find_trees
 from .sampling.views import OneLook
@@ -24,8 +25,6 @@ def check(pids: Sequence[int], interval: float, only: Collection[str] = CODES) -
 
 def check_all(interval: float, only: Collection[str] = CODES) -> Report:
     """Every inference server in sight, which may be none."""
-    from .sampling.discovery import all_trees
-
     reader, unseen = OneLook(), dict[int, str]()
     return _report(reader, all_trees(reader, unseen), interval, only, unseen)
 

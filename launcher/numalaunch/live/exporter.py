@@ -8,14 +8,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
+
+from prometheus_client import Metric
 
 from ..model.errors import LaunchError
 from .findings import Report
 from .reports.metrics import Gauge, gauges, totals
-
-if TYPE_CHECKING:
-    from prometheus_client import Metric
 
 # Prometheus gives a scrape 10 s by default.
 PATIENCE = 8.0

@@ -2,20 +2,51 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from dataclasses import asdict
+from operator import attrgetter
+from typing import Any, TypeVar, get_args
+
 from .cpuset import CpuSet
 from .machine import Limit
 from .options import Given
-from .plan import Memory, OwnList, Plan, Rank, Workload
+from .plan import Binding, Cache, EnforcedBy, Memory, MemoryUse, OwnList, Plan, Policy, Rank, Threads, Workload
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, TypeVar
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 SCHEMA = 1
 _RANK_LISTS = ("cpus", "reserved", "store", "nodes")
-_PLAIN = (bool, int, float, str)
+# The keys of a stored workload, which never change, and the field that each holds.
+_WORKLOAD_KEYS = {
+    "ranks": "ranks",
+    "reserve": "reserve",
+    "span": "span",
+    "lockstep": "lockstep",
+    "independent": "independent",
+    "heads": "heads",
+    "accelerated": "accelerated",
+    "preset_threads": "threads.preset",
+    "wanted_threads": "threads.wanted",
+    "counts_from_list": "threads.from_list",
+    "two_threads_above": "threads.two_above",
+    "fills_two_cores": "threads.fills_two_cores",
+    "pins_threads": "binding.pins_threads",
+    "must_pin": "binding.must_pin",
+    "keeps_mask": "binding.keeps_mask",
+    "uses_all_devices": "binding.uses_all_devices",
+    "binds_workers": "binding.binds_workers",
+    "places_memory": "memory.follows_threads",
+    "interleaves": "memory.interleaves",
+    "rebinds_memory": "memory.rebinds",
+    "crowds_first_node": "memory.crowds_first_node",
+    "budgets_memory": "memory.has_budget",
+    "weight_bytes": "memory.weight_bytes",
+    "cache_variable": "cache.variable",
+    "cache_bytes": "cache.size",
+    "node_fraction": "cache.node_fraction",
+    "sees_memory_limit": "cache.sees_limit",
+    "cache_is_open": "cache.is_open",
+}
 
 
 def plan_document(plan: Plan) -> dict[str, object]:
@@ -34,7 +65,7 @@ def plan_document(plan: Plan) -> dict[str, object]:
         ],
         "memory": {"policy": plan.memory.policy, "nodes": str(plan.memory.nodes)},
         "env": dict(plan.env),
-        "limits": [limit.fields() for limit in plan.limits],
+        "limits": [asdict(limit) for limit in plan.limits],
     }
 
 
@@ -45,9 +76,9 @@ def plan_from(document: object) -> Plan:
         allowed=ids_field(document, "allowed"),
         affinity=ids_field(document, "affinity"),
         ranks=tuple(map(_rank_from, field(document, "ranks", list))),
-        memory=Memory(field(memory, "policy", str), ids_field(memory, "nodes")),
+        memory=Memory(choice_field(memory, "policy", get_args(Policy)), ids_field(memory, "nodes")),
         engine=field(document, "engine", str),
-        enforced_by=field(document, "enforced_by", str),
+        enforced_by=choice_field(document, "enforced_by", get_args(EnforcedBy)),
         replica=(field(replica, "index", int), field(replica, "count", int)),
         env=variables_field(document, "env"),
         limits=tuple(
@@ -66,27 +97,41 @@ def plan_from(document: object) -> Plan:
 
 def workload_document(workload: Workload) -> dict[str, object]:
     """All that the planner reads. Its notes and the options that it implies belong to one launch."""
-    own = workload.own_list
+    own, nodes = workload.binding.own_list, workload.binding.only_nodes
     return {
-        **{name: value for name, value in workload.fields().items() if isinstance(value, _PLAIN)},
+        **{key: attrgetter(path)(workload) for key, path in _WORKLOAD_KEYS.items()},
         "own_list": own and {"groups": list(map(str, own.groups)), "source": own.given.source},
-        "only_nodes": str(workload.only_nodes) if workload.only_nodes else None,
+        "only_nodes": str(nodes) if nodes else None,
     }
 
 
 def workload_from(document: dict[str, Any]) -> Workload:
     """A field that an earlier release did not write keeps its default, and a later release's is passed over."""
-    kinds = {name: type(default) for name, default in Workload().fields().items() if isinstance(default, _PLAIN)}
-    workload = Workload().replace(
-        **{name: field(document, name, kind) for name, kind in kinds.items() if name in document}
-    )
+    groups: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key in _WORKLOAD_KEYS.keys() & document.keys():
+        default = attrgetter(_WORKLOAD_KEYS[key])(Workload())
+        group, _, name = _WORKLOAD_KEYS[key].rpartition(".")
+        groups[group][name] = field(document, key, type(default))
     if document.get("only_nodes"):
-        workload = workload.replace(only_nodes=ids_field(document, "only_nodes"))
+        groups["binding"]["only_nodes"] = ids_field(document, "only_nodes")
     if own := document.get("own_list"):
-        groups = tuple(CpuSet.parse(str(group)) for group in field(own, "groups", list))
-        given = Given("|".join(map(str, groups)), field(own, "source", str))
-        workload = workload.replace(own_list=OwnList(groups, given))
-    return workload
+        lists = tuple(CpuSet.parse(str(group)) for group in field(own, "groups", list))
+        groups["binding"]["own_list"] = OwnList(lists, Given("|".join(map(str, lists)), field(own, "source", str)))
+    return Workload(
+        **groups[""],
+        threads=Threads(**groups["threads"]),
+        binding=Binding(**groups["binding"]),
+        memory=MemoryUse(**groups["memory"]),
+        cache=Cache(**groups["cache"]),
+    )
+
+
+def choice_field(document: object, name: str, choices: tuple[T, ...]) -> T:
+    text = field(document, name, str)
+    for choice in choices:
+        if choice == text:
+            return choice
+    raise ValueError(f"{name} is missing or invalid")
 
 
 def field(document: object, name: str, kind: type[T]) -> T:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 
 MAX_ID = 65535
 _LIST_FORM = "write ids and ranges such as 0-3,8 or, with a stride, 0-14:2"

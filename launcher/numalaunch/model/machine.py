@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from .cpuset import NO_CPUS, CpuSet, union
-from .value import Value
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from .cpuset import NO_CPUS, CpuSet, union
 
 UNKNOWN_NODE = -1
 FULL_CAPACITY = 1024  # the kernel's figure for a machine's fastest core
 
 
-class Core(Value):
+@dataclass(frozen=True)
+class Core:
     """The allowed CPUs of one physical core, ascending. `cache` is shared by the cores under one L3."""
 
     cpus: tuple[int, ...]
@@ -22,7 +21,8 @@ class Core(Value):
     capacity: int = FULL_CAPACITY
 
 
-class Node(Value):
+@dataclass(frozen=True)
+class Node:
     """A NUMA node. `usable` means that it has memory and the cpuset allows it. Sizes are bytes, None when unread."""
 
     id: int
@@ -36,7 +36,8 @@ class Node(Value):
     idle: float = 1.0
 
 
-class Device(Value):
+@dataclass(frozen=True)
+class Device:
     """An accelerator. `doubt` says why its node is unknown."""
 
     name: str
@@ -44,7 +45,8 @@ class Device(Value):
     doubt: str = ""
 
 
-class Limit(Value):
+@dataclass(frozen=True)
+class Limit:
     """One limit as people read it, and the file or option that it came from."""
 
     name: str
@@ -52,7 +54,8 @@ class Limit(Value):
     source: str
 
 
-class Machine(Value):
+@dataclass(frozen=True)
+class Machine:
     allowed: CpuSet
     cores: tuple[Core, ...]
     nodes: dict[int, Node]

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, TypeVar, get_args
+
 from . import parsers
+from .cpuset import CpuSet
 from .errors import LaunchError
 from .phrases import quoted
-from .value import Value
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-    from typing import Any, TypeVar
-
-    from .cpuset import CpuSet
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 # Each is a module in engines/, with how the names of its programs begin, so that a launch loads only those that
 # could match. The first to recognise a command gets it, so a plugin stands before its host.
@@ -33,10 +30,16 @@ ENGINES = {
     "openmp": "",
     "generic": "",
 }
-SPANS = ("node", "socket", "all")
+Span = Literal["node", "socket", "all"]
+CoreType = Literal["auto", "performance", "all"]
+PolicyChoice = Literal["auto", "bind", "preferred", "interleave", "none"]
+HookMode = Literal["auto", "never"]
+WatchMode = Literal["never", "repin", "restart"]
+SPANS: tuple[Span, ...] = get_args(Span)
 
 
-class Given(Value):
+@dataclass(frozen=True)
+class Given:
     """A value as the user typed it, and where: a flag, a variable, or a key of a file."""
 
     text: str
@@ -57,38 +60,36 @@ def variable(env: Mapping[str, str], name: str) -> Given | None:
     return Given(env[name], name) if parsers.clean(env.get(name, "")) else None
 
 
+@dataclass(frozen=True)
 class Option:
-    """An option without a metavar is a switch. It takes its name from the field of Options that declares it."""
+    """How a field of Options is typed. One without a metavar is a switch."""
 
-    def __init__(
-        self, metavar: str, parser: Callable[[str], object], help: str, default: object, choices: tuple[str, ...]
-    ) -> None:
-        self.metavar, self.parser, self.help, self.default, self.choices = metavar, parser, help, default, choices
+    metavar: str
+    parser: Callable[[str], object]
+    help: str
+    choices: tuple[str, ...] = ()
+    name: str = ""
 
-    def __set_name__(self, owner: type, field: str) -> None:
-        self.name = field.replace("_", "-")
-        self.variable = f"NUMALAUNCH_{field.upper()}"
-        OPTIONS[self.name] = self
-        setattr(owner, field, self.default)
-
-
-OPTIONS: dict[str, Option] = {}
+    @property
+    def variable(self) -> str:
+        return f"NUMALAUNCH_{self.name.upper().replace('-', '_')}"
 
 
 def _option(
     metavar: str, parser: Callable[[str], object], help: str, default: object = None, choices: tuple[str, ...] = ()
 ) -> Any:
-    return Option(metavar, parser, help, default, choices)
+    return field(default_factory=lambda: default, metadata={"option": Option(metavar, parser, help, choices)})
 
 
 def _choice(choices: tuple[str, ...], help: str, default: str | None = None, **aliases: str) -> Any:
-    return Option("NAME", parsers.choice(*choices, **aliases), help, default, choices)
+    return _option("NAME", parsers.choice(*choices, **aliases), help, default, choices)
 
 
-class Options(Value):
+@dataclass(frozen=True)
+class Options:
     """The options after parsing. None leaves the choice to the engine or the machine."""
 
-    given: Mapping[str, Given] = {}
+    given: Mapping[str, Given] = field(default_factory=dict)
     engine: str | None = _choice(
         tuple(ENGINES), "Whose variables to write. Default: from the command.", llamaserver="llamacpp"
     )
@@ -96,18 +97,18 @@ class Options(Value):
     reserve: int | None = _option(
         "N", parsers.whole(0), "Cores per rank kept out of the bind list. Default: by engine."
     )
-    span: str | None = _choice(SPANS, "The most that one rank covers. Default: by engine.")
+    span: Span | None = _choice(SPANS, "The most that one rank covers. Default: by engine.")
     cpus: CpuSet | None = _option("LIST", parsers.id_list, "Narrow the allowed CPUs, as in 0-3,8 or 0-14:2.")
     num_cpus: float | None = _option("N", parsers.cpu_budget, "A CPU budget that replaces detection: 4, 3.5 or 3500m.")
-    pin: str = _option(
+    pin: parsers.PinMode = _option(
         "NAME", parsers.pin, "auto pins unless the CPUs look shared; node stays on one node.", "auto", parsers.PIN_MODES
     )
     threads_per_core: int | None = _option(
         "N", parsers.whole(1), "SMT siblings that compute. Default: 1; 4 on SMT4 and up."
     )
-    core_type: str = _choice(("auto", "performance", "all"), "Which cores of a hybrid chip compute.", "auto")
-    mem_policy: str = _choice(
-        ("auto", "bind", "preferred", "interleave", "none"),
+    core_type: CoreType = _choice(get_args(CoreType), "Which cores of a hybrid chip compute.", "auto")
+    mem_policy: PolicyChoice = _choice(
+        get_args(PolicyChoice),
         "The memory policy that the server inherits.",
         "auto",
         membind="bind",
@@ -121,25 +122,25 @@ class Options(Value):
     replica: tuple[int, int] = _option(
         "I/N", parsers.replica, "Take share I (from 0) of N; auto reads torchrun, Slurm and MPI.", (0, 1)
     )
-    device: str | tuple[str, ...] = _option(
+    device: parsers.DeviceKind | tuple[str, ...] = _option(
         "NAME|PCI",
         parsers.device,
         "Place ranks near these accelerators, or near PCI addresses.",
         "auto",
         parsers.DEVICE_KINDS,
     )
-    store_cores: int | str = _option(
+    store_cores: int | Literal["half"] = _option(
         "N|half", parsers.store_cores, "Cores per rank for KV-store threads. Default: 0.", 0
     )
-    hook: str = _choice(
-        ("auto", "never"),
+    hook: HookMode = _choice(
+        get_args(HookMode),
         "auto leaves hooks that plan an engine which the command starts later.",
         "auto",
         **dict.fromkeys(("no", "off", "false", "0"), "never"),
         **dict.fromkeys(("yes", "on", "true", "1"), "auto"),
     )
-    watch: str = _choice(
-        ("never", "repin", "restart"),
+    watch: WatchMode = _choice(
+        get_args(WatchMode),
         "Start a watcher that follows the cpuset and quota.",
         "never",
         **dict.fromkeys(("no", "off", "false", "none"), "never"),
@@ -157,8 +158,10 @@ class Options(Value):
         return self.overridden_by({name: given for name, given in layer.items() if name not in self.given})
 
     def overridden_by(self, layer: Mapping[str, Given]) -> Options:
-        values = {name.replace("-", "_"): given.parse(OPTIONS[name].parser) for name, given in layer.items()}
-        return self.replace(given={**self.given, **layer}, **values)
+        values: dict[str, Any] = {
+            name.replace("-", "_"): given.parse(OPTIONS[name].parser) for name, given in layer.items()
+        }
+        return replace(self, given={**self.given, **layer}, **values)
 
     def as_texts(self) -> dict[str, str]:
         """The given options for another process to read, with `auto` replicas and CPU lists worked out."""
@@ -167,3 +170,10 @@ class Options(Value):
         }
         worked_out = {"replica": "{}/{}".format(*self.replica), "cpus": str(self.cpus)}
         return {name: worked_out.get(name, text) for name, text in texts.items()}
+
+
+OPTIONS: dict[str, Option] = {
+    each.name.replace("_", "-"): replace(each.metadata["option"], name=each.name.replace("_", "-"))
+    for each in fields(Options)
+    if each.metadata
+}

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Literal, get_args
+
 from .cpuset import MAX_ID, CpuSet
 from .phrases import nearest
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-DEVICE_KINDS = ("auto", "cpu", "cuda", "rocm", "ascend")
-PIN_MODES = ("auto", "always", "never", "node")
+DeviceKind = Literal["auto", "cpu", "cuda", "rocm", "ascend"]
+PinMode = Literal["auto", "always", "never", "node"]
+DEVICE_KINDS, PIN_MODES = get_args(DeviceKind), get_args(PinMode)
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 _DASHES = dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2014\u2212"), "-")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from .redact import Redactor, redact_text
 
 GIB = 1 << 30
 
@@ -19,8 +20,6 @@ def quoted(text: str) -> str:
 def quoted_program(word: str) -> str:
     """The first word of a command, which by mistake may be an assignment or the whole command."""
     if not all(character.isalnum() or character in "/._-+" for character in word):
-        from .redact import redact_text
-
         word = redact_text(word[:1000])
     return _shortened(word)
 
@@ -29,8 +28,6 @@ def unopened(path: str) -> str:
     """A path that could not be opened, perhaps because it is a URL, with credentials or a query."""
     if not set(path) & set("@?#"):
         return path
-    from .redact import Redactor
-
     return Redactor().value("path", path)
 
 
@@ -49,8 +46,6 @@ def gibibytes(size: float) -> str:
 
 def nearest(word: str, names: Iterable[str], cutoff: float = 0.0) -> str | None:
     """A name that the word begins is preferred, since an abbreviation resembles little."""
-    from difflib import get_close_matches
-
     known = list(names)
     begun = [name for name in known if name.startswith(word)]
     return next(iter(get_close_matches(word[:80], begun or known, 1, cutoff)), None)

@@ -2,39 +2,62 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Literal
+
 from .cpuset import NO_CPUS, CpuSet, union
-from .value import Value
+from .machine import Core, Device, Limit
+from .options import Given, Span
+from .phrases import GIB
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from .machine import Core, Device, Limit
-    from .options import Given
+# What holds a rank to its CPUs: the engine, which pins each rank, or only the process mask.
+EnforcedBy = Literal["engine", "mask", "none"]
+# The kernel's modes. The launcher sets only the first four, and keeps another that the user's command has set.
+Policy = Literal["none", "bind", "preferred", "interleave", "local", "weighted-interleave", "unknown"]
 
 
-class Note(Value):
+class Harm(Enum):
+    """What a note foretells, for a caller that chooses among plans."""
+
+    RANKS_NOT_APART = auto()
+    OUT_OF_MEMORY = auto()
+
+
+@dataclass(frozen=True)
+class Note:
+    """The code is a stable name for users' programs. The launcher decides nothing by it."""
+
     code: str
-    level: str
+    level: Literal["warning", "info"]
     message: str
+    # Whether a launch prints it without --verbose.
+    logged: bool = False
+    harm: Harm | None = None
+
+    def as_document(self) -> dict[str, str]:
+        return {"code": self.code, "level": self.level, "message": self.message}
 
 
-def warning(code: str, message: str) -> Note:
-    return Note(code, "warning", message)
+def warning(code: str, message: str, harm: Harm | None = None) -> Note:
+    return Note(code, "warning", message, logged=True, harm=harm)
 
 
-def info(code: str, message: str) -> Note:
-    return Note(code, "info", message)
+def info(code: str, message: str, *, logged: bool = False) -> Note:
+    return Note(code, "info", message, logged)
 
 
-class OwnList(Value):
+@dataclass(frozen=True)
+class OwnList:
     """The bind list that the user wrote: one group for each local rank."""
 
     groups: tuple[CpuSet, ...]
     given: Given
 
 
-class Weights(Value):
+@dataclass(frozen=True)
+class Weights:
     """A model's files on this host and their size, and its attention heads. What is not known is empty."""
 
     files: tuple[str, ...] = ()
@@ -42,73 +65,106 @@ class Weights(Value):
     heads: int = 0
 
 
-class Workload(Value):
+@dataclass(frozen=True)
+class Threads:
+    """How an engine counts its compute threads."""
+
+    # A count that the user set, or 0.
+    preset: int = 0
+    # A count that the command fixes or the engine needs. A sole rank with fewer cores than this gets them all.
+    wanted: int = 0
+    # When pinned, the engine starts one thread for each CPU of its list, whatever the preset.
+    from_list: bool = False
+    # Under a quota above this and below 2, two throttled threads were measured to beat one.
+    two_above: float = 2.0
+    # In a share of two cores it is faster with both computing than with its default reserve.
+    fills_two_cores: bool = False
+
+    def within(self, fitting: int) -> int:
+        return min(fitting, self.preset or fitting)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Where the user or the engine itself puts the ranks."""
+
+    own_list: OwnList | None = None
+    only_nodes: CpuSet | None = None
+    # When pinned, each compute thread is held to one CPU, so it can use an isolated one.
+    pins_threads: bool = False
+    # Why the engine cannot run unpinned, if it cannot.
+    must_pin: str = ""
+    # It draws conclusions from its mask, so only the user or other replicas may narrow that.
+    keeps_mask: bool = False
+    # One rank drives every visible device.
+    uses_all_devices: bool = False
+    # Under a whole mask and no memory policy, it binds each worker to its device's node.
+    binds_workers: bool = False
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """How an engine takes memory, and the weights that each rank holds."""
+
+    # Its threads go to several nodes by its own rule, and its memory must be free to follow.
+    follows_threads: bool = False
+    # A sole rank streams the same weights from all its cores, which interleaving spreads over the nodes.
+    interleaves: bool = False
+    # Workers replace the inherited memory policy with a strict one of their own.
+    rebinds: bool = False
+    # Unpinned, they all bind to the node of the first allowed CPU.
+    crowds_first_node: bool = False
+    # It works out a budget from the free memory, which its translation may have to correct.
+    has_budget: bool = False
+    weight_bytes: int = 0
+    # The weights that it maps, and the variables that make it read them into its own memory instead.
+    mapped_files: tuple[str, ...] = ()
+    unmapping: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Each rank's KV cache: its size in bytes where that is known, and the variable that sets it in GiB."""
+
+    variable: str = ""
+    size: int = 0
+    # The part of its node that each rank takes when no size is set.
+    node_fraction: float = 0.0
+    # It takes that part of the visible cgroup limit instead, where that is smaller.
+    sees_limit: bool = False
+    # The user chose neither a size nor a part, so the plan may set the size.
+    is_open: bool = False
+
+
+@dataclass(frozen=True)
+class Workload:
     """An engine's demands on the planner. With no ranks, the server is left as it is."""
 
     ranks: int = 1
     reserve: int = 0
-    span: str = "all"
-    # The engine's own variables, as the options that they stand for.
-    implied: Mapping[str, Given] = {}
-    own_list: OwnList | None = None
-    # A thread count that the user set, or 0.
-    preset_threads: int = 0
-    # A count that the command fixes or the engine needs. A sole rank with fewer cores than this gets them all.
-    wanted_threads: int = 0
-    # When pinned, each compute thread is held to one CPU, so it can use an isolated one.
-    pins_threads: bool = False
-    # When pinned, the engine starts one thread for each CPU of its list, whatever the preset.
-    counts_from_list: bool = False
-    # Under a quota above this and below 2, two throttled threads were measured to beat one.
-    two_threads_above: float = 2.0
-    # In a share of two cores it is faster with both computing than with its default reserve.
-    fills_two_cores: bool = False
-    only_nodes: CpuSet | None = None
-    accelerated: bool = False
-    # One rank drives every visible device.
-    uses_all_devices: bool = False
-    # It draws conclusions from its mask, so only the user or other replicas may narrow that.
-    keeps_mask: bool = False
-    # Its threads go to several nodes by its own rule, and its memory must be free to follow.
-    places_memory: bool = False
-    # Under a whole mask and no memory policy, it binds each worker to its device's node.
-    binds_workers: bool = False
-    # The model's attention heads, which the ranks must divide; 0 if unknown.
-    heads: int = 0
+    span: Span = "all"
     # Ranks spin while they wait for each other, so they cannot share a core.
     lockstep: bool = False
     # Ranks never wait for each other, so their shares need not be equal.
     independent: bool = False
-    # Why the engine cannot run unpinned, if it cannot.
-    must_pin: str = ""
-    # A sole rank streams the same weights from all its cores, which interleaving spreads over the nodes.
-    interleaves: bool = False
-    # Workers replace the inherited memory policy with a strict one of their own.
-    rebinds_memory: bool = False
-    # Unpinned, they all bind to the node of the first allowed CPU.
-    crowds_first_node: bool = False
-    # What each rank is known to need, and the variable that sizes its cache in GiB.
-    cache_variable: str = ""
-    cache_bytes: int = 0
-    weight_bytes: int = 0
-    # The part of its node that each rank takes when no cache size is set.
-    node_fraction: float = 0.0
-    # It takes that part of the visible cgroup limit instead, where that is smaller.
-    sees_memory_limit: bool = False
-    # The user chose neither a size nor a part, so the plan may set the cache's size.
-    cache_is_open: bool = False
-    # It works out a budget from the free memory, which its translation may have to correct.
-    budgets_memory: bool = False
-    # The weights that it maps, and the variables that make it read them into its own memory instead.
-    mapped_files: tuple[str, ...] = ()
-    unmapping: Mapping[str, str] = {}
+    # The model's attention heads, which the ranks must divide; 0 if unknown.
+    heads: int = 0
+    accelerated: bool = False
+    threads: Threads = Threads()
+    binding: Binding = Binding()
+    memory: MemoryUse = field(default_factory=MemoryUse)
+    cache: Cache = Cache()
+    # The engine's own variables, as the options that they stand for.
+    implied: Mapping[str, Given] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
 
-    def threads_within(self, fitting: int) -> int:
-        return min(fitting, self.preset_threads or fitting)
+    def with_cache(self, gib: int) -> Workload:
+        """As it is once each rank has been given a cache of this size."""
+        return replace(self, cache=replace(self.cache, size=gib * GIB, node_fraction=0.0))
 
 
-class Rank(Value):
+@dataclass(frozen=True)
+class Rank:
     threads: int
     cpus: CpuSet = NO_CPUS
     reserved: CpuSet = NO_CPUS
@@ -117,15 +173,17 @@ class Rank(Value):
     device: str = ""
 
 
-class Memory(Value):
-    policy: str = "none"
+@dataclass(frozen=True)
+class Memory:
+    policy: Policy = "none"
     nodes: CpuSet = NO_CPUS
 
     def __str__(self) -> str:
         return f"{self.policy}:{self.nodes}" if self.nodes else self.policy
 
 
-class Placement(Value):
+@dataclass(frozen=True)
+class Placement:
     """The planner's decision. `shares` holds the ranks of every replica, and `ranks` this one's."""
 
     pinned: bool
@@ -145,28 +203,36 @@ class Placement(Value):
         return union(rank.reserved for rank in self.ranks)
 
 
-class Translation(Value):
+@dataclass(frozen=True)
+class Translation:
     """A placement in an engine's terms. A variable set to None is removed."""
 
-    env: Mapping[str, str | None] = {}
-    # What holds a rank to its CPUs: "engine" (it pins each rank), or only the process "mask".
-    enforced_by: str = "mask"
+    env: Mapping[str, str | None] = field(default_factory=dict)
+    enforced_by: EnforcedBy = "mask"
+    # Under the mask, the engine binds each worker to its device's node.
+    binds_workers: bool = False
     # The engine has handed the store cores on, or has said why it could not.
     takes_store: bool = False
     # The program's arguments, where they change.
     args: tuple[str, ...] | None = None
-    files: Mapping[str, str] = {}
+    files: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
 
 
+@dataclass(frozen=True)
 class Plan(Placement):
     """A placement, and how the server is put on it. codec.py writes and reads it."""
 
     engine: str = "generic"
-    enforced_by: str = "none"
+    enforced_by: EnforcedBy = "none"
     replica: tuple[int, int] = (0, 1)
-    env: Mapping[str, str | None] = {}
+    env: Mapping[str, str | None] = field(default_factory=dict)
     limits: tuple[Limit, ...] = ()
     command: tuple[str, ...] = ()
     typed_command: tuple[str, ...] = ()
-    files: Mapping[str, str] = {}
+    # It is for what a shell text will probably start, and decides no launch.
+    forecast: bool = False
+    files: Mapping[str, str] = field(default_factory=dict)
+
+    def noted(self, *notes: Note) -> Plan:
+        return replace(self, notes=(*self.notes, *notes))

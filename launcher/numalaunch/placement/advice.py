@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from ..model.machine import nodes_of
-from ..model.plan import info, warning
+from collections.abc import Iterator, Sequence
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
-
-    from ..model.cpuset import CpuSet
-    from ..model.machine import Core, Machine
-    from ..model.options import Options
-    from ..model.plan import Note, Workload
+from ..model.cpuset import CpuSet
+from ..model.machine import Core, Machine, nodes_of
+from ..model.options import Options
+from ..model.plan import Note, Workload, info, warning
 
 
 def idle_cores(idle: int, computing: Sequence[Core], workload: Workload, options: Options) -> Note:

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from ..model.cpuset import union
-from ..model.machine import UNKNOWN_NODE, nodes_of
-from ..model.plan import warning
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ..model.cpuset import CpuSet, union
+from ..model.machine import UNKNOWN_NODE, Core, Device, Machine, nodes_of
+from ..model.plan import Note, Placement, Workload, warning
 from .shares import share_near
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
-
-    from ..model.cpuset import CpuSet
-    from ..model.machine import Core, Device, Machine
-    from ..model.plan import Note, Placement, Workload
 
 
 def shares_near_devices(
     machine: Machine, workload: Workload, devices: Sequence[Device], cores: Sequence[Core], count: int, most: int
 ) -> list[Sequence[Core]]:
-    if workload.uses_all_devices and count == 1:
+    if workload.binding.uses_all_devices and count == 1:
         near = nodes_near(machine, devices, nodes_of(cores))
         return [[core for core in cores if core.node in near][:most]]
     return share_near(machine, cores, [devices[index % len(devices)].node for index in range(count)], most)
@@ -38,11 +33,11 @@ def beside_devices(
     shares: Sequence[Sequence[Core]],
 ) -> Placement:
     """One replica, whose ranks have the shares `mine`, with their devices and the mask that a server needs."""
-    part = part.replace(devices=tuple(devices[index % len(devices)] for index in mine))
+    part = replace(part, devices=tuple(devices[index % len(devices)] for index in mine))
     if not part.pinned:
         return part
-    ranks = tuple(rank.replace(device=device.name) for rank, device in zip(part.ranks, part.devices, strict=True))
-    if workload.uses_all_devices and len(shares) == 1:
+    ranks = tuple(replace(rank, device=device.name) for rank, device in zip(part.ranks, part.devices, strict=True))
+    if workload.binding.uses_all_devices and len(shares) == 1:
         placed = [(device, nodes_of(shares[0])) for device in devices]
     else:
         placed = [(device, nodes_of(shares[index])) for device, index in zip(part.devices, mine, strict=True)]
@@ -56,9 +51,9 @@ def beside_devices(
     # On one node, the mask and the policy do all that the engine would. Otherwise they would only stop it.
     nodes = {device.node for device in part.devices}
     on_one_node = len(nodes) == 1 and affinity <= machine.reachable(nodes)
-    if sole and workload.binds_workers and not on_one_node and part.allowed == machine.all_cpus:
+    if sole and workload.binding.binds_workers and not on_one_node and part.allowed == machine.all_cpus:
         affinity = part.allowed
-    return part.replace(ranks=ranks, affinity=affinity, notes=(*part.notes, *notes))
+    return replace(part, ranks=ranks, affinity=affinity, notes=(*part.notes, *notes))
 
 
 def _distance_notes(placed: Sequence[tuple[Device, CpuSet]]) -> Iterator[Note]:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from ..model.cpuset import CpuSet, union
 from ..model.errors import LaunchError
-from ..model.machine import UNKNOWN_NODE, nodes_of
-from ..model.plan import Memory, Rank, info, warning
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from ..model.machine import Device, Machine
-    from ..model.options import Options
-    from ..model.plan import Placement, Workload
+from ..model.machine import UNKNOWN_NODE, Device, Machine, nodes_of
+from ..model.options import Options
+from ..model.plan import Memory, Placement, Policy, Rank, Workload, info, warning
+from .room import fit
 
 
 def with_memory_nodes(whole: Placement, machine: Machine, options: Options, ranks: int) -> Placement:
@@ -29,11 +26,11 @@ def with_memory_nodes(whole: Placement, machine: Machine, options: Options, rank
 
     def with_nodes(rank: Rank) -> Rank:
         if options.mem_nodes and ranks == 1:
-            return rank.replace(nodes=options.mem_nodes)
+            return replace(rank, nodes=options.mem_nodes)
         homes = {node_of[cpu] for cpu in rank.cpus} or rank.nodes or nearest
-        return rank.replace(nodes=union(nearest[home] for home in homes))
+        return replace(rank, nodes=union(nearest[home] for home in homes))
 
-    return whole.replace(ranks=tuple(map(with_nodes, whole.ranks)), shares=tuple(map(with_nodes, whole.shares)))
+    return replace(whole, ranks=tuple(map(with_nodes, whole.ranks)), shares=tuple(map(with_nodes, whole.shares)))
 
 
 def with_memory_policy(
@@ -52,32 +49,34 @@ def with_memory_policy(
         for home in homes - machine.usable_nodes
         if (placement.pinned or options.pin == "node") and not options.mem_nodes and home != UNKNOWN_NODE
     ]
-    if workload.crowds_first_node and not placement.pinned and len(homes) > 1:
+    if workload.memory.crowds_first_node and not placement.pinned and len(homes) > 1:
         first = nearest[next(core.node for core in placement.cores if min(computing) in core.cpus)]
         message = (
             f"its threads may run on nodes {homes}, but each worker binds its memory to node {first}; "
             "--pin node keeps both on one node"
         )
-        notes.append(info("remote-memory", message))
-        as_bound = placement.replace(
-            ranks=(Rank(1, nodes=first),) * len(placement.ranks), shares=(Rank(1, nodes=first),) * len(placement.shares)
+        notes.append(info("remote-memory", message, logged=True))
+        as_bound = replace(
+            placement,
+            ranks=(Rank(1, nodes=first),) * len(placement.ranks),
+            shares=(Rank(1, nodes=first),) * len(placement.shares),
         )
     else:
         as_bound = placement
     fits_its_nodes, cache_gib = True, 0
-    sized = workload.cache_bytes or workload.weight_bytes or workload.node_fraction
+    sized = workload.cache.size or workload.memory.weight_bytes or workload.cache.node_fraction
     if sized and (machine.memory_limit or any(node.total for node in machine.nodes.values())):
-        from .room import fit
-
         fits_its_nodes, cache_gib, size_notes = fit(as_bound, machine, workload)
         notes += size_notes
-    policy = options.mem_policy
-    if policy == "auto":
+    policy: Policy
+    if options.mem_policy != "auto":
+        policy = options.mem_policy
+    else:
         policy = _automatic_policy(placement, machine, workload, options, devices, homes)
-        if not fits_its_nodes and not workload.rebinds_memory and not options.mem_nodes:
+        if not fits_its_nodes and not workload.memory.rebinds and not options.mem_nodes:
             policy = "none"  # a strict policy would kill a server that fits on the whole machine
     memory = Memory() if policy == "none" else Memory(policy, options.mem_nodes or union(nearest.values()))
-    return placement.replace(memory=memory, cache_gib=cache_gib, notes=(*placement.notes, *notes))
+    return replace(placement, memory=memory, cache_gib=cache_gib, notes=(*placement.notes, *notes))
 
 
 def _memory_near(home: int, machine: Machine, options: Options) -> CpuSet:
@@ -96,16 +95,16 @@ def _automatic_policy(
     options: Options,
     devices: Sequence[Device],
     homes: CpuSet,
-) -> str:
+) -> Policy:
     if len(machine.nodes) == 1:
         return "none"
     if not options.mem_nodes:
-        if not (placement.pinned or options.pin == "node") or UNKNOWN_NODE in homes or workload.places_memory:
+        if not (placement.pinned or options.pin == "node") or UNKNOWN_NODE in homes or workload.memory.follows_threads:
             return "none"
         if workload.accelerated:
-            nodes = {device.node for device in (devices if workload.uses_all_devices else placement.devices)}
+            nodes = {device.node for device in (devices if workload.binding.uses_all_devices else placement.devices)}
             near_one = len(nodes) == len(homes) == 1 and UNKNOWN_NODE not in nodes
-            left_to_engine = workload.binds_workers and placement.affinity == machine.all_cpus
+            left_to_engine = workload.binding.binds_workers and placement.affinity == machine.all_cpus
             return "preferred" if near_one and not left_to_engine else "none"
     sole = placement.pinned and len(placement.ranks) == 1
-    return "interleave" if sole and workload.interleaves and len(homes) > 1 else "bind"
+    return "interleave" if sole and workload.memory.interleaves and len(homes) > 1 else "bind"

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ..model.cpuset import CpuSet
-from ..model.machine import nodes_of
+from ..model.machine import Core, Device, Machine, nodes_of
 from .devices import nodes_near
 from .shares import GOOD_ENOUGH
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from ..model.machine import Core, Device, Machine
 
 
 def nodes_of_replicas(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.errors import LaunchError
 from ..model.machine import Core, cpus_of, nodes_of
@@ -28,7 +30,7 @@ def place_own_list(
         rank = divide_share(share, workload, options, options.reserve or 0, width=len(group))
         reserved, store = (part | (with_siblings(part) & free) for part in (rank.reserved, rank.store))
         free -= reserved | store
-        ranks.append(rank.replace(reserved=reserved, store=store))
+        ranks.append(replace(rank, reserved=reserved, store=store))
     homes = nodes_of(cores_within(cores, listed))
     affinity = with_siblings(listed) if options.replica[1] > 1 else cpus_of(c for c in cores if c.node in homes)
     notes = [info("own-list", f"the bind list in {own.given.source} is kept")]

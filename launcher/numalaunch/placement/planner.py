@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
 from ..model.cpuset import MAX_ID, CpuSet
 from ..model.errors import LaunchError
-from ..model.machine import Core, cpus_of, nodes_of
+from ..model.machine import Core, Device, Machine, cpus_of, nodes_of
+from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import Note, Placement, Rank, info, warning
+from ..model.plan import Harm, Note, Placement, Rank, Workload, info, warning
+from .advice import crossed_sockets, idle_cores
+from .devices import beside_devices, shares_near_devices
 from .memory import with_memory_nodes, with_memory_policy
+from .one_node import nodes_of_replicas
+from .own_list import place_own_list
 from .shares import GOOD_ENOUGH, cores_within, divide_share, share_out, split_by_speed
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-
-    from ..model.machine import Device, Machine
-    from ..model.options import Options
-    from ..model.plan import Workload
 
 
 def place(
@@ -53,27 +53,25 @@ class _Planner:
         if not self.workload.ranks:
             return self._whole(False, []), []
         reason = self._why_shared()
-        if self.workload.own_list and self.options.pin != "never":
-            from .own_list import place_own_list
-
+        if self.workload.binding.own_list and self.options.pin != "never":
             shared = reason if self.machine.quota and self.options.pin != "always" else ""
-            return place_own_list(self.workload.own_list, self.cores, self.workload, self.options, shared), []
+            return place_own_list(self.workload.binding.own_list, self.cores, self.workload, self.options, shared), []
         pin = self.options.pin == "always" or (self.options.pin == "auto" and not reason)
-        if self.machine.isolated and not (self.workload.pins_threads and (pin or self.workload.must_pin)):
+        if self.machine.isolated and not (
+            self.workload.binding.pins_threads and (pin or self.workload.binding.must_pin)
+        ):
             self._leave_out_isolated()
         if self.options.pin == "node":
-            from .one_node import nodes_of_replicas
-
             self.homes = nodes_of_replicas(
                 self.machine, self._wanted_cores(), self._budget(), self.replicas, self.devices
             )
             self.cores = tuple(core for core in self.cores if any(core.node in home for home in self.homes))
         computing, spare = split_by_speed(self._wanted_cores(), self.options.core_type, self.count)
-        if self.count > len(computing) and (self.options.pin != "never" or self.workload.must_pin):
+        if self.count > len(computing) and (self.options.pin != "never" or self.workload.binding.must_pin):
             self._too_few(len(computing))
             pin = False
-        elif not pin and self.workload.must_pin:
-            self.notes.append(warning("cannot-unpin", self.workload.must_pin))
+        elif not pin and self.workload.binding.must_pin:
+            self.notes.append(warning("cannot-unpin", self.workload.binding.must_pin))
             pin = True
         if reason:
             outcome = "only that many cores are pinned" if pin else "no thread is pinned; --pin always overrides this"
@@ -86,24 +84,20 @@ class _Planner:
         if whole.ranks or not whole.shares:  # the user's own list, which is this replica's alone, or no worker
             return whole
         mine = range(replica * self.workload.ranks, (replica + 1) * self.workload.ranks)
-        part = whole.replace(ranks=tuple(whole.shares[index] for index in mine))
+        part = replace(whole, ranks=tuple(whole.shares[index] for index in mine))
         if part.pinned:
             cores = [core for index in mine for core in shares[index]]
             homes = nodes_of(cores)
             affinity = cpus_of(cores if self.replicas > 1 else (core for core in self.cores if core.node in homes))
         else:
             affinity = cpus_of(core for core in self.cores if not self.homes or core.node in self.homes[replica])
-        part = part.replace(affinity=affinity | part.reserved)
+        part = replace(part, affinity=affinity | part.reserved)
         if part.pinned and self.replicas > 1:
-            from .advice import crossed_sockets
-
-            part = part.replace(notes=(*part.notes, *crossed_sockets(self.machine, homes, self.replicas)))
+            part = replace(part, notes=(*part.notes, *crossed_sockets(self.machine, homes, self.replicas)))
         if self.devices:
-            from .devices import beside_devices
-
             part = beside_devices(part, self.machine, self.workload, self.devices, mine, shares)
-        keeps_mask = self.workload.keeps_mask and self.replicas == 1 and not self.homes
-        return part.replace(affinity=self.allowed) if keeps_mask else part
+        keeps_mask = self.workload.binding.keeps_mask and self.replicas == 1 and not self.homes
+        return replace(part, affinity=self.allowed) if keeps_mask else part
 
     def _why_shared(self) -> str:
         """Why others probably run on these CPUs too, and would pin to the same ones."""
@@ -133,8 +127,8 @@ class _Planner:
         for home in self.homes:
             cores = sum(core.node in home for core in self.cores) * (self.options.threads_per_core or 1)
             budget = min(budget, cores // (self.homes.count(home) * self.workload.ranks))
-        rank = Rank(self.workload.threads_within(max(1, budget - self.reserve)))
-        return [rank.replace(nodes=home) for home in self.homes for _ in range(self.workload.ranks)] or [
+        rank = Rank(self.workload.threads.within(max(1, budget - self.reserve)))
+        return [replace(rank, nodes=home) for home in self.homes for _ in range(self.workload.ranks)] or [
             rank
         ] * self.count
 
@@ -144,13 +138,13 @@ class _Planner:
         width = self.options.threads_per_core or 1
         cores = sum(min(width, len(core.cpus)) for core in self.cores)
         quota = self.machine.quota or cores
-        if self.workload.two_threads_above < quota < 2 and self.options.pin != "always":
+        if self.workload.threads.two_above < quota < 2 and self.options.pin != "always":
             quota = 2
         return int(min(cores, quota, (self.machine.core_count or cores) * width))
 
     def _wanted_cores(self) -> Sequence[Core]:
         """A choice of nodes that misses most of the cpuset was made for the whole host, and is the fault to correct."""
-        if not (nodes := self.workload.only_nodes):
+        if not (nodes := self.workload.binding.only_nodes):
             return self.cores
         chosen = [core for core in self.cores if core.node in nodes]
         biggest = max(sum(core.node == node for core in self.cores) for node in nodes_of(self.cores))
@@ -165,8 +159,8 @@ class _Planner:
         )
         if self.workload.lockstep:
             raise LaunchError(f"{problem}, and ranks that share one spin against each other; use fewer, or more CPUs")
-        level = info if self.workload.independent else warning
-        self.notes.append(level("too-few-cores", f"{problem}, so nothing is pinned; allow more CPUs"))
+        note = warning("too-few-cores", f"{problem}, so nothing is pinned; allow more CPUs", Harm.RANKS_NOT_APART)
+        self.notes.append(replace(note, level="info", logged=False) if self.workload.independent else note)
 
     def _pin(
         self, computing: Sequence[Core], spare: Sequence[Core], most: int
@@ -176,7 +170,7 @@ class _Planner:
         most -= from_slow
         shares = self._shares(computing, most)
         reserve = self.reserve - from_slow
-        if self.workload.fills_two_cores and self._is_two_cores_alone(shares[0], most):
+        if self.workload.threads.fills_two_cores and self._is_two_cores_alone(shares[0], most):
             reserve = 0
         slow = spare[len(spare) - from_slow * self.count :]
         ranks = [
@@ -191,8 +185,6 @@ class _Planner:
         ]
         idle = len(computing) - sum(map(len, shares))
         if 4 * idle > len(computing) and not self.devices and len(shares[0]) < most:
-            from .advice import idle_cores
-
             self.notes.append(idle_cores(idle, computing, self.workload, self.options))
         return self._whole(True, ranks), shares
 
@@ -203,14 +195,12 @@ class _Planner:
 
     def _shares(self, computing: Sequence[Core], most: int) -> list[Sequence[Core]]:
         if self.devices:
-            from .devices import shares_near_devices
-
             shares = shares_near_devices(self.machine, self.workload, self.devices, computing, self.count, most)
         else:
             span = self.options.span or self.workload.span
             shares = share_out(self.machine, computing, self.count, span, most, equal=not self.workload.independent)
         chosen_by_user = self.options.span or isinstance(self.options.device, tuple)
-        if self.count == 1 and len(shares[0]) < self.workload.wanted_threads and not chosen_by_user:
+        if self.count == 1 and len(shares[0]) < self.workload.threads.wanted and not chosen_by_user:
             return [computing[:most]]
         return shares
 

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
 from ..model.cpuset import CpuSet
+from ..model.machine import Machine
 from ..model.phrases import GIB, gibibytes
-from ..model.plan import info, warning
-from ..model.value import Value
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
-
-    from ..model.machine import Machine
-    from ..model.plan import Note, Placement, Rank, Workload
+from ..model.plan import Harm, Note, Placement, Rank, Workload, info, warning
 
 _HEADROOM = 0.8  # of a rank's memory, what its weights, its cache and its runtime may fill
 _RUNTIME_BYTES = GIB
 
 
-class Room(Value):
+@dataclass(frozen=True)
+class Room:
     """What each of so many ranks can have of some nodes, or of the cgroup's limit if `nodes` is None."""
 
     size: float
@@ -38,29 +35,31 @@ def rooms(placement: Placement, machine: Machine, *, cautious: bool = True) -> l
 
 def holds_a_copy(placement: Placement, machine: Machine, workload: Workload) -> bool:
     """Whether each rank is known to have room for weights of its own, which the kernel cannot reclaim."""
-    return workload.weight_bytes <= _HEADROOM * min((room.size for room in rooms(placement, machine)), default=0)
+    return workload.memory.weight_bytes <= _HEADROOM * min((room.size for room in rooms(placement, machine)), default=0)
 
 
 def fit(placement: Placement, machine: Machine, workload: Workload) -> tuple[bool, int, list[Note]]:
     """Whether the ranks fit their nodes, the cache size in GiB that they must be given or 0, and the notes."""
-    if workload.node_fraction:
+    if workload.cache.node_fraction:
         placement = _on_single_nodes(placement)
     shared = rooms(placement, machine)
     notes, cache_gib = [], 0
-    if workload.cache_is_open and (overfull := _overfull(shared, machine, workload)):
+    if workload.cache.is_open and (overfull := _overfull(shared, machine, workload)):
         part = min(room.size for room in rooms(placement, machine, cautious=False))
         cache_gib = max(1, _cache_within(min(room.size for room in shared), part, workload))
         message = (
-            f"set {workload.cache_variable}={cache_gib}, since {_overfill(overfull, workload)}; "
+            f"set {workload.cache.variable}={cache_gib}, since {_overfill(overfull, workload)}; "
             "set it yourself for another size"
         )
-        notes.append(info("cache-size", message))
-        workload = workload.replace(cache_bytes=cache_gib * GIB, node_fraction=0.0)
+        notes.append(info("cache-size", message, logged=True))
+        workload = workload.with_cache(cache_gib)
     # Other replicas may hold their memory already, or have limits of their own, and then a warning would be false.
     certain = [*_node_rooms(placement, machine, cautious=False), *_limit_room(machine, len(placement.ranks))]
     problems = [(room, _problem(room, certain, machine, workload)) for room in certain]
     remedy = _remedy(min((room.size for room in certain), default=0), workload)
-    notes += [warning("memory-does-not-fit", f"{problem}; {remedy}") for _, problem in problems if problem]
+    notes += [
+        warning("memory-does-not-fit", f"{problem}; {remedy}", Harm.OUT_OF_MEMORY) for _, problem in problems if problem
+    ]
     return not any(problem and room.nodes for room, problem in problems), cache_gib, notes
 
 
@@ -99,10 +98,10 @@ def _on_single_nodes(placement: Placement) -> Placement:
 
     def bound(index: int, rank: Rank) -> Rank:
         nodes, count = list(rank.nodes), len(placement.ranks)
-        return rank.replace(nodes=CpuSet([nodes[0 if placement.pinned else index % count * len(nodes) // count]]))
+        return replace(rank, nodes=CpuSet([nodes[0 if placement.pinned else index % count * len(nodes) // count]]))
 
     ranks, shares = (tuple(bound(*pair) for pair in enumerate(each)) for each in (placement.ranks, placement.shares))
-    return placement.replace(ranks=ranks, shares=shares)
+    return replace(placement, ranks=ranks, shares=shares)
 
 
 def _overfull(among: Sequence[Room], machine: Machine, workload: Workload) -> Room | None:
@@ -112,22 +111,22 @@ def _overfull(among: Sequence[Room], machine: Machine, workload: Workload) -> Ro
 def _overfills(room: Room, among: Sequence[Room], machine: Machine, workload: Workload) -> bool:
     """Whether the ranks' own choice of size would leave nothing of this room."""
     whole = room.total if room.nodes else max((each.total for each in among if each.nodes), default=0)
-    if workload.sees_memory_limit and machine.visible_memory_limit:
+    if workload.cache.sees_limit and machine.visible_memory_limit:
         whole = min(whole or machine.visible_memory_limit, machine.visible_memory_limit)
-    return room.ranks * workload.node_fraction * whole >= room.total > 0
+    return room.ranks * workload.cache.node_fraction * whole >= room.total > 0
 
 
 def _overfill(room: Room, workload: Workload) -> str:
-    part = f"{workload.node_fraction:.0%} of the memory that it sees"
+    part = f"{workload.cache.node_fraction:.0%} of the memory that it sees"
     if room.ranks == 1:
         return f"the rank would take {part}, which is over {room}"
     return f"{room.ranks} ranks share {room}, and each would take {part}"
 
 
 def _problem(room: Room, among: Sequence[Room], machine: Machine, workload: Workload) -> str:
-    if workload.cache_bytes + workload.weight_bytes <= room.size:
+    if workload.cache.size + workload.memory.weight_bytes <= room.size:
         return _overfill(room, workload) if _overfills(room, among, machine, workload) else ""
-    sizes = {"KV cache": workload.cache_bytes, "weights": workload.weight_bytes}
+    sizes = {"KV cache": workload.cache.size, "weights": workload.memory.weight_bytes}
     parts = " and ".join(f"{gibibytes(size)} of {name}" for name, size in sizes.items() if size)
     needs = f"1 rank needs {parts}" if room.ranks == 1 else f"{room.ranks} ranks need {parts} each"
     if room.nodes:
@@ -137,11 +136,11 @@ def _problem(room: Room, among: Sequence[Room], machine: Machine, workload: Work
 
 def _cache_within(size: float, part: float, workload: Workload) -> int:
     """In GiB. Weights that are yet to be downloaded are left half of the rank's part."""
-    spare = size * _HEADROOM - workload.weight_bytes - _RUNTIME_BYTES
-    return int((spare if workload.weight_bytes else min(spare, part / 2)) / GIB)
+    spare = size * _HEADROOM - workload.memory.weight_bytes - _RUNTIME_BYTES
+    return int((spare if workload.memory.weight_bytes else min(spare, part / 2)) / GIB)
 
 
 def _remedy(size: float, workload: Workload) -> str:
     cache = _cache_within(size, size, workload)
-    fits = workload.cache_variable and cache > 0
-    return f"set {workload.cache_variable}={cache} or less" if fits else "allow more memory or more nodes"
+    fits = workload.cache.variable and cache > 0
+    return f"set {workload.cache.variable}={cache} or less" if fits else "allow more memory or more nodes"

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
-from ..model.machine import UNKNOWN_NODE, cpus_of
-from ..model.options import SPANS
+from ..model.machine import UNKNOWN_NODE, Core, Machine, cpus_of
+from ..model.options import SPANS, Options
 from ..model.phrases import plural
-from ..model.plan import Rank
+from ..model.plan import Rank, Workload
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-
-    from ..model.machine import Core, Machine
-    from ..model.options import Options
-    from ..model.plan import Workload
-
-    Cores = Sequence[Core]
+Cores = Sequence[Core]
 
 GOOD_ENOUGH = 0.8
 _SLOW_BELOW = 0.8
@@ -26,7 +21,7 @@ _SLOW_BELOW = 0.8
 def cores_within(cores: Iterable[Core], cpus: CpuSet) -> tuple[Core, ...]:
     """The cores cut down to some CPUs, ordered by node, then L3 group, then id, so that neighbours are close."""
     kept = (
-        core if cpus.issuperset(core.cpus) else core.replace(cpus=tuple(cpu for cpu in core.cpus if cpu in cpus))
+        core if cpus.issuperset(core.cpus) else replace(core, cpus=tuple(cpu for cpu in core.cpus if cpu in cpus))
         for core in cores
         if not cpus.isdisjoint(core.cpus)
     )
@@ -102,7 +97,7 @@ def divide_share(
     width = width or options.threads_per_core or 0
     cpus = CpuSet(cpu for core in share[:store_from] for cpu in core.cpus[: width or (4 if len(core.cpus) >= 4 else 1)])
     return Rank(
-        len(cpus) if workload.counts_from_list else workload.threads_within(len(cpus)),
+        len(cpus) if workload.threads.from_list else workload.threads.within(len(cpus)),
         cpus,
         reserved=cpus_of([*share[reserved_from:], *slow]),
         store=cpus_of(share[store_from:reserved_from]),

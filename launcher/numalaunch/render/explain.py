@@ -26,7 +26,7 @@ def as_document(plan: Plan) -> dict[str, object]:
         "command": redact_command(plan.command),
         "command_changed": plan.command != plan.typed_command,
         "files": list(plan.files),
-        "notes": [note.fields() for note in plan.notes],
+        "notes": [note.as_document() for note in plan.notes],
     }
 
 
@@ -57,7 +57,7 @@ def shell_word(word: str) -> str:
 def describe_ranks(plan: Plan) -> str:
     if not plan.ranks:
         return "left as it is"
-    forecast = " (a forecast)" if any(note.code == "forecast" for note in plan.notes) else ""
+    forecast = " (a forecast)" if plan.forecast else ""
     return f"{plural(len(plan.ranks), 'rank')}, {_ENFORCEMENT[plan.enforced_by]}{forecast}"
 
 

@@ -14,7 +14,11 @@ from .terminal import page, styled
 
 def replicas_document(plans: Sequence[Plan], notes: Sequence[Note]) -> dict[str, object]:
     """What `plan --replicas N --json` prints."""
-    return {"schema": SCHEMA, "replicas": list(map(as_document, plans)), "notes": [note.fields() for note in notes]}
+    return {
+        "schema": SCHEMA,
+        "replicas": list(map(as_document, plans)),
+        "notes": [note.as_document() for note in notes],
+    }
 
 
 def explain_replicas(plans: Sequence[Plan], machine: Machine, notes: Sequence[Note], *, colour: bool = False) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ..config.settings import read_flags_and_count
 from ..model.errors import LaunchError
@@ -45,8 +46,8 @@ def automatic_count(machine: Machine, job: Job, devices_to_grant: int = 0) -> tu
     ranks = job.workload.ranks
     if not ranks:
         return _chosen(1, "the command's ranks are not known")
-    if job.workload.own_list:
-        return _chosen(1, f"every replica would follow the list in {job.workload.own_list.given.source}")
+    if job.workload.binding.own_list:
+        return _chosen(1, f"every replica would follow the list in {job.workload.binding.own_list.given.source}")
     if job.workload.accelerated:
         if not devices_to_grant:
             return _chosen(1, "every replica would use the same devices")
@@ -63,9 +64,9 @@ def automatic_count(machine: Machine, job: Job, devices_to_grant: int = 0) -> tu
     reason = f"there {_are(nodes or 1, 'node')} to fill, and a replica has {plural(ranks, 'rank')}"
     if count < most:
         reason += f", but {count + 1} replicas do not fit"
-    if need := job.workload.weight_bytes + job.workload.cache_bytes:
+    if need := job.workload.memory.weight_bytes + job.workload.cache.size:
         reason += f"; each rank needs at least {gibibytes(need)}"
-    if most > 1 and not job.workload.weight_bytes:
+    if most > 1 and not job.workload.memory.weight_bytes:
         reason += "; the model's size is not known"
     return _chosen(count, reason)
 
@@ -76,7 +77,7 @@ def _fits(machine: Machine, job: Job) -> bool:
         plan = make_plan(machine, job)
     except LaunchError:
         return False
-    need = job.workload.weight_bytes + job.workload.cache_bytes
+    need = job.workload.memory.weight_bytes + job.workload.cache.size
     if not plan.pinned or (machine.memory_limit and len(plan.shares) * need > machine.memory_limit):
         return False
     taken: dict[int, float] = {}
@@ -87,7 +88,7 @@ def _fits(machine: Machine, job: Job) -> bool:
 
 
 def _one_of(job: Job, count: int) -> Job:
-    return job.replace(options=job.options.overridden_by({"replica": Given(f"0/{count}", "--replicas")}))
+    return replace(job, options=job.options.overridden_by({"replica": Given(f"0/{count}", "--replicas")}))
 
 
 def _are(count: int, noun: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
@@ -55,7 +56,7 @@ def read_replicas(
 
     def read(index: int) -> Subject:
         words = [word.replace("{replica}", str(index)) for word in command]
-        return read_subject(read_invocation(flags, words, env, live).replace(mounts=mounts or {}))
+        return read_subject(replace(read_invocation(flags, words, env, live), mounts=mounts or {}))
 
     return list(map(read, range(count))) if any("{replica}" in word for word in command) else [read(0)] * count
 
@@ -66,7 +67,7 @@ def plan_replicas(machine: Machine, subjects: Sequence[Subject], job_of: Callabl
     for subject, indices in itertools.groupby(range(len(subjects)), subjects.__getitem__):
         job = job_of(subject)
         for plan in make_plans(machine, job, indices):
-            plans.append(plan.replace(notes=(*subject.notes, *plan.notes)))
+            plans.append(replace(plan, notes=(*subject.notes, *plan.notes)))
             refuse_if_strict(plans[-1].notes, job.options)
     return plans
 

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from ..model.plan import Note, info, warning
+from collections.abc import Iterator
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from ..command.program import Program
-    from ..model.options import Options
-    from ..model.plan import Placement, Translation
+from ..command.program import Program
+from ..model.options import Options
+from ..model.plan import Note, Placement, Translation, info, warning
 
 
 def caveats(placement: Placement, translation: Translation, options: Options, program: Program) -> Iterator[Note]:
@@ -29,8 +25,8 @@ def caveats(placement: Placement, translation: Translation, options: Options, pr
         has_cores = any(rank.store for rank in placement.ranks)
         reason = "only vLLM with UCM takes them" if has_cores else "no core could be set aside; allow more whole CPUs"
         yield warning("store-cores-not-bound", f"{options.given['store-cores']} binds no store thread: {reason}")
-    bound_to_nodes = any(note.code == "worker-binding" for note in translation.notes)
-    if len(placement.ranks) > 1 and placement.pinned and translation.enforced_by == "mask" and not bound_to_nodes:
+    only_masked = translation.enforced_by == "mask" and not translation.binds_workers
+    if len(placement.ranks) > 1 and placement.pinned and only_masked:
         yield info("mask-only", "the process mask covers all ranks; nothing holds each rank to its own share")
     if removed := [name for name, value in translation.env.items() if value is None]:
         yield info("removed-variable", f"the plan replaces, and so removes, {', '.join(removed)}")

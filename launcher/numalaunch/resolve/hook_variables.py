@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
+from collections.abc import Mapping
 
 # launch/hook/ reads these too. Each value is hex or plain words, so that no script can trip over one.
 PREFIX = "_NUMALAUNCH_HOOK"

@@ -2,38 +2,37 @@
 
 from __future__ import annotations
 
+import json
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from ..command.program import Program
 from ..model.cpuset import CpuSet
-from ..model.options import OPTIONS, Given
-from ..model.value import Value
+from ..model.options import OPTIONS, Given, Options
 from ..system import launch_record
+from ..system.launch_record import LaunchRecord
+from ..system.record_reader import fields_of
 from .hook_variables import RECORD, without_hooks
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from ..model.options import Options
-    from ..system.launch_record import LaunchRecord
 
 # Two different values of these ask for a part of a part, so there both launchers act.
 _NARROWING = ("cpus", "replica")
 
 
-class Before(Value):
+@dataclass(frozen=True)
+class Before:
     """The process as it was before any launcher placed it."""
 
     env: Mapping[str, str]
     # The changes that take the present environment, less any hooks, back to `env`.
-    undone: Mapping[str, str | None] = {}
+    undone: Mapping[str, str | None] = field(default_factory=dict)
     # The launch that this one replaces, and its original mask, unless something has set another since.
     outer: LaunchRecord | None = None
     affinity: CpuSet | None = None
 
 
-class Delegation(Value):
+@dataclass(frozen=True)
+class Delegation:
     """How to start a command whose own numalaunch will do the placing, so that it gets our flags too."""
 
     command: tuple[str, ...]
@@ -80,13 +79,13 @@ def options_under(before: Before, options: Options, flags: Mapping[str, Given]) 
         return options, before
     ours, theirs = options.as_texts(), outer.options
     if any(name in ours and name in theirs and ours[name] != theirs[name] for name in _NARROWING):
-        return options, before.replace(outer=None, affinity=None)
+        return options, replace(before, outer=None, affinity=None)
     typed = {name: Given(theirs[name], f"the outer --{name}") for name in outer.flags if name in OPTIONS}
     options = options.overridden_by({name: given for name, given in typed.items() if name not in flags})
     if before.affinity is None:  # a mask that was set since is the user's choice, and is not narrowed a second time
-        options = options.replace(cpus=options.cpus if "cpus" in flags else None)
+        options = replace(options, cpus=options.cpus if "cpus" in flags else None)
         if outer.plan.pinned and outer.plan.replica == options.replica and "replica" not in flags:
-            options = options.replace(replica=(0, 1))
+            options = replace(options, replica=(0, 1))
     return options, before
 
 
@@ -95,10 +94,6 @@ def _outer_record(env: Mapping[str, str]) -> LaunchRecord | None:
     try:
         if not env.get(RECORD):
             return launch_record.find(os.getpid(), own=True)
-        import json
-
-        from ..system.record_reader import fields_of
-
         return launch_record.LaunchRecord(0, **fields_of(dict(json.loads(bytes.fromhex(env[RECORD])))))
     except (launch_record.DamagedRecord, ValueError, TypeError):
         return None

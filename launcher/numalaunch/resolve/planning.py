@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from ..engines.base import Engine
 from ..model.errors import LaunchError
-from ..model.machine import Limit
+from ..model.machine import Device, Limit, Machine
+from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import Plan, Workload, warning
-from ..model.value import Value
+from ..model.plan import Note, Placement, Plan, Workload, warning
 from ..placement.planner import place
 from .caveats import caveats
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
 
-    from ..engines.base import Engine
-    from ..model.machine import Device, Machine
-    from ..model.options import Options
-    from ..model.plan import Note, Placement
-
-
-class Job(Value):
+@dataclass(frozen=True)
+class Job:
     """An engine and its options, with what follows from them. A running server has no `engine` to instruct."""
 
     workload: Workload
@@ -36,8 +32,8 @@ def job_for(engine: Engine, options: Options, devices: Sequence[Device]) -> Job:
     if accelerated and not devices:
         message = f"{options.given['device']} finds no device, so the server starts unchanged; grant it one"
         return Job(Workload(ranks=0, notes=(warning("device-node-unknown", message),)), options, (), engine)
-    workload = engine.workload(options, accelerated).replace(accelerated=accelerated)
-    if devices and not (isinstance(options.device, tuple) or workload.uses_all_devices):
+    workload = replace(engine.workload(options, accelerated), accelerated=accelerated)
+    if devices and not (isinstance(options.device, tuple) or workload.binding.uses_all_devices):
         indices = engine.device_indices(workload, options)
         if indices is not None:
             devices = [devices[index % len(devices)] for index in indices[: workload.ranks]]
@@ -69,7 +65,7 @@ def refuse_if_strict(notes: Iterable[Note], options: Options) -> None:
 def _plan(placement: Placement, index: int, machine: Machine, job: Job) -> Plan:
     engine, workload, options = job.engine, job.workload, job.options
     plan = Plan(
-        **placement.replace(notes=(*workload.notes, *placement.notes)).fields(),
+        **replace(placement, notes=(*workload.notes, *placement.notes)).__dict__,
         enforced_by="mask" if placement.pinned else "none",
         replica=(index, options.replica[1]),
         limits=(*machine.limits, *_typed_limits(options)),
@@ -77,12 +73,15 @@ def _plan(placement: Placement, index: int, machine: Machine, job: Job) -> Plan:
     if engine is None:
         return plan
     program = engine.program
-    plan = plan.replace(engine=engine.name, command=program.typed, typed_command=program.typed)
+    plan = replace(
+        plan, engine=engine.name, command=program.typed, typed_command=program.typed, forecast=program.forecast
+    )
     if not workload.ranks:
         return plan
     translation = engine.translate(placement, machine, workload, options)
     switched = {name: engine.env[name] for name in options.switches if name in engine.switches and name in engine.env}
-    return plan.replace(
+    return replace(
+        plan,
         enforced_by=translation.enforced_by if placement.pinned else "none",
         env={**switched, **translation.env},
         command=program.typed if translation.args is None else program.with_arguments(translation.args),

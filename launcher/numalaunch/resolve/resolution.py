@@ -2,37 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
 from ..command.installation import Installation
+from ..command.program import Program
 from ..command.wrappers import find_engine, see_through
 from ..config.settings import read_options
+from ..engines.base import Engine
 from ..engines.registry import engine_for, engine_named, is_engine
-from ..model.options import OPTIONS
-from ..model.plan import info
-from ..model.value import Value
+from ..model.machine import Machine
+from ..model.options import OPTIONS, Given, Options
+from ..model.plan import Note, Plan, info
 from ..system.accelerators import find_devices
+from ..system.load import with_load
 from ..system.probe import probe
-from .nesting import Before, find_outer_launch, leave_to_inner_launcher, options_under
-from .planning import job_for, make_plan, refuse_if_strict, runs_on_cpu
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-
-    from ..command.program import Program
-    from ..engines.base import Engine
-    from ..model.machine import Machine
-    from ..model.options import Given, Options
-    from ..model.plan import Note, Plan
-    from ..system.reader import Reader
-    from .nesting import Delegation
-    from .planning import Job
-
+from ..system.reader import Reader
+from .nesting import Before, Delegation, find_outer_launch, leave_to_inner_launcher, options_under
+from .planning import Job, job_for, make_plan, refuse_if_strict, runs_on_cpu
 
 _FORECAST = "this is a forecast from the shell text; the engine is planned when it starts, from its real arguments"
 _UNHOOKED_FORECAST = "this is a forecast from the shell text; under --hook never the launch will not follow it"
 
 
-class Invocation(Value):
+@dataclass(frozen=True)
+class Invocation:
     """What was typed. With `live` off, nothing counts as installed or as launched before."""
 
     program: Program
@@ -44,10 +38,11 @@ class Invocation(Value):
     # The command is an engine's real start, which a hook has brought back to the launcher.
     handed_over: bool = False
     # For a command that will run in a container: the host's path for each that is mounted there.
-    mounts: Mapping[str, str] = {}
+    mounts: Mapping[str, str] = field(default_factory=dict)
 
 
-class Subject(Value):
+@dataclass(frozen=True)
+class Subject:
     """What is to be placed, before any machine is known."""
 
     engine: Engine
@@ -56,7 +51,8 @@ class Subject(Value):
     notes: tuple[Note, ...]
 
 
-class Resolution(Value):
+@dataclass(frozen=True)
+class Resolution:
     plan: Plan
     job: Job
     machine: Machine
@@ -82,17 +78,17 @@ def read_subject(invocation: Invocation) -> Subject:
     options, before = options_under(invocation.before, options, invocation.flags)
     if options.engine and engine_named(options.engine).programs:
         if invocation.handed_over and not engine_named(options.engine).recognises(program):
-            options = options.replace(engine=None, ranks=None)
+            options = replace(options, engine=None, ranks=None)
         program = find_engine(program, is_engine)
     engine = engine_for(program, Installation(program, invocation.live, invocation.mounts), options.engine)
     if known := {name: value for name, value in options.switches.items() if value in engine.switches.get(name, ())}:
-        program = program.replace(env={**known, **program.env})
+        program = replace(program, env={**known, **program.env})
         engine = engine_for(program, Installation(program, invocation.live, invocation.mounts), options.engine)
     if len(known) < len(options.switches) and not engine.may_start_an_engine(options):
         message = f"{options.given['switches'].source} names a switch or value that {engine.name} does not have"
         notes.append(info("unknown-switch", f"{message}, which is ignored"))
     if invocation.handed_over and not engine.count_is_hidden():
-        options = options.replace(ranks=None)  # it described a script, and now the engine's own flags are known
+        options = replace(options, ranks=None)  # it described a script, and now the engine's own flags are known
     if program.forecast:
         notes.append(info("forecast", _FORECAST if options.hook != "never" else _UNHOOKED_FORECAST))
     return Subject(engine, options, before, tuple(notes))
@@ -109,20 +105,20 @@ def read_machine(job: Job, before: Before, reader: Reader, *, thorough: bool = F
     """As much of it as the job's plans depend on. `thorough` also reads what only a person looking at them needs."""
     workload, options = job.workload, job.options
     replicas, one_node = options.replica[1], options.pin == "node"
-    sole_and_careful = workload.ranks * replicas == 1 and workload.sees_memory_limit
-    sized = workload.cache_bytes or workload.weight_bytes or (workload.node_fraction and not sole_and_careful)
+    sole_and_careful = workload.ranks * replicas == 1 and workload.cache.sees_limit
+    sized = (
+        workload.cache.size or workload.memory.weight_bytes or (workload.cache.node_fraction and not sole_and_careful)
+    )
     machine = probe(
         reader,
         affinity=before.affinity,
         only=options.cpus,
-        sizes=thorough or bool(sized) or workload.budgets_memory or one_node,
-        hidden_limit=bool(workload.node_fraction),
+        sizes=thorough or bool(sized) or workload.memory.has_budget or one_node,
+        hidden_limit=bool(workload.cache.node_fraction),
         distances=bool(job.devices or options.mem_nodes),
         sockets=(options.span or workload.span) != "node" or replicas > 1,
     )
     if one_node and replicas == 1 and len(machine.nodes) > 1:
-        from ..system.load import with_load
-
         return with_load(reader, machine)
     return machine
 
@@ -134,7 +130,7 @@ def resolve(invocation: Invocation, reader: Reader, *, thorough: bool = False) -
     machine = read_machine(job, subject.before, reader, thorough=thorough)
     plan = make_plan(machine, job)
     notes = [_as_hand_over(note, subject) if note.code == "opaque-command" else note for note in plan.notes]
-    plan = plan.replace(env={**subject.before.undone, **plan.env}, notes=(*subject.notes, *notes))
+    plan = replace(plan, env={**subject.before.undone, **plan.env}, notes=(*subject.notes, *notes))
     refuse_if_strict(plan.notes, job.options)
     return Resolution(plan, job, machine, subject.before)
 
@@ -145,4 +141,4 @@ def _as_hand_over(note: Note, subject: Subject) -> Note:
     if not (engine.may_start_an_engine(subject.options) and engine.starts_engine_as_a_program()):
         return note
     message = f"if {engine.program.title} starts an engine through a hook, it is planned then and logs its own ranks"
-    return info(note.code, message)
+    return info(note.code, message, logged=True)

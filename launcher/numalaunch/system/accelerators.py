@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from ..model.errors import LaunchError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from ..model.machine import Device
-    from ..model.options import Options
-    from .reader import Reader
+from ..model.machine import Device
+from ..model.options import Options
+from .devices.ascend import ascend_devices
+from .devices.cuda import cuda_devices
+from .devices.pci import PCI_DIR, pci_device
+from .devices.rocm import rocm_devices
+from .reader import Reader
 
 NVIDIA_DIR = "/proc/driver/nvidia/gpus"
 KFD_DIRS = ("/sys/class/kfd/kfd/topology/nodes", "/sys/devices/virtual/kfd/kfd/topology/nodes")
@@ -19,8 +20,6 @@ ASCEND_MANAGER = "/dev/davinci_manager"
 
 def find_devices(reader: Reader, options: Options, env: Mapping[str, str]) -> list[Device]:
     if isinstance(options.device, tuple):
-        from .devices.pci import PCI_DIR, pci_device
-
         for address in options.device:
             if not reader.exists(f"{PCI_DIR}/{address}"):
                 raise LaunchError(
@@ -29,15 +28,9 @@ def find_devices(reader: Reader, options: Options, env: Mapping[str, str]) -> li
         return [pci_device(reader, address) for address in options.device]
     found: list[Device] = []
     if options.device in ("auto", "cuda") and reader.exists(NVIDIA_DIR):
-        from .devices.cuda import cuda_devices
-
         found = cuda_devices(reader, env, NVIDIA_DIR)
     if not found and options.device in ("auto", "rocm") and (kfd := next(filter(reader.exists, KFD_DIRS), None)):
-        from .devices.rocm import rocm_devices
-
         found = rocm_devices(reader, env, kfd)
     if not found and (options.device == "ascend" or (options.device == "auto" and reader.exists(ASCEND_MANAGER))):
-        from .devices.ascend import ascend_devices
-
         found = ascend_devices(reader, env)
     return found

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..model.cpuset import CpuSet
 from ..model.parsers import natural
-from ..model.value import Value
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from ..model.cpuset import CpuSet
-    from .reader import Reader
+from .reader import Reader
 
 FILESYSTEMS = ("cgroup", "cgroup2", "cpuset")
 TOP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -19,7 +16,8 @@ _UNIFIED = ""
 _NO_MEMORY_LIMIT = 1 << 60  # v1 writes "unlimited" as a number near 2**63
 
 
-class Mount(Value):
+@dataclass(frozen=True)
+class Mount:
     root: str
     point: str
     kind: str

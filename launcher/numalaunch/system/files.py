@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 
@@ -19,7 +20,5 @@ def write_whole(path: str, data: bytes, mode: int = 0o666, *, owner: int | None 
 
 
 def remove(path: str) -> None:
-    try:
+    with contextlib.suppress(OSError):
         os.unlink(path)
-    except OSError:
-        pass

@@ -6,24 +6,21 @@ start time, so neither a reused PID nor another container that shares /dev/shm c
 
 from __future__ import annotations
 
+import json
 import os
-from _json import encode_basestring_ascii
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ..model.codec import plan_document, workload_document
+from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
+from ..model.machine import Device
 from ..model.parsers import natural
-from ..model.value import Value
+from ..model.plan import Plan, Workload
 from .files import remove, write_whole
 from .reader import LiveReader
+from .record_reader import fields_of
 from .tasks import read_stat
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Mapping, Sequence
-
-    from ..model.cpuset import CpuSet
-    from ..model.machine import Device
-    from ..model.plan import Plan, Workload
 
 VERSION = 1
 FOLDERS = ("/dev/shm", "/tmp")
@@ -36,7 +33,8 @@ class DamagedRecord(LaunchError):
     pass
 
 
-class LaunchRecord(Value):
+@dataclass(frozen=True)
+class LaunchRecord:
     """It holds no secret: no command, and only the variables that the launcher changed."""
 
     pid: int
@@ -49,7 +47,7 @@ class LaunchRecord(Value):
     affinity_before: CpuSet
     # The options that an inner launcher cannot find in its environment, and what the plan's variables were before.
     flags: tuple[str, ...] = ()
-    env_before: Mapping[str, str | None] = {}
+    env_before: Mapping[str, str | None] = field(default_factory=dict)
     quota: float | None = None
     # The record as the launch wrote it, once `repin` has changed the plan.
     at_launch: LaunchRecord | None = None
@@ -138,8 +136,6 @@ def _entries(folder: str, namespace: int | None) -> Iterator[tuple[str, int, int
 
 def _read(path: str, pid: int, uids: Sequence[str]) -> LaunchRecord | None:
     """Anyone can write to these folders, so only a file of root's or of the process's own user counts."""
-    import json
-
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             if str(os.fstat(file.fileno()).st_uid) not in ("0", *uids):
@@ -149,8 +145,6 @@ def _read(path: str, pid: int, uids: Sequence[str]) -> LaunchRecord | None:
         return None
     if not isinstance(document, dict) or document.get("version") != VERSION:
         return None
-    from .record_reader import fields_of
-
     try:
         first = document.get("at_launch")
         at_launch = None if first is None else LaunchRecord(pid, **fields_of(first), path=path)
@@ -175,7 +169,7 @@ def _start_time(pid: int) -> int | None:
 
 
 def encoded(record: LaunchRecord) -> bytes:
-    return _as_json(_document(record)).encode()
+    return json.dumps(_document(record), separators=(",", ":")).encode()
 
 
 def _document(record: LaunchRecord) -> dict[str, object]:
@@ -195,16 +189,5 @@ def _document(record: LaunchRecord) -> dict[str, object]:
         # All that a release which does not know `workload` reads of it.
         "reserve": workload.reserve,
         "span": workload.span,
-        "own_list": workload.own_list is not None and record.plan.pinned,
+        "own_list": workload.binding.own_list is not None and record.plan.pinned,
     }
-
-
-def _as_json(value: object) -> str:
-    """The json package would bring in re, which takes half as long again as starting Python."""
-    if isinstance(value, str):
-        return encode_basestring_ascii(value)
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{_as_json(key)}:{_as_json(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, (list, tuple)):
-        return "[" + ",".join(map(_as_json, value)) + "]"
-    return "null" if value is None else str(value).lower()

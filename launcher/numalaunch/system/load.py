@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import os
 import time
+from dataclasses import replace
 
+from ..model.machine import Machine
 from ..model.parsers import natural
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..model.machine import Machine
-    from .reader import Reader
+from .reader import Reader
 
 _SAMPLE_SECONDS = 0.1
 
@@ -22,14 +20,14 @@ def with_load(reader: Reader, machine: Machine) -> Machine:
         before = _ticks(reader)
         time.sleep(_SAMPLE_SECONDS)
         # Pods differ in their host's name, by one within a StatefulSet, and other processes in their id.
-        machine = machine.replace(turn=sum(os.fsencode(os.uname().nodename)) + os.getpid())
+        machine = replace(machine, turn=sum(os.fsencode(os.uname().nodename)) + os.getpid())
     after = _ticks(reader)
     nodes = {}
     for id, node in machine.nodes.items():
         cpus = [cpu for cpu in node.cpus & machine.allowed if cpu in after]
         idle, total = (sum(after[cpu][kind] - before.get(cpu, (0, 0))[kind] for cpu in cpus) for kind in (0, 1))
-        nodes[id] = node.replace(idle=idle / total) if total > 0 else node
-    return machine.replace(nodes=nodes)
+        nodes[id] = replace(node, idle=idle / total) if total > 0 else node
+    return replace(machine, nodes=nodes)
 
 
 def _ticks(reader: Reader) -> dict[int, tuple[int, int]]:

@@ -8,12 +8,8 @@ from ..model.machine import Limit, Machine, nodes_of
 from ..model.parsers import natural
 from ..model.phrases import gibibytes, plural
 from .cgroup import TOP_MEMORY_LIMITS, Cgroups
-from .reader import parse_ids
+from .reader import Reader, parse_ids
 from .topology import CPU_DIR, read_available, read_cores, read_nodes, with_distances, with_packages, with_sizes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .reader import Reader
 
 
 def probe(

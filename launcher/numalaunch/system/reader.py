@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import subprocess
 
 from ..model.cpuset import CpuSet
 from ..model.parsers import natural
@@ -135,9 +137,6 @@ def _physical_cores() -> int | None:
 
 def _npu_addresses() -> str | None:
     """The Bus-Id column of `npu-smi info`, in its order."""
-    import re
-    import subprocess
-
     try:
         done = subprocess.run(
             ["npu-smi", "info"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_NPU_SMI_SECONDS, check=True

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from ..model.codec import field, ids_field, plan_from, variables_field, workload_from
+from collections.abc import Iterator
+from typing import Any
+
+from ..model.codec import choice_field, field, ids_field, plan_from, variables_field, workload_from
 from ..model.cpuset import MAX_ID
 from ..model.machine import UNKNOWN_NODE, Device
 from ..model.options import OPTIONS, SPANS, Given
 from ..model.parsers import clean
-from ..model.plan import OwnList, Plan, Workload
+from ..model.plan import Binding, OwnList, Plan, Workload
 from .devices.pci import pci_device
 from .reader import LiveReader
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Any
 
 
 def fields_of(document: Any) -> dict[str, Any]:
@@ -46,7 +44,9 @@ def _require_sense(plan: Plan, workload: Workload, options: dict[str, str]) -> N
     """Values of the right types that no launch could have written, and that the planner does not expect."""
     if workload.span not in SPANS or workload.ranks != len(plan.ranks):
         raise ValueError("its workload does not fit its plan")
-    if workload.own_list and (len(workload.own_list.groups) != workload.ranks or not all(workload.own_list.groups)):
+    if workload.binding.own_list and (
+        len(workload.binding.own_list.groups) != workload.ranks or not all(workload.binding.own_list.groups)
+    ):
         raise ValueError("its bind list does not fit its ranks")
     if max(plan.replica[1] * max(1, workload.ranks), workload.reserve) > MAX_ID:
         raise ValueError("it counts more ranks or cores than there can be")
@@ -82,10 +82,12 @@ def _inferred_workload(document: dict[str, Any], plan: Plan, devices: tuple[Devi
     return Workload(
         len(plan.ranks),
         field(document, "reserve", int),
-        field(document, "span", str),
-        own_list=OwnList(groups, Given("", "the launch")) if field(document, "own_list", bool) else None,
+        choice_field(document, "span", SPANS),
         accelerated=bool(devices),
-        uses_all_devices=len(devices) > len(plan.ranks),
+        binding=Binding(
+            own_list=OwnList(groups, Given("", "the launch")) if field(document, "own_list", bool) else None,
+            uses_all_devices=len(devices) > len(plan.ranks),
+        ),
     )
 
 

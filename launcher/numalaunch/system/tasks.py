@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 
-from ..model.value import Value
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .reader import Reader
+from .reader import Reader
 
 # The kernel cuts a process's name at this length.
 NAME_BYTES = 15
@@ -16,7 +13,8 @@ WATCHER_NAME = "numalaunch-wait"
 _KERNEL_THREAD = 0x00200000
 
 
-class Stat(Value):
+@dataclass(frozen=True)
+class Stat:
     """Times are in clock ticks. `resident_pages` is the whole process's."""
 
     name: str

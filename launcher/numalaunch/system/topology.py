@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
 from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.machine import FULL_CAPACITY, UNKNOWN_NODE, Core, Node
 from ..model.parsers import natural
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-
-    from .reader import Reader
+from .reader import Reader
 
 CPU_DIR = "/sys/devices/system/cpu"
 NODE_DIR = "/sys/devices/system/node"
@@ -64,7 +62,7 @@ def with_packages(reader: Reader, nodes: dict[int, Node], cores: Iterable[Core])
     for core in cores:
         if core.node not in packages:
             packages[core.node] = _package(reader, core.cpus[0])
-    return {id: node.replace(package=packages.get(id)) for id, node in nodes.items()}
+    return {id: replace(node, package=packages.get(id)) for id, node in nodes.items()}
 
 
 def with_distances(reader: Reader, nodes: dict[int, Node], wanted: Iterable[int]) -> dict[int, Node]:
@@ -72,8 +70,9 @@ def with_distances(reader: Reader, nodes: dict[int, Node], wanted: Iterable[int]
     result = dict(nodes)
     for id in wanted:
         row = [natural(word) for word in (reader.text(f"{NODE_DIR}/node{id}/distance") or "").split()]
-        if len(row) == len(nodes) and None not in row:
-            result[id] = nodes[id].replace(distances=dict(zip(nodes, row, strict=True)))
+        distances = {node: distance for node, distance in zip(nodes, row, strict=False) if distance is not None}
+        if len(row) == len(nodes) == len(distances):
+            result[id] = replace(nodes[id], distances=distances)
     return result
 
 
@@ -84,7 +83,7 @@ def with_sizes(reader: Reader, nodes: dict[int, Node]) -> dict[int, Node]:
         if not sizes and len(nodes) == 1:
             sizes = _meminfo(reader, "/proc/meminfo")
         available = sum(sizes.get(name, 0) for name in _AVAILABLE) if "MemFree" in sizes else None
-        result[id] = node.replace(total=sizes.get("MemTotal"), available=sizes.get("MemAvailable", available))
+        result[id] = replace(node, total=sizes.get("MemTotal"), available=sizes.get("MemAvailable", available))
     return result
 
 

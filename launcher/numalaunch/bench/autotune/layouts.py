@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from ...model.errors import LaunchError
 from ...model.machine import Machine
 from ...model.options import Given
-from ...model.phrases import GIB, plural
+from ...model.phrases import plural
 from ...model.plan import Plan
 from ...replicas.shares import overlap_of, plan_replicas, read_replicas
 from ...resolve.planning import Job
@@ -150,8 +150,8 @@ class Planner:
 
 
 def _with_cache_of(plan: Plan, job: Job) -> Job:
-    sized = job.workload.replace(cache_bytes=plan.cache_gib * GIB, node_fraction=0.0)
-    return job.replace(workload=sized) if plan.cache_gib else job
+    sized = job.workload.with_cache(plan.cache_gib)
+    return replace(job, workload=sized) if plan.cache_gib else job
 
 
 def _cores_of_a_rank(candidate: Candidate) -> int:

@@ -75,7 +75,7 @@ def prepare(request: TuneRequest, logs: Path, progress: Progress) -> Tuning:
         "version": __version__,
         "started": now(),
         "target": shlex.join(redact_command(request.command)),
-        "fingerprint": _digest([*same_search, plain.threads, plain.job.workload.cache_bytes, list(space.lines)]),
+        "fingerprint": _digest([*same_search, plain.threads, plain.job.workload.cache.size, list(space.lines)]),
         "host": facts,
         "load": load.stored(),
         "goal": asdict(goal),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...model.errors import LaunchError
@@ -26,7 +27,7 @@ def recount(server: Server, plan: Plan) -> Recount | None:
     launch, machine = server.launch and server.launch.original, server.machine
     if not launch or not plan.ranks or (machine.cpuset, machine.quota) == (launch.cpuset, launch.quota):
         return None
-    job = job_of(launch, machine).replace(workload=launch.workload)
+    job = replace(job_of(launch, machine), workload=launch.workload)
     try:
         fresh = make_plan(machine, job)
         refuse_if_strict(fresh.notes, job.options)
@@ -37,7 +38,7 @@ def recount(server: Server, plan: Plan) -> Recount | None:
     if not (fitting < running and not housed) and fitting < _WORTH_GROWING * running:
         return None
     problem = f"only a new thread count can help: the server has {plural(running, 'thread')} and room for {fitting}"
-    preset = launch.workload.preset_threads
+    preset = launch.workload.threads.preset
     if preset > fitting and str(preset) not in launch.env_before.values():
         return Recount(f"{problem}; take the count out of its command and restart it", False)
     return Recount(f"{problem}; restart it", True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...engines.registry import all_engines, engine_named
 from ...model.cpuset import CpuSet, union
@@ -36,25 +37,26 @@ def replan(server: Server) -> Plan:
     job = job_of(launch.original, machine)
     # CPUs that were shared at launch are shared still, even if the pool has shrunk to the size of the quota.
     if not first.pinned and job.options.pin in ("auto", "always"):
-        job = job.replace(options=job.options.replace(pin="never"))
+        job = replace(job, options=replace(job.options, pin="never"))
     elif job.options.pin == "node" and first.replica[1] == 1:
         # Its pages are on the node that it chose, so it stays while that has a core for each thread.
         home = machine.reachable(nodes_of(server.cores_in(launch.plan.affinity))) & (
             job.options.cpus or machine.allowed
         )
         if len(server.cores_in(home)) >= max(1, sum(rank.threads for rank in first.ranks)):
-            job = job.replace(options=job.options.replace(cpus=home))
+            job = replace(job, options=replace(job.options, cpus=home))
     try:
         new = _roomy_plan(machine, job, max(threads, counted))
     except LaunchError:  # what is left cannot give what the user set aside, and the server must go somewhere
-        modest = job.options.replace(reserve=0, store_cores=0, mem_nodes=None)
-        new = _roomy_plan(machine, job.replace(options=modest), max(threads, counted))
-    return first.replace(
+        modest = replace(job.options, reserve=0, store_cores=0, mem_nodes=None)
+        new = _roomy_plan(machine, replace(job, options=modest), max(threads, counted))
+    return replace(
+        first,
         pinned=new.pinned,
         enforced_by=first.enforced_by if first.pinned and new.pinned else new.enforced_by,
         allowed=new.allowed,
         affinity=new.affinity,
-        ranks=tuple(now.replace(threads=then.threads) for now, then in zip(new.ranks, first.ranks, strict=True)),
+        ranks=tuple(replace(now, threads=then.threads) for now, then in zip(new.ranks, first.ranks, strict=True)),
         memory=_policy_in_force(server, first.memory),
     )
 
@@ -77,7 +79,7 @@ def record_after(launch: LaunchRecord, plan: Plan, machine: Machine) -> LaunchRe
         if plan is record.plan:
             return record
     before = first.affinity_before if first.was_narrowed else machine.cpuset or first.affinity_before
-    return first.replace(plan=plan, cpuset=machine.cpuset, affinity_before=before, at_launch=first)
+    return replace(first, plan=plan, cpuset=machine.cpuset, affinity_before=before, at_launch=first)
 
 
 def job_of(launch: LaunchRecord, machine: Machine) -> Job:
@@ -87,10 +89,10 @@ def job_of(launch: LaunchRecord, machine: Machine) -> Job:
     options = Options().filled_from(given)
     cpus = _share_of_cpuset(machine, launch, options)
     # A launch can be refused, but a server that runs must go somewhere.
-    workload = launch.workload.replace(lockstep=False)
-    if workload.own_list and not union(workload.own_list.groups) <= cpus:
-        workload = workload.replace(own_list=None)
-    return Job(workload, options.replace(cpus=cpus, replica=launch.plan.replica), launch.devices)
+    workload = replace(launch.workload, lockstep=False)
+    if workload.binding.own_list and not union(workload.binding.own_list.groups) <= cpus:
+        workload = replace(workload, binding=replace(workload.binding, own_list=None))
+    return Job(workload, replace(options, cpus=cpus, replica=launch.plan.replica), launch.devices)
 
 
 def rank_processes(server: Server, engine: str, ranks: int) -> list[list[Process]]:
@@ -123,7 +125,7 @@ def _first_plan(server: Server) -> Plan:
     plan = _roomy_plan(server.machine, Job(engine.plain_workload(ranks), Options(cpus=cpus)), most)
     if plan.pinned and not stacked and not fits(plan, most):
         return as_it_is
-    return plan.replace(engine=engine.name, memory=Memory())
+    return replace(plan, engine=engine.name, memory=Memory())
 
 
 def have_own_cores(server: Server, threads: Sequence[Thread]) -> bool:
@@ -137,10 +139,10 @@ def _most_threads(server: Server, engine: str, ranks: int) -> int:
 
 def _roomy_plan(machine: Machine, job: Job, threads: int) -> Plan:
     """The thread count is fixed and a stack is worst of all, so a default span, then a default reserve, is given up."""
-    wider = job.workload.replace(span="all")
+    wider = replace(job.workload, span="all")
     candidates = [
-        make_plan(machine, job.replace(workload=workload))
-        for workload in (job.workload, wider, job.workload.replace(reserve=0), wider.replace(reserve=0))
+        make_plan(machine, replace(job, workload=workload))
+        for workload in (job.workload, wider, replace(job.workload, reserve=0), replace(wider, reserve=0))
     ]
     if job.devices or not candidates[0].pinned:
         return candidates[0]

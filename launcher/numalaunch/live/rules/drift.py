@@ -90,7 +90,7 @@ def _remote(server: Server, process: Process, home: CpuSet, pages: Mapping[int, 
 def home_nodes(server: Server, process: Process) -> CpuSet:
     """Where a process's pages belong: nearest to wherever its threads may run, or where they were put on purpose."""
     machine = server.machine
-    if server.launch and server.launch.workload.places_memory:
+    if server.launch and server.launch.workload.memory.follows_threads:
         return NO_CPUS
     cores = server.cores_in(union(thread.mask for thread in process.active or process.threads))
     with_memory = server.memory_nodes or CpuSet(machine.nodes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ...model.cpuset import CpuSet
@@ -118,7 +118,7 @@ def _shared(cpus: frozenset[int]) -> CpuSet:
 
 
 def _unborn(task: Task, at: float) -> Task:
-    return Task(task.pid, task.tid, at, task.stat.replace(state="S", ticks=0, cpu=-1), Schedule(0.0, 0.0))
+    return Task(task.pid, task.tid, at, replace(task.stat, state="S", ticks=0, cpu=-1), Schedule(0.0, 0.0))
 
 
 def _read_quota(reader: Reader, path: str) -> tuple[int, int, float]:

@@ -81,7 +81,7 @@ def _by_command(words: list[str], process_name: str) -> Identity | None:
     if engine.process_title:
         return Identity(engine.name)
     workload = engine(program, Installation(program, live=False)).workload(Options(), accelerated=False)
-    return Identity(engine.name, workload.preset_threads)
+    return Identity(engine.name, workload.threads.preset)
 
 
 def _ancestors(stats: Mapping[int, Stat], pid: int) -> set[int]:

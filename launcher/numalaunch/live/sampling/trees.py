@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ...model.cpuset import CpuSet
 from ...model.errors import LaunchError
@@ -14,10 +13,8 @@ from ...system.cgroup import Cgroups
 from ...system.launch_record import LaunchRecord
 from ...system.reader import Reader
 from ...system.tasks import Stat, children_by_parent, read_stat, thread_ids
+from ..observation import Identity
 from .views import cgroups_of
-
-if TYPE_CHECKING:
-    from ..observation import Identity
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # fixed in the kernel's ABI
 

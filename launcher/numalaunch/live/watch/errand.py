@@ -5,6 +5,7 @@ from __future__ import annotations
 import marshal
 import os
 
+from .mend import mend
 from .result import Result
 
 
@@ -29,8 +30,6 @@ def repair_in_child(pid: int, interval: float) -> Result:
 
 def _repair(pid: int, interval: float) -> Result:
     try:
-        from .mend import mend
-
         return mend(pid, interval)
     except Exception as error:  # the watcher must outlive any one repair
         return Result((f"warning: cannot repair: {error}",))

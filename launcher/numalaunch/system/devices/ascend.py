@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from ...model.machine import Device
 from ...model.parsers import clean
+from ..reader import Reader
 from .pci import PCI_DIR, granted_numbers, one_of, pci_device, visible
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from ..reader import Reader
 
 _VENDOR, _ACCELERATOR_CLASS = "0x19e5", "0x1200"
 

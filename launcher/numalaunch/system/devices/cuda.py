@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
+from ...model.machine import Device
+from ..reader import Reader
 from .pci import by_serial, granted_numbers, is_granted, one_of, pci_device, visible
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from ...model.machine import Device
-    from ..reader import Reader
 
 
 def cuda_devices(reader: Reader, env: Mapping[str, str], folder: str) -> list[Device]:

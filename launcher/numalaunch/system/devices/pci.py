@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from hashlib import sha256
+
 from ...model.machine import Device
 from ...model.parsers import clean, natural
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from ..reader import Reader
+from ..reader import Reader
 
 PCI_DIR = "/sys/bus/pci/devices"
 DIGEST_PREFIX = "sha256:"
@@ -32,7 +31,7 @@ def pci_device(reader: Reader, address: str) -> Device:
 def one_of(candidates: Sequence[Device], name: str, doubt: str) -> Device:
     """A device that cannot be told from the others still has a known node when they all share it."""
     nodes = {device.node for device in candidates}
-    return candidates[0].replace(name=name) if len(nodes) == 1 else Device(name, doubt=doubt)
+    return replace(candidates[0], name=name) if len(nodes) == 1 else Device(name, doubt=doubt)
 
 
 def visible(devices: Sequence[Device], text: str | None, by_name: Callable[[str], Device | None]) -> list[Device]:
@@ -60,6 +59,4 @@ def by_serial(serials: Sequence[str], devices: Sequence[Device], word: str) -> D
 
 
 def digest(serial: str) -> str:
-    from hashlib import sha256
-
     return DIGEST_PREFIX + sha256(serial.lower().encode(errors="replace")).hexdigest()[:16]

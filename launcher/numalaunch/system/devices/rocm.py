@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from ...model.machine import UNKNOWN_NODE, Device
 from ...model.parsers import natural
+from ..reader import Reader
 from .pci import DIGEST_PREFIX, by_serial, is_granted, pci_device, visible
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from ..reader import Reader
 
 
 def rocm_devices(reader: Reader, env: Mapping[str, str], topology: str) -> list[Device]:
