@@ -21,8 +21,8 @@ from typing import IO, Any
 import psutil
 
 from ..model.errors import CANNOT_RUN, NOT_FOUND
+from ..replicas.secrets import scrub
 from ..system.files import remove
-from .secrets import scrub
 
 GRACE_SECONDS = 10
 _PR_SET_CHILD_SUBREAPER = 36
