@@ -10,7 +10,6 @@ import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 
 import pytest
@@ -66,18 +65,27 @@ def test_run_plan_and_snapshot_need_only_the_standard_library(zipapp, python, tm
 
 
 @pytest.mark.parametrize("spelling", ["{path}", "{name}", "./{name}"])
-def test_modules_are_compiled_once_and_never_on_the_builders_python(zipapp, python, tmp_path, spelling):
+def test_the_builders_python_uses_the_bytecode_and_any_other_the_sources(zipapp, python, tmp_path, spelling):
     hook = (
         "import os, sys; sys.addaudithook(lambda event, a: event == 'compile' and os.write(1, f'{a[1]}\\n'.encode()))"
     )
     (tmp_path / "sitecustomize.py").write_text(hook)
     path = spelling.format(path=zipapp, name=zipapp.name)
     compiled = output(python, path, "true", env=clean_env(PYTHONPATH=str(tmp_path)), cwd=zipapp.parent).split()
-    ours = [name for name in compiled if ".pyz/numalaunch/" in name]
+    ours = [name for name in compiled if ".pyz/" in name and not name.endswith("/__init__.py")]
     if Path(python).resolve().name == f"python3.{sys.version_info.minor}":
-        assert [name for name in compiled if ".pyz/" in name] == []
+        assert ours == []
     else:
-        assert len(ours) == len(set(ours)) > 10
+        assert len(set(ours)) > 10
+
+
+def test_the_hook_has_bytecode_and_what_no_launch_imports_has_none(zipapp):
+    with zipfile.ZipFile(zipapp) as archive:
+        names = archive.namelist()
+    hook = [name for name in names if re.fullmatch(r"numalaunch/launch/hook/(?!__init__)\w+\.py", name)]
+    assert "numalaunch/launch/hook/sitecustomize.py" in hook
+    assert all(f"{name}c" in names for name in hook)
+    assert not [name for name in names if name.endswith(".pyc") and name.startswith(("click/", "numalaunch/bench/"))]
 
 
 def test_every_module_compiles(zipapp, python):
@@ -117,8 +125,7 @@ def test_it_holds_the_licences_and_no_native_code(zipapp):
         assert archive.read("licenses/numalaunch.txt") == (ROOT / "LICENSE").read_bytes()
         assert all(b"Copyright" in archive.read(f"licenses/{name}.txt") for name in ("click", "PyYAML"))
     top = {name.split("/")[0] for name in names}
-    bytecode = {"__main__.pyc", "bytecode-index", f"bytecode-{MAGIC_NUMBER.hex()}"}
-    assert top == {"__main__.py", *bytecode, "click", "licenses", "numalaunch", "numalaunch_native", "yaml"}
+    assert top == {"__main__.py", "__main__.pyc", "click", "licenses", "numalaunch", "numalaunch_native", "yaml"}
     assert not [name for name in names if name.endswith(".so")]
 
 

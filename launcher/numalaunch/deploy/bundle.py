@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import io
-import marshal
 import os
 import stat
 import subprocess
 import sys
+import tempfile
 import zipfile
 import zipimport
 from collections.abc import Iterator, Mapping
@@ -16,33 +16,27 @@ from pathlib import Path
 
 from ..model.errors import LaunchError
 
+ZIPAPP = "numalaunch.pyz"
 # Not `env -S python3 -I`, which BusyBox's env refuses.
 SHEBANG = b"#!/usr/bin/env python3\n"
 OWN_PACKAGES = ("numalaunch", "numalaunch_native")
 LIBRARIES = {"click": "click", "yaml": "PyYAML"}
-_LEFT_OUT = (".pyc", ".so", ".orig", ".rej", "~")
 _PACKAGE = Path(__file__).parents[1]
+# Every Python below a launch reads the archive's whole index to find the hook, so each member costs them all time.
+_LEFT_OUT = (".pyc", ".so", ".orig", ".rej", "~", "py.typed", "click/testing.py", "click/_winconsole.py")
 _NOT_IN_A_LAUNCH = (*LIBRARIES, *(f"numalaunch/{layer}/" for layer in ("cli", "bench", "deploy", "replicas", "live")))
-_HOOK_FOLDER = "numalaunch/launch/hook/"
-_UNCHECKED_PYC_HEADER = util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # PEP 552
-_COMPILER = """
-import marshal, sys
-sources = marshal.loads(sys.stdin.buffer.read())
-compiled = {name: marshal.dumps(compile(text, name, "exec")) for name, text in sources.items()}
-sys.stdout.buffer.write(marshal.dumps(compiled))
-"""
 
 
 def build_zipapp() -> bytes:
     """The zipapp of the packages that this Python imports. Paths, times and modes on disk do not show in it.
 
-    It holds bytecode for this release of Python. Any other compiles the sources at each start.
+    It holds bytecode for this release of Python. Any other passes over that, and compiles the sources at each start.
     """
     if __spec__ and isinstance(__spec__.loader, zipimport.zipimporter):
         return Path(__spec__.loader.archive).read_bytes()
     members = {name: data for package in (*OWN_PACKAGES, *LIBRARIES) for name, data in _package_files(package)}
     members["__main__.py"] = members.pop("numalaunch/zipapp_main.py")
-    members.update(_bytecode_members(members))
+    members.update(_bytecode({name: data for name, data in members.items() if _is_worth_compiling(name)}))
     members["licenses/numalaunch.txt"] = _own_licence()
     members.update({f"licenses/{name}.txt": licence(name) for name in LIBRARIES.values()})
     return SHEBANG + _archive(members)
@@ -72,35 +66,40 @@ def _package_files(package: str) -> Iterator[tuple[str, bytes]]:
     for path in folder.rglob("*"):
         name = path.relative_to(folder.parent)
         hidden = any(part.startswith((".", "#", "__pycache__")) for part in name.parts)
-        if path.is_file() and not hidden and not path.name.endswith(_LEFT_OUT):
+        if path.is_file() and not hidden and not name.as_posix().endswith(_LEFT_OUT):
             yield name.as_posix(), path.read_bytes()
 
 
-def _bytecode_members(members: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Two members for zipapp_main.py to read, and a .pyc for each module that is loaded before that can run."""
-    names = sorted(name for name in members if name.endswith(".py") and not name.startswith(_NOT_IN_A_LAUNCH))
-    apart, index, together = {}, {}, b""
-    for name, code in _compile({name: members[name] for name in names}).items():
-        if name == "__main__.py" or name.startswith(_HOOK_FOLDER):
-            apart[f"{name}c"] = _UNCHECKED_PYC_HEADER + code
-        else:
-            module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-            index[module] = (name, len(together), len(together) + len(code))
-            together += code
-    # Version 2 of the format does not show which strings this process shares.
-    return {f"bytecode-{util.MAGIC_NUMBER.hex()}": together, "bytecode-index": marshal.dumps(index, 2), **apart}
+def _is_worth_compiling(name: str) -> bool:
+    """Whether a launch or the hook may import this member. A layer's __init__.py holds only a docstring."""
+    is_layer = name.startswith("numalaunch/") and name.endswith("/__init__.py")
+    return name.endswith(".py") and not is_layer and not name.startswith(_NOT_IN_A_LAUNCH)
 
 
-def _compile(sources: dict[str, bytes]) -> dict[str, bytes]:
-    """In a fresh Python: what marshal writes depends on the hash seed, and on the strings that a process holds."""
+def _bytecode(sources: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Compile a .pyc for each source.
+
+    A fresh Python does it, since the bytes depend on the hash seed and on the strings that a process holds.
+    """
     # A Python that is built as a shared library may need its LD_LIBRARY_PATH to start.
     env = {name: value for name, value in os.environ.items() if name == "PYTHONHOME" or not name.startswith("PYTHON")}
-    command = [sys.executable, "-S", "-X", "no_debug_ranges", "-c", _COMPILER]
-    done = subprocess.run(command, input=marshal.dumps(sources), env=env | {"PYTHONHASHSEED": "0"}, capture_output=True)
-    if done.returncode:
-        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise LaunchError(f"{sys.executable} cannot compile numalaunch ({reason}); reinstall numalaunch with pip")
-    return dict(marshal.loads(done.stdout))
+    env["PYTHONHASHSEED"] = "0"
+    python = [sys.executable, "-B", "-S", "-X", "no_debug_ranges"]
+    command = [*python, "-m", "compileall", "-q", "-b", "--invalidation-mode=unchecked-hash", *sorted(sources)]
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, source in sources.items():
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).write_bytes(source)
+            subprocess.run(command, cwd=folder, env=env, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+            return {f"{name}c": Path(folder, f"{name}c").read_bytes() for name in sources}
+    except OSError as error:
+        raise LaunchError(f"cannot compile the zipapp: {error.strerror}; set TMPDIR to a writable folder") from None
+    except subprocess.CalledProcessError as error:
+        reason = error.stdout.decode(errors="replace").strip().rpartition("\n")[2]
+        raise LaunchError(
+            f"{sys.executable} cannot compile numalaunch ({reason}); reinstall numalaunch with pip"
+        ) from None
 
 
 def _archive(members: Mapping[str, bytes]) -> bytes:
