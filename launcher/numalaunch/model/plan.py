@@ -96,6 +96,8 @@ class Binding:
     must_pin: str = ""
     # It draws conclusions from its mask, so only the user or other replicas may narrow that.
     keeps_mask: bool = False
+    # It may compute on any CPU and need any node's memory, beside a GPU too. Only the user's options narrow it.
+    may_compute_anywhere: bool = False
     # One rank drives every visible device.
     uses_all_devices: bool = False
     # Under a whole mask and no memory policy, it binds each worker to its device's node.
@@ -142,6 +144,8 @@ class Workload:
 
     ranks: int = 1
     reserve: int = 0
+    # The reserve is from the engine's own variable, which an image may have sized for the whole host.
+    reserve_is_inherited: bool = False
     span: Span = "all"
     # Ranks spin while they wait for each other, so they cannot share a core.
     lockstep: bool = False

@@ -23,11 +23,24 @@ def place(
     machine: Machine, workload: Workload, options: Options, devices: Sequence[Device], replicas: Iterable[int]
 ) -> list[Placement]:
     """The placements of these replicas, of as many as `options` counts. The machine is divided once for all."""
+    if _keeps_every_cpu(workload, options):
+        workload = replace(workload, memory=replace(workload.memory, follows_threads=True))
     planner = _Planner(machine, workload, options, devices)
     whole, shares = planner.divide()
     whole = with_memory_nodes(whole, machine, options, workload.ranks)
     parts = (planner.part_of(whole, shares, replica) for replica in replicas)
     return [with_memory_policy(part, machine, workload, options, devices) for part in parts]
+
+
+def _keeps_every_cpu(workload: Workload, options: Options) -> bool:
+    """Whether a program may compute anywhere, and no option asks for a narrower place."""
+    narrowed = (
+        options.replica[1] > 1
+        or options.device not in ("auto", "cpu")
+        or options.span not in (None, "all")
+        or options.pin == "node"
+    )
+    return workload.binding.may_compute_anywhere and not narrowed
 
 
 class _Planner:
@@ -42,6 +55,7 @@ class _Planner:
                 "name some of those, or leave it out"
             )
         self.cores = self.all_cores = cores_within(machine.cores, self.allowed)
+        self.keeps_every_cpu = _keeps_every_cpu(workload, options)
         self.replicas = options.replica[1]
         self.count = self.replicas * workload.ranks
         if self.count > MAX_ID:
@@ -85,6 +99,8 @@ class _Planner:
             return whole
         mine = range(replica * self.workload.ranks, (replica + 1) * self.workload.ranks)
         part = replace(whole, ranks=tuple(whole.shares[index] for index in mine))
+        if self.keeps_every_cpu:
+            return replace(part, affinity=cpus_of(self.cores))
         if part.pinned:
             cores = [core for index in mine for core in shares[index]]
             homes = nodes_of(cores)
@@ -194,6 +210,10 @@ class _Planner:
         return len(share) == 2 and most >= len(self.cores) and not divided_by_user and not self.machine.isolated
 
     def _shares(self, computing: Sequence[Core], most: int) -> list[Sequence[Core]]:
+        if self.keeps_every_cpu:
+            if self.count == 1:
+                return [computing[:most]]
+            return share_out(self.machine, computing, self.count, "all", most, equal=not self.workload.independent)
         if self.devices:
             shares = shares_near_devices(self.machine, self.workload, self.devices, computing, self.count, most)
         else:
