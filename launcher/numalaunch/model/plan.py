@@ -144,9 +144,9 @@ class Workload:
 
     ranks: int = 1
     reserve: int = 0
+    span: Span = "all"
     # The reserve is from the engine's own variable, which an image may have sized for the whole host.
     reserve_is_inherited: bool = False
-    span: Span = "all"
     # Ranks spin while they wait for each other, so they cannot share a core.
     lockstep: bool = False
     # Ranks never wait for each other, so their shares need not be equal.
