@@ -118,9 +118,10 @@ def call(capfd):
 
     def call(subcommand, *args, env=None, check=True):
         argv, env = ["numalaunch", subcommand, *map(str, args)], lab.clean_env(**env or {})
+        module = "generate" if subcommand in ("compose", "systemd-units") else subcommand
         capfd.readouterr()
         with (
-            mock.patch(f"numalaunch.cli.{subcommand.replace('-', '_')}.true_environment", env.copy),
+            mock.patch(f"numalaunch.cli.{module}.true_environment", env.copy),
             mock.patch.dict(os.environ, env, clear=True),
             mock.patch.multiple(sys, argv=argv, path=list(sys.path)),
         ):

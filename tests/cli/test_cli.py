@@ -31,14 +31,28 @@ def test_help_names_every_subcommand_and_option():
     assert [name for name in OPTIONS if f"--{name}" not in text] == []
 
 
+@pytest.mark.parametrize("subcommand", ["plan", "compose", "systemd-units", "bench", "autotune"])
+def test_a_subcommands_help_points_to_the_launch_options(subcommand):
+    text = " ".join(run(subcommand, "--help").stdout.split())
+    assert ("--replicas" in text, "--mem-policy" in text, text.count("numalaunch run --help")) == (True, False, 1)
+    assert ("All but --replica;" in text) == (subcommand != "plan")
+
+
 def test_the_manual_names_every_option():
     text = (ROOT / "docs/options.md").read_text()
     assert [name for name in OPTIONS if f"`--{name}" not in text] == []
+    assert [name for name in OPTIONS["engine"].choices if f"`{name}`" not in text] == []
 
 
 @pytest.mark.parametrize(
     ("line", "expected"),
-    [("pl", "plan"), ("plan --mem-policy i", "interleave"), ("--mem-p", "--mem-policy"), ("--engine sg", "sglang")],
+    [
+        ("pl", "plan"),
+        ("plan --mem-p", "--mem-policy"),
+        ("plan --mem-policy i", "interleave"),
+        ("--mem-p", "--mem-policy"),
+        ("--engine sg", "sglang"),
+    ],
 )
 def test_bash_completion(line, expected):
     words = ["numalaunch", *line.split()]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from numalaunch.config.arguments import parse_run
+from numalaunch.config.arguments import parse_run, refuse_misspelt_command
 from numalaunch.model.errors import LaunchError
 from support.machines import LAPTOP, TWO_NODES
 from support.planning import plan, refusal, resolved
@@ -167,3 +167,27 @@ def test_replica_auto(env, replica):
 @pytest.mark.parametrize("name", ["LOCAL_RANK", "SLURM_LOCALID"])
 def test_replica_auto_does_not_guess_the_count(name):
     assert f"'1' from {name} but no" in refusal(LAPTOP, "--replica auto ./app", {name: "1"})
+
+
+@pytest.mark.parametrize(
+    ("argv", "meant"),
+    [
+        (["help"], "--help"),
+        (["Version"], "--version"),
+        (["chek", "--all"], "check"),
+        (["systemd"], "systemd-units"),
+        (["--quiet", "plna", "--", "vllm"], "plan"),
+    ],
+)
+def test_a_misspelt_subcommand_gets_a_suggestion(tmp_path, argv, meant):
+    with pytest.raises(LaunchError, match=f"not on PATH; did you mean numalaunch {meant}") as caught:
+        refuse_misspelt_command(argv, {"PATH": str(tmp_path)})
+    assert caught.value.status == 127
+
+
+@pytest.mark.parametrize(
+    "argv", [["--", "help"], ["./chek"], ["version"], ["vllm"], ["llama-bench"], ["check"], ["--strict"], []]
+)
+def test_what_may_be_a_program_gets_no_suggestion(tmp_path, argv):
+    (tmp_path / "version").touch(0o755)
+    assert refuse_misspelt_command(argv, {"PATH": str(tmp_path)}) is None

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from numalaunch.config.arguments import parse_run
-from numalaunch.deploy.compose import ComposeRequest, compose
+from numalaunch.deploy.compose import ComposeRequest, compose_stack
 from numalaunch.model.errors import LaunchError
 from numalaunch.model.options import Given
 from numalaunch.resolve.resolution import read_invocation, resolve
@@ -82,7 +82,7 @@ def planned(flags, command, shape):
 
 def test_the_machine_is_read_once_for_all_replicas():
     reader = machines.SUB_NUMA.reader()
-    assert len(compose(ComposeRequest(VLLM, {}, 8, *DEFAULTS), {}, reader).shares) == 8
+    assert len(compose_stack(ComposeRequest(VLLM, {}, 8, *DEFAULTS), {}, reader).shares) == 8
     assert len(reader.read) == len(set(reader.read))
 
 
@@ -115,7 +115,7 @@ def test_the_launcher_in_a_cpuset_plans_that_replicas_share_of_the_host(name, co
             continue
         if not shares[0].pinned:
             continue
-        files = compose(ComposeRequest(command, flags, count, *DEFAULTS), {}, shape.reader()).files
+        files = compose_stack(ComposeRequest(command, flags, count, *DEFAULTS), {}, shape.reader()).files
         replicas = list(load_services(files["compose.yaml"]).values())[:-1]
         for first, second in itertools.combinations(replicas, 2):
             assert set(cpu_ids(first["cpuset"])).isdisjoint(cpu_ids(second["cpuset"]))

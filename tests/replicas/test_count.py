@@ -8,7 +8,7 @@ import yaml
 
 from numalaunch.config.arguments import parse_run
 from numalaunch.render.explain import as_document
-from numalaunch.replicas.host import plan_host
+from numalaunch.replicas.shares import plan_host
 from support.machines import GPU_HOST, LAPTOP, SUB_NUMA, TWO_NODES, WITH_HBM
 from support.planning import plan
 

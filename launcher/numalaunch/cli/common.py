@@ -1,4 +1,4 @@
-"""Options that several subcommands share."""
+"""Options that several subcommands share, and the choice of colour."""
 
 from __future__ import annotations
 
@@ -41,24 +41,42 @@ def option(
     return click.option(name, metavar=metavar, help=help + suffix, callback=parse, **more)
 
 
-def launch_options(*names: str) -> Callable[[Callback], Callback]:
-    """Add launch options, all of them if none is named. The command gets those that were typed, as `flags`."""
+def launch_options(*names: str, listed: bool = False) -> Callable[[Callback], Callback]:
+    """Add launch options, all of them if none is named. The command gets those that were typed, as `flags`.
+
+    Unless they are `listed`, the help has one row for them all, which points to the help of `run`.
+    """
     options = [OPTIONS[name] for name in names or OPTIONS]
 
     def decorate(callback: Callback) -> Callback:
         @functools.wraps(callback)
         def collect(*args: Any, **kwargs: Any) -> Any:
-            typed = {option.name: kwargs.pop(option.name.replace("-", "_")) for option in options}
-            texts = {name: "true" if value is True else value or "" for name, value in typed.items()}
-            return callback(
-                *args, flags={n: Given(text, f"--{n}") for n, text in texts.items() if clean(text)}, **kwargs
-            )
+            flags = {}
+            for option in options:
+                value = kwargs.pop(option.name.replace("-", "_"))
+                text = "true" if value is True else value or ""
+                if clean(text):
+                    flags[option.name] = Given(text, f"--{option.name}")
+            return callback(*args, flags=flags, **kwargs)
 
         for option in reversed(options):
-            _click_option(option)(collect)
+            _click_option(option, click.Option if listed else _UnlistedOption)(collect)
         return collect
 
     return decorate
+
+
+class _UnlistedOption(click.Option):
+    """A launch option without a row of its own in the help. click's `hidden` would also drop it from completion."""
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        unlisted = [parameter for parameter in ctx.command.params if isinstance(parameter, _UnlistedOption)]
+        if self is not unlisted[0]:
+            return None
+        taken = {parameter.opts[0] for parameter in unlisted}
+        left_out = [f"--{name}" for name in OPTIONS if f"--{name}" not in taken]
+        which = f"All but {', '.join(left_out)}" if left_out else "All of them"
+        return "LAUNCH OPTIONS", f"{which}; see `numalaunch run --help`."
 
 
 def wants_colour() -> bool:
@@ -67,9 +85,9 @@ def wants_colour() -> bool:
     return bool(os.environ.get("FORCE_COLOR")) or (sys.stdout.isatty() and os.environ.get("TERM") != "dumb")
 
 
-def _click_option(option: Option) -> Callable[[Callback], Callback]:
+def _click_option(option: Option, cls: type[click.Option]) -> Callable[[Callback], Callback]:
     if not option.metavar:
-        return click.option(f"--{option.name}", is_flag=True, help=option.help)
+        return click.option(f"--{option.name}", cls=cls, is_flag=True, help=option.help)
 
     def complete(_context: click.Context, _parameter: click.Parameter, start: str) -> list[CompletionItem]:
         if option.metavar == "FILE":
@@ -77,4 +95,6 @@ def _click_option(option: Option) -> Callable[[Callback], Callback]:
         return [CompletionItem(choice) for choice in option.choices if choice.startswith(start)]
 
     values = f" One of {', '.join(option.choices)}." if option.choices else ""
-    return click.option(f"--{option.name}", metavar=option.metavar, help=option.help + values, shell_complete=complete)
+    return click.option(
+        f"--{option.name}", cls=cls, metavar=option.metavar, help=option.help + values, shell_complete=complete
+    )

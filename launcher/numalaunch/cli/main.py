@@ -1,4 +1,4 @@
-"""click wiring for everything but a launch. Each subcommand is a module here, loaded when it is used."""
+"""click wiring for everything but a launch. A subcommand's module is loaded when it is used."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import signal
 from collections.abc import Sequence
 
 import click
+from click.shell_completion import BashComplete, FishComplete, ZshComplete
 
 from .. import __version__
 from ..config.arguments import SUBCOMMANDS
@@ -24,6 +25,16 @@ Examples:
 
 `numalaunch run --help` lists the launch options."""
 
+# The module and function of each subcommand. Any other is `command` in the module of its own name.
+_DEFINED_IN = {
+    "run": ("plan", "run"),
+    "plan": ("plan", "plan"),
+    "snapshot": ("plan", "snapshot"),
+    "compose": ("generate", "compose"),
+    "systemd-units": ("generate", "systemd_units"),
+    "completion": ("main", "completion"),
+}
+
 
 class _Subcommands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -32,7 +43,8 @@ class _Subcommands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        command: click.Command = importlib.import_module(f"{__package__}.{cmd_name.replace('-', '_')}").command
+        module, function = _DEFINED_IN.get(cmd_name, (cmd_name, "command"))
+        command: click.Command = getattr(importlib.import_module(f"{__package__}.{module}"), function)
         return command
 
 
@@ -56,7 +68,24 @@ def group(context: click.Context) -> None:
         context.call_on_close(lambda: signal.signal(signal.SIGINT, handler))
 
 
+_SHELLS = {"bash": BashComplete, "zsh": ZshComplete, "fish": FishComplete}
+_COMPLETION_EPILOG = """\b
+Add one of these to your shell's start-up file:
+  eval "$(numalaunch completion bash)"
+  eval "$(numalaunch completion zsh)"
+  numalaunch completion fish | source"""
+
+
+@click.command("completion", epilog=_COMPLETION_EPILOG)
+@click.argument("shell", type=click.Choice(list(_SHELLS), case_sensitive=False))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print a shell's completion script."""
+    click.echo(_SHELLS[shell](context.find_root().command, {}, "numalaunch", "_NUMALAUNCH_COMPLETE").source())
+
+
 def main(argv: Sequence[str]) -> int:
+    """Run a subcommand and return its exit status. click's usage errors become LaunchErrors."""
     if "_NUMALAUNCH_COMPLETE" in os.environ:
         _complete_as_run()
     elif not argv:
@@ -77,7 +106,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _complete_as_run() -> None:
-    """click finds the launch options only behind the word `run`, which people leave out."""
+    """Insert the word `run`, which people leave out, since click completes the launch options only behind it."""
     words = os.environ.get("COMP_WORDS", "").split(None, 1)
     if len(words) == 2 and words[1].startswith("-"):
         os.environ["COMP_WORDS"] = f"{words[0]} run {words[1]}"

@@ -31,7 +31,7 @@ def guarded_streams() -> Iterator[None]:
 
 
 def _fill_closed_descriptors() -> None:
-    """Else the next file to be opened would take the number, and get the output. Writing to these still fails."""
+    """Open each closed standard descriptor read-only, or the next file would take its number and get the output."""
     while (descriptor := os.open(os.devnull, os.O_RDONLY)) <= _STDERR:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

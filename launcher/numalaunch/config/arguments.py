@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 
-from ..model.errors import LaunchError
+from ..model.errors import NOT_FOUND, LaunchError
 from ..model.options import OPTIONS, Given
 from ..model.parsers import clean, name_of
 from ..model.phrases import nearest, quoted
@@ -39,6 +40,24 @@ def parse_run(argv: Sequence[str]) -> tuple[dict[str, Given], tuple[str, ...]] |
     if argv[0] != "run" and argv[at:] and argv[at] in SUBCOMMANDS:
         raise LaunchError(f"options go after the subcommand: write numalaunch {argv[at]} OPTIONS, or put -- before it")
     return _without_empty(flags), tuple(argv[at:])
+
+
+def refuse_misspelt_command(argv: Sequence[str], env: Mapping[str, str]) -> None:
+    """Suggest the subcommand that `numalaunch chek` or `numalaunch help` means, before a plan is logged for it.
+
+    A word behind `--`, a path and a program on PATH are never taken for a mistake.
+    """
+    parsed = parse_run(argv)
+    if not parsed or not (command := parsed[1]):
+        return
+    word, before = command[0], argv[: -len(command)]
+    if "--" in before or "/" in word:
+        return
+    if any(os.path.isfile(os.path.join(folder, word)) for folder in os.get_exec_path(env)):
+        return
+    if meant := nearest(word.lower(), (*SUBCOMMANDS, "help", "version"), cutoff=0.7):
+        suggestion = meant if meant in SUBCOMMANDS else f"--{meant}"
+        raise LaunchError(f"{quoted(word)} is not on PATH; did you mean numalaunch {suggestion}?", NOT_FOUND)
 
 
 def _without_empty(flags: dict[str, Given]) -> dict[str, Given]:

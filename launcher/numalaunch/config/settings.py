@@ -2,25 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
-from ..model import parsers
+from ..model import harmless, parsers
 from ..model.errors import LaunchError
 from ..model.options import OPTIONS, Given, Options, variable
 from ..model.phrases import nearest, quoted
 from ..model.plan import Note, info, warning
-from .local_rank import local_rank
+from ..model.redact import HIDDEN
+
+# A process's index on its host, and the number of processes there. The innermost kind of launcher comes first.
+_LOCAL_RANKS = (
+    ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ("MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
+)
+
+
+@dataclass(frozen=True)
+class FileValue(Given):
+    """A value from a config file. A message points to its key, and quotes it only if it cannot be a secret.
+
+    A slip of indentation or an alias can put any of the file's text under any key.
+    """
+
+    choices: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        shown = quoted(self.text) if is_safe_to_show(self.text, self.choices) else "the value"
+        return f"{shown} from {self.source}"
+
+
+def is_safe_to_show(text: str, expected: Iterable[str]) -> bool:
+    """Whether a file's text is a short number, a CPU list, a switch, or one of the expected names but for a typo."""
+    name = parsers.name_of(text).removeprefix("--").removeprefix("numalaunch-")
+    return harmless.is_small(text) or nearest(name, expected, cutoff=0.75) is not None
 
 
 def read_options(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[Options, list[Note]]:
-    return read_options_and_count(flags, env)[:2]
+    """The options of every source, and the notes on reading them."""
+    options, notes, _ = _read_sources(flags, env)
+    return options, notes
 
 
-def read_options_and_count(
-    flags: Mapping[str, Given], env: Mapping[str, str]
-) -> tuple[Options, list[Note], Given | None]:
-    """Also the settings file's `replicas`, which is for the commands that start several and means nothing to one."""
+def _read_sources(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[Options, list[Note], Given | None]:
     count = None
     from_env = {name: given for name, option in OPTIONS.items() if (given := variable(env, option.variable))}
     options = Options().filled_from(flags).filled_from(from_env)
@@ -30,7 +57,7 @@ def read_options_and_count(
         options = options.filled_from(from_file)
     notes = _misspelt_variables(env)
     if isinstance(options.replica, str):
-        found = local_rank(env)
+        found = _local_rank(env)
         options = replace(options, replica=found or (0, 1))
         if not found:
             notes.append(info("no-replica-variables", "--replica auto found no torchrun, Slurm or MPI rank; using 0/1"))
@@ -43,36 +70,88 @@ def read_flags(flags: Mapping[str, Given], env: Mapping[str, str]) -> dict[str, 
 
 
 def read_flags_and_count(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[dict[str, Given], Given | None]:
-    options, _, count = read_options_and_count(flags, env)
+    """Also the settings file's `replicas`, which is for the commands that start several."""
+    options, _, count = _read_sources(flags, env)
     return {name: given for name, given in options.given.items() if name != "settings"}, count
 
 
 def _read_settings(path: str, source: str) -> dict[str, Given]:
-    from .yamlfile import load_text_pairs
+    from .yamlfile import load_text_pairs  # only a launch with a file needs PyYAML
 
     names = ["replicas", *(name for name in OPTIONS if name != "settings")]
     found: dict[str, Given] = {}
     for key, text, line in load_text_pairs(path, source):
         name = parsers.name_of(key).removeprefix("--").removeprefix("numalaunch-")
-        where = f"{path}, line {line}, key {key[:80]}"
+        where = f"{path}, line {line}, key {key if is_safe_to_show(key, names) else HIDDEN}"
         if name not in names:
             raise LaunchError(f"{where} is not a setting; the nearest is {nearest(name, names)}")
         if text is None:
             raise LaunchError(f"{where} holds nested keys; write one value, as in `{name}: VALUE`")
+        given = FileValue(text, where, OPTIONS[name].choices if name in OPTIONS else ())
         if name in found and parsers.clean(found[name].text) != parsers.clean(text):
-            raise LaunchError(f"{quoted(text)} from {where} contradicts {found[name]}; keep one of them")
-        found[name] = Given(text, where)
+            raise LaunchError(f"{given} contradicts {found[name]}; keep one of them")
+        found[name] = given
     return {name: given for name, given in found.items() if parsers.clean(given.text)}
 
 
 def _misspelt_variables(env: Mapping[str, str]) -> list[Note]:
-    """Only near misses: Kubernetes makes variables such as NUMALAUNCH_PORT from a Service's name."""
-    known = {option.variable: name for name, option in OPTIONS.items()}
+    """Warn of near misses only, since Kubernetes makes variables such as NUMALAUNCH_PORT from a Service's name."""
+    known = {option.variable for option in OPTIONS.values()}
     notes = []
     for name in env:
-        if name[:11].upper() == "NUMALAUNCH_" and name not in known and variable(env, name):
-            meant = nearest(parsers.name_of(name[11:]), OPTIONS, cutoff=0.75)
-            if meant:
-                message = f"{name} is not an option and is ignored; the nearest is {OPTIONS[meant].variable}"
-                notes.append(warning("unknown-variable", message))
+        prefix, _, rest = name.partition("_")
+        if prefix.upper() != "NUMALAUNCH" or name in known or not variable(env, name):
+            continue
+        if meant := nearest(parsers.name_of(rest), OPTIONS, cutoff=0.75):
+            message = f"{name} is not an option and is ignored; the nearest is {OPTIONS[meant].variable}"
+            notes.append(warning("unknown-variable", message))
     return notes
+
+
+def _local_rank(env: Mapping[str, str]) -> tuple[int, int] | None:
+    """This process's index on its host and the count there, from torchrun's, MPI's or Slurm's variables."""
+    for index_name, count_name in _LOCAL_RANKS:
+        if (index := variable(env, index_name)) and (count := variable(env, count_name)):
+            return _checked(index, count.parse(parsers.whole(1)), count)
+    if found := _slurm_rank(env):
+        return found
+    for index_name, count_name in _LOCAL_RANKS:
+        if index := variable(env, index_name):
+            raise _no_count(index, count_name)
+    return None
+
+
+def _slurm_rank(env: Mapping[str, str]) -> tuple[int, int] | None:
+    index = variable(env, "SLURM_LOCALID")
+    if index is None or (env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env):
+        return None  # a batch script has an index too, but is no replica
+    if tasks := variable(env, "SLURM_STEP_TASKS_PER_NODE") or variable(env, "SLURM_TASKS_PER_NODE"):
+        host = variable(env, "SLURM_NODEID")
+        host_index = host.parse(parsers.whole(0)) if host else 0
+        return _checked(index, tasks.parse(lambda text: _tasks_on_host(text, host_index)), tasks)
+    one_host = env.get("SLURM_NNODES", env.get("SLURM_JOB_NUM_NODES")) == "1"
+    tasks = variable(env, "SLURM_NTASKS_PER_NODE") or (variable(env, "SLURM_NTASKS") if one_host else None)
+    if tasks is None:
+        raise _no_count(index, "SLURM_STEP_TASKS_PER_NODE")
+    return _checked(index, tasks.parse(parsers.whole(1)), tasks)
+
+
+def _no_count(index: Given, count_name: str) -> LaunchError:
+    return LaunchError(f"--replica auto found {index} but no {count_name}; set that, or write --replica I/N")
+
+
+def _checked(index: Given, count: int, count_given: Given) -> tuple[int, int]:
+    number = index.parse(parsers.whole(0))
+    if number >= count:
+        raise LaunchError(f"{index} is not below {count_given}; write --replica I/N instead of auto")
+    return number, count
+
+
+def _tasks_on_host(text: str, host: int) -> int:
+    """Slurm writes `2(x3),1` for two tasks on each of three hosts and one on the fourth."""
+    for part in text.split(","):
+        tasks, _, times = part.strip().removesuffix(")").partition("(x")
+        host -= parsers.whole(1)(times or "1")
+        if host < 0:
+            return parsers.whole(1)(tasks)
+    raise ValueError("it has no entry for SLURM_NODEID; write --replica I/N instead of auto")

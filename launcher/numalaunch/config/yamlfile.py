@@ -27,7 +27,8 @@ def load_mapping(path: str, source: str) -> dict[Any, Any]:
         _check_size(data, path)
         document = yaml.load(data, _LOADER)
         repr(document)  # raises for a number too long to print
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # tags such as !!bool raise their own
+    # A tag such as !!bool raises its own kind of error, whose traceback would quote the value.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError, ArithmeticError) as error:
         raise _invalid(path, source, error) from None
     if not isinstance(document, dict | None):
         raise _not_a_mapping(path, source)

@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 from ..engines.base import Engine
 from ..model.errors import LaunchError
@@ -39,28 +40,32 @@ def port_of(engine: Engine) -> int:
         raise LaunchError(f"{given} is no port; name the server's port with --server-port") from None
 
 
-def listening_on(engine: Engine, host: str | None, port: int, set_port: bool) -> tuple[list[str], dict[str, str]]:
-    """The arguments and variables that set a host, a port or both. Empty where the command cannot be told."""
+def listening_on(engine: Engine, host: str, port: int, set_port: bool) -> tuple[list[str], dict[str, str]]:
+    """The arguments and variables that set a host, and perhaps a port. Empty where the command cannot be told."""
     if (shared := engine.port_variable) and shared == engine.host_variable:
-        return [], {shared: f"{host or '127.0.0.1'}:{port}"}
+        return [], {shared: f"{host}:{port}"}
     can_add = _words_of(engine) == list(engine.program.typed) and engine.recognises(engine.program)
     if shared_flags := [flag for flag in engine.host_flags if flag in engine.port_flags]:
-        return [shared_flags[0], f"{host or '127.0.0.1'}:{port}"] if can_add else [], {}
-    wanted = [(engine.host_flags, engine.host_variable, host)] if host else []
-    wanted += [(engine.port_flags, engine.port_variable, str(port))] if set_port else []
-    words = [word for flags, name, value in wanted if flags and not name and can_add for word in (flags[0], value)]
-    return words, {name: value for _, name, value in wanted if name}
+        return ([shared_flags[0], f"{host}:{port}"] if can_add else []), {}
+    wanted = [(engine.host_flags, engine.host_variable, host)]
+    if set_port:
+        wanted.append((engine.port_flags, engine.port_variable, str(port)))
+    words, variables = [], {}
+    for flags, name, value in wanted:
+        if name:
+            variables[name] = value
+        elif flags and can_add:
+            words += [flags[0], value]
+    return words, variables
 
 
-def _given(engine: Engine, flags: Sequence[str], name: str, part: str) -> Given | None:
+def _given(engine: Engine, flags: Sequence[str], name: str, part: Literal["host", "port"]) -> Given | None:
     words = _words_of(engine)
     typed = [(flag, text) for flag in flags if (text := flag_value(words, flag)) is not None]
     if typed:
         flag, text = typed[0]
-        given, holds_both = (
-            Given(text, f"the command's {flag}"),
-            flag in engine.host_flags and flag in engine.port_flags,
-        )
+        given = Given(text, f"the command's {flag}")
+        holds_both = flag in engine.host_flags and flag in engine.port_flags
     elif found := variable(engine.env, name):
         given, holds_both = found, engine.host_variable == engine.port_variable
     else:

@@ -14,25 +14,24 @@ from ..replicas import nginx
 from ..replicas.shares import fill, replica_name
 from ..system.reader import Reader
 from . import address, compose_file
-from .bundle import build_zipapp
-from .compose_file import CACHE_PATH, COMPOSE, ZIPAPP, Replica, Stack
+from .bundle import ZIPAPP, build_zipapp
+from .compose_file import CACHE_PATH, COMPOSE, PlacementMode, Replica, Stack
 from .cpusets import Division, Share, divide
 from .replicated import Container, Generated, Request, replicate, require_utf8
-
-PLACEMENTS = ("planned", "static", "default")
 
 
 @dataclass(frozen=True)
 class ComposeRequest(Request):
     image: str
-    placement: str
+    placement: PlacementMode
     volume: Sequence[str]
     cache: str | None
     shm_size: str
     nginx_image: str
 
 
-def compose(request: ComposeRequest, own_env: Mapping[str, str], reader: Reader) -> Generated:
+def compose_stack(request: ComposeRequest, own_env: Mapping[str, str], reader: Reader) -> Generated:
+    """The files of the stack. Nothing is written yet."""
     require_utf8([*request.volume, request.cache or ""])
     replicated = replicate(request, own_env, reader, _container(request))
     engine = replicated.engine
@@ -43,18 +42,20 @@ def compose(request: ComposeRequest, own_env: Mapping[str, str], reader: Reader)
         division = divide(replicated.flags, replicated.subjects, replicated.host, request.placement == "static")
     shares, replicas = division.shares, []
     for index in range(len(replicated.subjects)):
-        words = shares[index].inner.command if request.placement == "static" else replicated.command
-        command = fill([*words, *added, *(shares[index].arguments if shares else ())], index, server_port)
-        replicas.append(
-            _replica(request.placement, shares[index], command) if shares else Replica(replica_name(index), command)
-        )
+        if not shares:
+            replicas.append(Replica(replica_name(index), fill([*replicated.command, *added], index, server_port)))
+            continue
+        share = shares[index]
+        words = share.inner.command if request.placement == "static" else replicated.command
+        command = fill([*words, *added, *share.arguments], index, server_port)
+        replicas.append(_replica(request.placement, share, command))
     stack = Stack(
         placement=request.placement,
         image=request.image,
         nginx_image=request.nginx_image,
         publish=request.publish,
         server_port=server_port,
-        health_path=request.health_path or engine.health_path,
+        health_path=replicated.health_path,
         shm_size=request.shm_size,
         cache=request.cache,
         volumes=request.volume,
@@ -71,7 +72,7 @@ def compose(request: ComposeRequest, own_env: Mapping[str, str], reader: Reader)
 
 
 def _container(request: ComposeRequest) -> Container:
-    """So that the plan finds weights and config files where the replicas will."""
+    """A replica's variables and mounts, so that the plan finds weights and config files where the replicas will."""
     volumes = [volume.split(":")[:2] for volume in (f"{request.cache or ''}:{CACHE_PATH}", *request.volume)]
     folders = {name: folder for engine in all_engines() for name, folder in engine.cache_folders.items()}
     return Container(
@@ -102,7 +103,7 @@ def _reachable(engine: Engine, port: int) -> tuple[list[str], dict[str, str], li
     return [], {}, [warning("unreachable", f"{engine.name} listens on loopback; make sure it listens on 0.0.0.0")]
 
 
-def _replica(placement: str, share: Share, command: Sequence[str]) -> Replica:
+def _replica(placement: PlacementMode, share: Share, command: Sequence[str]) -> Replica:
     inner = share.inner
     if placement == "planned":
         return Replica(share.name, command, share.cpuset, share.options, gpus=share.gpus)

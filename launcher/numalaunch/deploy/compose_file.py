@@ -6,16 +6,17 @@ import math
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
 import yaml
 
 from ..model.cpuset import CpuSet
 from ..replicas import nginx
+from .bundle import ZIPAPP
 
 SCHEMA = 1
 MARK = "x-numalaunch"
-COMPOSE, ZIPAPP = "compose.yaml", "numalaunch.pyz"
+COMPOSE = "compose.yaml"
 CACHE_PATH = "/root/.cache/huggingface"
 _ZIPAPP_PATH = f"/opt/numalaunch/{ZIPAPP}"
 _LAUNCHER = ("python3", "-I", _ZIPAPP_PATH)
@@ -25,13 +26,15 @@ _ASK_HEALTH = (
 )
 
 Document = dict[str, Any]
+PlacementMode = Literal["planned", "static", "default"]
+PLACEMENTS = get_args(PlacementMode)
 
 
 @dataclass(frozen=True)
 class Stack:
     """What all the replicas share. A variable without a value comes from Compose's own environment."""
 
-    placement: str
+    placement: PlacementMode
     image: str
     nginx_image: str
     publish: str
@@ -61,10 +64,10 @@ def build(stack: Stack, replicas: Sequence[Replica]) -> Document:
         MARK: {"schema": SCHEMA, "placement": stack.placement, "health-path": _literal(stack.health_path)},
         "services": {**services, "nginx": _nginx(stack)},
     }
-    named = [source for volume in stack.volumes if not (source := volume.partition(":")[0]).startswith("/")]
-    volumes: Document = {name: {} for name in named} | (
-        {} if stack.cache else {"models": {"name": "numalaunch-models"}}
-    )
+    sources = [volume.partition(":")[0] for volume in stack.volumes]
+    volumes: Document = {source: {} for source in sources if not source.startswith("/")}
+    if not stack.cache:
+        volumes["models"] = {"name": "numalaunch-models"}
     return {**document, "volumes": volumes} if volumes else document
 
 
@@ -109,7 +112,7 @@ def _replica(stack: Stack, replica: Replica) -> Document:
 
 
 def _health_test(stack: Stack, has_python: bool) -> list[str]:
-    """Each way goes past any proxy that the image's environment names."""
+    """The command that asks a replica's health. Each way goes past any proxy that the image's environment names."""
     python = ["python3", "-I", "-S", "-c", _ASK_HEALTH, str(stack.server_port), stack.health_path]
     if has_python:
         return ["CMD", *python]
@@ -119,7 +122,7 @@ def _health_test(stack: Stack, has_python: bool) -> list[str]:
 
 
 def _nginx(stack: Stack) -> Document:
-    """It depends on no replica, or one that cannot start would keep the others from serving."""
+    """nginx's service. It depends on no replica, or one that cannot start would keep the others from serving."""
     config, script, scratch = f"/etc/numalaunch/{nginx.CONFIG}", f"/etc/numalaunch/{nginx.SCRIPT}", "/tmp/numalaunch"
     return {
         "image": _literal(stack.nginx_image),
@@ -138,12 +141,12 @@ def _nginx(stack: Stack) -> Document:
 
 
 def _mount(name: str, target: str) -> Document:
-    """The long form, since the short one makes a folder in place of a missing file."""
+    """A bind mount in the long form, since the short one makes a folder in place of a missing file."""
     return {"type": "bind", "source": f"./{name}", "target": target, "read_only": True}
 
 
 def _literal(text: str) -> str:
-    """Compose would expand a single $."""
+    """Double each $, which Compose would expand."""
     return text.replace("$", "$$")
 
 

@@ -7,23 +7,65 @@ from dataclasses import dataclass, field, replace
 
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
+from ..model.machine import Device, Machine
 from ..model.options import Given, Options
 from ..model.phrases import plural
 from ..model.plan import Note, Plan, info, warning
+from ..replicas.count import automatic_count
 from ..replicas.shares import as_words, overlap_of, plan_replicas, replica_name, warnings_of
-from ..resolve.planning import Job, make_plan, refuse_if_strict
+from ..resolve.planning import Job, job_for, make_plan, refuse_if_strict
 from ..resolve.resolution import Subject
-from .host import Host
+from ..system.accelerators import find_devices
+from ..system.probe import probe
+from ..system.reader import Reader
 
 # The cpuset stands for these.
 _SPENT = ("replica", "cpus", "num-cpus", "pin")
 _MEMORY_FLAG = "--mem-fraction-static"
-_STATIC_FORECAST = info("forecast", "this is a forecast from the shell text, and no launcher will correct it")
+_FORECAST = info(
+    "forecast", "this is a forecast from the shell text; the engine is planned when it starts, from its real arguments"
+)
+_FINAL_FORECAST = info("forecast", "this is a forecast from the shell text, and no launcher will correct it")
+_OWN_WEIGHTS = info(
+    "own-weights", "the weights are read, not mapped, since replicas on different nodes would share one copy"
+)
 _NO_BIND_LIST = warning(
     "no-bind-list",
     "a bind list for the wrong number of ranks would crash the server, and a shell text only forecasts that number, "
     "so threads are held by the cpuset alone; state --ranks, or leave out --placement static",
 )
+
+
+@dataclass(frozen=True)
+class Host:
+    """The machine whose cores are given out, and the devices that can be granted."""
+
+    machine: Machine
+    devices: Sequence[Device]
+
+    @classmethod
+    def read(cls, reader: Reader, options: Options) -> Host:
+        # The limits on this process are not the replicas'.
+        machine = replace(
+            probe(reader, only=options.cpus),
+            quota=None,
+            core_count=None,
+            memory_limit=None,
+            visible_memory_limit=None,
+            in_shared_pool=False,
+        )
+        # They get no accelerator unless one is asked for. Docker numbers devices in PCI order.
+        asked = options.device not in ("auto", "cpu")
+        return cls(machine, find_devices(reader, options, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) if asked else [])
+
+    def job(self, subject: Subject, options: Options) -> Job:
+        """The subject's job, pinned whatever the engine's variables say, since a cpuset is a replica's own."""
+        device = "cpu" if options.device == "auto" else options.device
+        job = job_for(subject.engine, replace(options, device=device), self.devices)
+        return replace(job, options=replace(job.options, pin="always", num_cpus=options.num_cpus))
+
+    def automatic_count(self, subject: Subject) -> tuple[int, Note]:
+        return automatic_count(self.machine, self.job(subject, subject.options), len(self.devices))
 
 
 @dataclass(frozen=True)
@@ -51,7 +93,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Division:
-    """Without `variables` the replicas would not fit beside each other."""
+    """The replicas' shares, and the variables that they need to fit beside each other."""
 
     shares: Sequence[Share] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -59,129 +101,123 @@ class Division:
 
 
 def divide(flags: Mapping[str, Given], subjects: Sequence[Subject], host: Host, static: bool = False) -> Division:
-    """`static` is for replicas without a launcher, which get their inner plan as it is made here."""
-    if "pin" in flags and subjects[0].options.pin == "never":
+    """Give each replica its share. `static` replicas have no launcher, and get their inner plan as it is made here."""
+    first = subjects[0]
+    if "pin" in flags and first.options.pin == "never":
         raise LaunchError(f"{flags['pin']} leaves nothing to plan; remove it, or give compose --placement default")
-    divider = _Divider(flags, subjects[0], host)
-    outers = plan_replicas(divider.machine, subjects, divider.job_on_host)
+    outers = plan_replicas(host.machine, subjects, lambda subject: _job_on_host(host, subject))
     # One size for all, since they share their variables.
-    divider.cache_gib = min((plan.cache_gib for plan in outers if plan.cache_gib), default=0)
-    shares = [divider.share(subject, outer, static) for subject, outer in zip(subjects, outers, strict=True)]
+    cache_gib = min((plan.cache_gib for plan in outers if plan.cache_gib), default=0)
+    shares = []
+    for subject, outer in zip(subjects, outers, strict=True):
+        job = host.job(subject, replace(subject.options, replica=(0, 1), cpus=None, num_cpus=None))
+        if cache_gib:
+            job = replace(job, workload=job.workload.with_cache(cache_gib))
+        share = _share(host, flags, job, outer)
+        if static and outer.forecast and not subject.options.ranks:
+            share = _without_bind_list(host, job, share)
+        shares.append(share)
     if overlap := overlap_of(share.cpuset for share in shares):
         raise LaunchError(
             f"two replicas would share CPUs {overlap.brief()}; remove the bind list from --env or the command"
         )
-    workload = host.job(subjects[0], subjects[0].options).workload
-    needed = {
-        name: value for name, value in workload.memory.unmapping.items() if any(name in plan.env for plan in outers)
-    }
-    notes = []
-    if divider.cache_gib:
-        needed[workload.cache.variable] = str(divider.cache_gib)
-        setting = f"{workload.cache.variable}={divider.cache_gib}"
+
+    workload = host.job(first, first.options).workload
+    planned = {name for plan in outers for name in plan.env}
+    unmapping = {name: value for name, value in workload.memory.unmapping.items() if name in planned}
+    variables, notes = dict(unmapping), []
+    if cache_gib:
+        variables[workload.cache.variable] = str(cache_gib)
+        setting = f"{workload.cache.variable}={cache_gib}"
         notes.append(warning("cache-size", f"set {setting}, since the ranks share memory; --env changes that"))
     notes += [*warnings_of(outers), *(note for share in shares for note in share.notes)]
-    for note in outers[0].notes:
-        if note.code in ("forecast", "own-weights"):
-            notes.append(_STATIC_FORECAST if static and note.code == "forecast" else note)
-    return Division(shares, needed, list({note.message: note for note in notes}.values()))
+    if outers[0].forecast:
+        notes.append(_FINAL_FORECAST if static or first.options.hook == "never" else _FORECAST)
+    if unmapping:
+        notes.append(_OWN_WEIGHTS)
+    return Division(shares, variables, list({note.message: note for note in notes}.values()))
 
 
-class _Divider:
-    def __init__(self, flags: Mapping[str, Given], first: Subject, host: Host) -> None:
-        self.flags, self.options, self.host = flags, first.options, host
-        self.machine, self.devices = host.machine, host.devices
-        self.cache_gib = 0
-
-    def job_on_host(self, subject: Subject) -> Job:
-        """With a device for each rank of each replica."""
-        job = self._job(subject, subject.options)
-        ranks, count = job.workload.ranks, self.options.replica[1]
-        if 0 < len(self.devices) < count * ranks:
-            raise LaunchError(
-                f"{self.options.given['device']} finds {plural(len(self.devices), 'device')} for "
-                f"{plural(count, 'replica')} of {plural(ranks, 'rank')}; run fewer"
-            )
-        return replace(job, devices=tuple(self.devices[: count * ranks]))
-
-    def share(self, subject: Subject, outer: Plan, static: bool) -> Share:
-        index, count = outer.replica
-        _require_pinned(outer, count)
-        cpuset = _cpuset(outer, limited="num-cpus" in self.flags)
-        mine = range(index * len(outer.ranks), (index + 1) * len(outer.ranks)) if self.devices else range(0)
-        devices = tuple(self.devices[each] for each in mine)
-        job = self._job(subject, replace(subject.options, replica=(0, 1), cpus=None, num_cpus=None))
-        job = replace(job, devices=devices)
-        added, inner = self._plan_inside(job, cpuset, outer)
-        refuse_if_strict(inner.notes, job.options)
-        if isinstance(self.options.device, tuple):
-            added["device"] = Given(",".join(device.name for device in devices), "--device")
-        kept = {name: given for name, given in self.flags.items() if name not in _SPENT}
-        gpus = [str(each) for each in mine] if self.options.device == "cuda" else []
-        notes = []
-        if _layout(inner) != _layout(outer):
-            message = f"inside its cpuset {replica_name(index)} uses other cores; see numalaunch plan --cpus {cpuset}"
-            notes.append(warning("replanned", message))
-        if (
-            static
-            and (job.workload.binding.pins_threads or inner.enforced_by == "engine")
-            and _ranks_are_forecast(subject)
-        ):
-            inner = make_plan(
-                replace(self.machine, allowed=cpuset), replace(job, options=replace(job.options, pin="never"))
-            )
-            notes = [_NO_BIND_LIST]
-            refuse_if_strict(notes, job.options)
-        options = as_words(kept | added)
-        return Share(
-            replica_name(index),
-            cpuset,
-            options,
-            _memory_arguments(outer),
-            gpus,
-            bool(mine and not gpus),
-            outer,
-            inner,
-            notes,
+def _job_on_host(host: Host, subject: Subject) -> Job:
+    """The job with a device for each rank of each replica."""
+    job = host.job(subject, subject.options)
+    ranks, count = job.workload.ranks, subject.options.replica[1]
+    if 0 < len(host.devices) < count * ranks:
+        raise LaunchError(
+            f"{subject.options.given['device']} finds {plural(len(host.devices), 'device')} for "
+            f"{plural(count, 'replica')} of {plural(ranks, 'rank')}; run fewer"
         )
+    return replace(job, devices=tuple(host.devices[: count * ranks]))
 
-    def _job(self, subject: Subject, options: Options) -> Job:
-        job = self.host.job(subject, options)
-        if self.cache_gib:
-            job = replace(job, workload=job.workload.with_cache(self.cache_gib))
-        return job
 
-    def _plan_inside(self, job: Job, cpuset: CpuSet, outer: Plan) -> tuple[dict[str, Given], Plan]:
-        """A cpuset has its own mix of fast and slow cores, so the host's choice between them may need saying."""
-        container = replace(self.machine, allowed=cpuset)
-        plain = make_plan(container, job)
-        if _layout(plain) != _layout(outer):
-            for core_type in ("all", "performance"):
-                firm = {"core-type": Given(core_type, "compose")}
-                inner = make_plan(container, replace(job, options=job.options.overridden_by(firm)))
-                if _layout(inner) == _layout(outer):
-                    return firm, inner
-        return {}, plain
+def _share(host: Host, flags: Mapping[str, Given], job: Job, outer: Plan) -> Share:
+    """One replica's share. `job` is what its launcher will see, alone in its cpuset."""
+    index, count = outer.replica
+    _require_pinned(outer, count)
+    name, cpuset = replica_name(index), _cpuset(outer, limited="num-cpus" in flags)
+    mine = _device_numbers(host, outer)
+    job = replace(job, devices=tuple(host.devices[number] for number in mine))
+    added, inner = _plan_inside(replace(host.machine, allowed=cpuset), job, outer)
+    refuse_if_strict(inner.notes, job.options)
+    if isinstance(job.options.device, tuple):
+        added["device"] = Given(",".join(device.name for device in job.devices), "--device")
+    kept = {option: given for option, given in flags.items() if option not in _SPENT}
+    gpus = [str(number) for number in mine] if job.options.device == "cuda" else []
+    notes = []
+    if _layout(inner) != _layout(outer):
+        message = f"inside its cpuset {name} uses other cores; see numalaunch plan --cpus {cpuset}"
+        notes.append(warning("replanned", message))
+    needs_devices = bool(mine and not gpus)
+    options = as_words(kept | added)
+    return Share(name, cpuset, options, _memory_arguments(outer), gpus, needs_devices, outer, inner, notes)
+
+
+def _device_numbers(host: Host, outer: Plan) -> range:
+    first = outer.replica[0] * len(outer.ranks)
+    return range(first, first + len(outer.ranks)) if host.devices else range(0)
+
+
+def _without_bind_list(host: Host, job: Job, share: Share) -> Share:
+    """Plan the share unpinned if its plan has a bind list, which would not survive another number of ranks."""
+    if not job.workload.binding.pins_threads and share.inner.enforced_by != "engine":
+        return share
+    devices = tuple(host.devices[number] for number in _device_numbers(host, share.outer))
+    unpinned = replace(job, devices=devices, options=replace(job.options, pin="never"))
+    inner = make_plan(replace(host.machine, allowed=share.cpuset), unpinned)
+    refuse_if_strict([_NO_BIND_LIST], job.options)
+    return replace(share, inner=inner, notes=[_NO_BIND_LIST])
+
+
+def _plan_inside(container: Machine, job: Job, outer: Plan) -> tuple[dict[str, Given], Plan]:
+    """The options to add so that the plan inside the cpuset matches the host's, and that plan.
+
+    A cpuset has its own mix of fast and slow cores, so the host's choice between them may need saying.
+    """
+    plain = make_plan(container, job)
+    if _layout(plain) != _layout(outer):
+        for core_type in ("all", "performance"):
+            added = {"core-type": Given(core_type, "compose")}
+            inner = make_plan(container, replace(job, options=job.options.overridden_by(added)))
+            if _layout(inner) == _layout(outer):
+                return added, inner
+    return {}, plain
 
 
 def _memory_arguments(outer: Plan) -> Sequence[str]:
+    """SGLang's memory fraction and its value, if the host's plan added them."""
     added = outer.command[len(outer.typed_command) :]
     return added[added.index(_MEMORY_FLAG) :][:2] if _MEMORY_FLAG in added else ()
 
 
-def _ranks_are_forecast(subject: Subject) -> bool:
-    return not subject.options.ranks and any(note.code == "forecast" for note in subject.notes)
-
-
 def _require_pinned(plan: Plan, count: int) -> None:
     if not plan.pinned:
-        reasons = [note.message for note in plan.notes if note.code != "shared-cpus"]
+        reasons = [note.message for note in plan.notes if note.logged]
         remedy = "run fewer replicas" if plan.ranks else "set --engine and --ranks"
         raise LaunchError(f"cannot give {plural(count, 'replica')} a cpuset each; {remedy}: {'; '.join(reasons)}")
 
 
 def _cpuset(plan: Plan, limited: bool) -> CpuSet:
-    """Whole cores. A sole replica's mask covers its nodes, which is more than a budget allows."""
+    """The plan's mask, or under a budget only the cores that it uses: a sole replica's mask covers whole nodes."""
     if not limited:
         return plan.affinity
     used = {cpu for rank in plan.ranks for cpu in rank.cpus | rank.reserved | rank.store}
@@ -189,5 +225,5 @@ def _cpuset(plan: Plan, limited: bool) -> CpuSet:
 
 
 def _layout(plan: Plan) -> list[tuple[CpuSet, int, CpuSet]]:
-    """Which of a rank's cores is the reserve may differ, where a cpuset cuts an L3 group."""
+    """What two plans must agree on. Which core is the reserve may differ, where a cpuset cuts an L3 group."""
     return [(rank.cpus | rank.reserved | rank.store, len(rank.cpus), rank.nodes) for rank in plan.ranks]

@@ -18,13 +18,12 @@ from ..replicas.folder import require_absent, write_files
 from ..replicas.shares import read_replicas, require_command, with_ranks
 from ..resolve.resolution import Subject
 from ..system.reader import Reader
-from .cpusets import Share
-from .host import Host
+from .cpusets import Host, Share
 
 
 @dataclass(frozen=True)
 class Request:
-    """`env` holds the values of --env."""
+    """The options that both commands take. `env` holds the values of --env."""
 
     command: Sequence[str]
     flags: Mapping[str, Given]
@@ -37,13 +36,14 @@ class Request:
 
 @dataclass(frozen=True)
 class Replicated:
-    """A variable without a value is to be passed on. There is a subject for each replica."""
+    """A request after reading, with a subject for each replica. A variable without a value is to be passed on."""
 
     command: Sequence[str]
     flags: Mapping[str, Given]
     env: Mapping[str, str | None]
     subjects: Sequence[Subject]
     host: Host
+    health_path: str
     notes: Sequence[Note]
 
     @property
@@ -77,7 +77,7 @@ class Container:
 def replicate(
     request: Request, own_env: Mapping[str, str], reader: Reader, container: Container | None = None
 ) -> Replicated:
-    """Of `own_env` only the launch options count: the replicas will have none of its other variables."""
+    """Read the replicas and their host. Of `own_env` only the launch options count: replicas do not inherit it."""
     require_command(request.command)
     require_utf8(request.command)
     require_utf8(request.env)
@@ -92,17 +92,21 @@ def replicate(
     if isinstance(count, str):
         count, reason = host.automatic_count(subjects[0])
         subjects, notes = read_replicas(flags, command, seen, count, live, mounts), [reason]
-    return Replicated(command, flags, env, subjects, host, notes)
+    return Replicated(command, flags, env, subjects, host, request.health_path or subjects[0].engine.health_path, notes)
 
 
 def require_utf8(words: Sequence[str]) -> None:
-    """A stray byte arrives as a surrogate. systemd also counts Unicode's noncharacters as invalid."""
+    """Refuse words that the written files cannot hold."""
     for index, word in enumerate(words):
-        if any(
-            0xD800 <= code < 0xE000 or 0xFDD0 <= code < 0xFDF0 or code & 0xFFFE == 0xFFFE for code in map(ord, word)
-        ):
+        if not all(map(_is_text, word)):
             shown = " ".join(redact_command(words)[max(0, index - 1) : index + 1])
             raise LaunchError(f"the end of {shown!r} is not UTF-8 text, as the written files must be; recode it")
+
+
+def _is_text(character: str) -> bool:
+    """A stray byte arrives as a surrogate. systemd also counts Unicode's noncharacters as invalid."""
+    code = ord(character)
+    return not (0xD800 <= code < 0xE000 or 0xFDD0 <= code < 0xFDF0 or code & 0xFFFE == 0xFFFE)
 
 
 def _parse_env(assignments: Sequence[str]) -> dict[str, str | None]:

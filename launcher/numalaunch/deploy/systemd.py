@@ -17,14 +17,13 @@ from ..model.errors import LaunchError
 from ..model.phrases import quoted, quoted_program
 from ..model.plan import Note, info, warning
 from ..replicas import nginx
-from ..replicas.ports import LAST_PORT
 from ..replicas.shares import fill
+from ..replicas.values import LAST_PORT
 from ..resolve.resolution import read_job
 from ..system.files import remove
 from ..system.reader import Reader
 from . import address
-from .bundle import build_zipapp
-from .compose_file import ZIPAPP
+from .bundle import ZIPAPP, build_zipapp
 from .cpusets import Share, divide
 from .replicated import Generated, Replicated, Request, replicate, require_utf8
 from .unit_file import Units, variables_file
@@ -42,8 +41,8 @@ def unit_name(text: str) -> str:
     return text
 
 
-def systemd_units(request: UnitsRequest, out: Path, own_env: Mapping[str, str], reader: Reader) -> Generated:
-    """The units name their files where they lie, and run in this folder with this PATH, as the command would."""
+def unit_files(request: UnitsRequest, out: Path, own_env: Mapping[str, str], reader: Reader) -> Generated:
+    """The units and their files. They read from `out`, and run in this folder with this PATH, as the command would."""
     folder, working_folder = _absolute(str(out), "--out"), _absolute(".", "the current folder")
     with_path = request.env if "PATH" not in own_env else ["PATH", *request.env]
     replicated = replicate(replace(request, env=with_path), own_env, reader)
@@ -58,19 +57,16 @@ def systemd_units(request: UnitsRequest, out: Path, own_env: Mapping[str, str], 
         own = dict(zip(env, fill(env.values(), index, port), strict=True)) | port_env | _visible_gpus(share)
         # --cpus keeps the replicas apart where systemd ignores AllowedCPUs, as it does under cgroup v1.
         launcher = [sys.executable, "-I", f"{folder}/{ZIPAPP}", *share.options, f"--cpus={share.cpuset}", "--"]
-        command, variables = (
-            [*launcher, *fill(replicated.command, index, port), *added, *share.arguments],
-            f"{units.name}-{share.name}.env",
-        )
+        command = [*launcher, *fill(replicated.command, index, port), *added, *share.arguments]
+        variables = f"{units.name}-{share.name}.env"
         private[variables] = variables_file(own | dict(division.variables))
         private[units.file_of(share.name)] = units.replica(
             share.name, command, share.cpuset, working_folder, f"{folder}/{variables}"
         )
         addresses[share.name] = f"{host}:{port}"
     program = nginx.installed()
-    health_path = request.health_path or replicated.engine.health_path
     private[units.file_of("nginx")] = units.proxy(
-        f"{folder}/{nginx.SCRIPT}", f"{folder}/{nginx.CONFIG}", health_path, program or "nginx", proxy_port
+        f"{folder}/{nginx.SCRIPT}", f"{folder}/{nginx.CONFIG}", replicated.health_path, program or "nginx", proxy_port
     )
     texts = {**private, f"{units.name}.target": units.target([units.file_of(part) for part in (*addresses, "nginx")])}
     files = {name: text.encode() for name, text in texts.items()}
@@ -83,12 +79,10 @@ def systemd_units(request: UnitsRequest, out: Path, own_env: Mapping[str, str], 
 
 
 def remove_surplus(out: Path, name: str, generated: Generated) -> None:
-    """The files of an earlier run with more replicas, which would be installed with the others."""
+    """Remove the files of an earlier run with more replicas, which would be installed with the others."""
+    of_a_replica = re.compile(rf"{re.escape(name)}-replica-\d+\.(service|env)")
     for path in out.iterdir():
-        if (
-            re.fullmatch(rf"{re.escape(name)}-replica-\d+\.(service|env)", path.name)
-            and path.name not in generated.files
-        ):
+        if of_a_replica.fullmatch(path.name) and path.name not in generated.files:
             remove(str(path))
 
 
@@ -113,7 +107,7 @@ def _own_user() -> str:
 
 
 def _stored(env: Mapping[str, str | None], own_env: Mapping[str, str]) -> dict[str, str]:
-    """No shell starts a unit, so a variable that is passed on takes the value that it has now."""
+    """Give each variable that is passed on the value that it has now, since no shell starts a unit."""
     stored = {}
     for name, value in env.items():
         if "." in name:
@@ -172,8 +166,11 @@ def _caveats(replicated: Replicated, shares: Sequence[Share], reader: Reader) ->
         )
         yield warning("grant-devices", message)
     host = address.given_host(engine)
-    has_placeholder = any("{port}" in word for word in replicated.command)
-    if not address.is_loopback(host) if host else has_placeholder and not engine.listens_on_loopback:
+    if host:
+        is_open = not address.is_loopback(host)
+    else:
+        is_open = any("{port}" in word for word in replicated.command) and not engine.listens_on_loopback
+    if is_open:
         yield info("open-replicas", "other hosts may reach the replicas past nginx; have them listen on 127.0.0.1")
 
 
@@ -192,10 +189,10 @@ def _closed_folders(user: str, paths: Sequence[str]) -> Iterator[Note]:
     except KeyError:
         yield warning("user-has-no-access", f"there is no user {user}; add one with useradd --system --create-home")
         return
-    above = {
-        folder for path in paths for folder in Path(os.path.realpath(path), "any").parents if os.path.isdir(folder)
-    }
-    for folder in sorted(above) if uid else ():
+    if uid == 0:
+        return
+    resolved = [Path(os.path.realpath(path)) for path in paths]
+    for folder in sorted({each for path in resolved for each in (path, *path.parents) if os.path.isdir(each)}):
         if folder.stat().st_uid != uid and not folder.stat().st_mode & 0o011:
             message = f"{user} may not enter {quoted(str(folder))}, which the units need; use a folder such as /opt"
             yield warning("user-has-no-access", message)

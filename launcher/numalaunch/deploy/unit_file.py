@@ -82,13 +82,13 @@ class Units:
 
 
 def variables_file(env: Mapping[str, str]) -> str:
-    """Inside double quotes systemd keeps every character but these four, also a line break."""
+    """The text of an EnvironmentFile. In double quotes systemd keeps all but these four, even a line break."""
     escaped = {name: re.sub(r'["\\`$]', r"\\\g<0>", value) for name, value in env.items()}
     return "".join(f'{name}="{value}"\n' for name, value in escaped.items())
 
 
 def _word(word: str) -> str:
-    """systemd expands % when it loads a unit and $ when it starts it, also inside quotes."""
+    """Quote a word of ExecStart. systemd expands % when it loads a unit and $ when it starts it, also inside quotes."""
     if re.fullmatch(r"[\w./=,:+-]+", word, re.ASCII):
         return word
     return '"' + "".join(map(_character, word)) + '"'

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Literal, get_args
 
@@ -88,7 +89,8 @@ def cpu_budget(text: str) -> float:
 def replica(text: str) -> tuple[int, int] | str:
     if text.lower() == "auto":
         return "auto"
-    index, count = (natural(part.strip()) for part in text.partition("/")[::2])
+    first, _, second = text.partition("/")
+    index, count = natural(first.strip()), natural(second.strip())
     if index is None or count is None or not 0 < count <= MAX_ID:
         raise ValueError("write I/N, such as 0/2 for the first of two, or auto")
     if index >= count:
@@ -123,8 +125,7 @@ def device(text: str) -> str | tuple[str, ...]:
 
 def pci_address(text: str) -> str:
     """The sysfs form of `81:00.0` or of nvidia-smi's `00000000:81:00.0`."""
-    slot, _, function = text.partition(".")
-    fields = [*(slot if slot.count(":") == 2 else f"0:{slot}").split(":"), function]
-    if len(fields) != 4 or not all(field and not field.strip("0123456789abcdefABCDEF") for field in fields):
+    match = re.fullmatch(r"(?:([0-9a-f]+):)?([0-9a-f]+):([0-9a-f]+)\.([0-9a-f]+)", text.lower())
+    if not match:
         raise ValueError("write PCI addresses such as 0000:81:00.0, separated by commas")
-    return "{:04x}:{:02x}:{:02x}.{:x}".format(*(int(field, 16) for field in fields))
+    return "{:04x}:{:02x}:{:02x}.{:x}".format(*(int(field, 16) for field in match.groups("0")))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -19,7 +20,7 @@ def quoted(text: str) -> str:
 
 def quoted_program(word: str) -> str:
     """The first word of a command, which by mistake may be an assignment or the whole command."""
-    if not all(character.isalnum() or character in "/._-+" for character in word):
+    if not re.fullmatch(r"[\w/.+-]*", word):
         word = redact_text(word[:1000])
     return _shortened(word)
 
@@ -45,7 +46,7 @@ def gibibytes(size: float) -> str:
 
 
 def nearest(word: str, names: Iterable[str], cutoff: float = 0.0) -> str | None:
-    """A name that the word begins is preferred, since an abbreviation resembles little."""
+    """The name most like a word. One that the word begins is preferred, since an abbreviation resembles little."""
     known = list(names)
     begun = [name for name in known if name.startswith(word)]
     return next(iter(get_close_matches(word[:80], begun or known, 1, cutoff)), None)

@@ -46,7 +46,7 @@ class Redactor:
         return [walk.word(word) for word in words]
 
     def shell_text(self, text: str, is_command: bool = False) -> str:
-        """The start of a line is not taken for a program, since it may be in a comment or a here-document."""
+        """Redact a script. The start of a line is not taken for a program: it may be a comment or a here-document."""
         walk, shown = _Walk(self, previous="--" if is_command else "", in_text=True), []
         for match in _SHELL_PIECE.finditer(text):
             piece = match[0]
@@ -57,7 +57,8 @@ class Redactor:
             elif not match["blank"]:
                 word = _unquoted(piece)
                 redacted = walk.word(word)
-                piece = piece if redacted == word else redacted if " " not in redacted else shlex.quote(redacted)
+                if redacted != word:
+                    piece = shlex.quote(redacted) if " " in redacted else redacted
             shown.append(piece)
         return "".join(shown)
 
@@ -87,7 +88,8 @@ class Redactor:
             return scheme + self.hide(url[0].removeprefix(scheme))
         if not (shows_path and harmless.is_plain(path)):
             path = path[:1] + self.hide(path[1:])
-        return f"{scheme}{credentials and self.hide(credentials) + '@'}{host}{path}{query[:1]}{self.hide(query[1:])}"
+        login = self.hide(credentials) + "@" if credentials else ""
+        return f"{scheme}{login}{host}{path}{query[:1]}{self.hide(query[1:])}"
 
     def _json(self, name: str, text: str) -> str:
         try:
@@ -155,7 +157,7 @@ def _unquoted(piece: str) -> str:
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """The earlier value of a repeated key would be shown unseen."""
+    """Refuse a JSON object with a repeated key, whose earlier value would be shown unchecked."""
     if len(dict(pairs)) < len(pairs):
         raise ValueError("a key is repeated")
     return dict(pairs)

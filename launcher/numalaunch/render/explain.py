@@ -1,18 +1,17 @@
-"""A plan for people, and as JSON."""
+"""A plan, or those of all replicas of a host, for people and as JSON."""
 
 from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable, Sequence
 
-from ..model.codec import plan_document
+from ..model.codec import SCHEMA, plan_document
 from ..model.cpuset import CpuSet
 from ..model.machine import Core, Machine
 from ..model.phrases import plural
 from ..model.plan import Note, Plan, Rank
 from ..model.redact import redact_command
-from .cpumap import IDLE, Mark, draw_map, rank_mark
-from .terminal import page, paragraph, styled, table
+from .terminal import IDLE, Mark, draw_map, page, paragraph, rank_mark, styled, table
 
 _RESERVED, _STORE = Mark("+", "yellow"), Mark("=", "red")
 _OTHER_REPLICA, _SHARED = Mark("-", "dim"), Mark("~", "cyan")
@@ -34,14 +33,40 @@ def explain(plan: Plan, machine: Machine, *, colour: bool = False) -> str:
     """What `plan` prints."""
     replica = f"replica {plan.replica[0]}/{plan.replica[1]}, " if plan.replica[1] > 1 else ""
     sections = [
-        [styled(f"{plan.engine}: {replica}{describe_ranks(plan)}", "bold", colour)],
-        core_map(plan, machine, list(enumerate(plan.ranks)), "rank", colour),
-        rank_table([plan], colour),
+        [styled(f"{plan.engine}: {replica}{_describe_ranks(plan)}", "bold", colour)],
+        _core_map(plan, machine, list(enumerate(plan.ranks)), "rank", colour),
+        _rank_table([plan], colour),
         [f"process  CPUs {plan.affinity.brief()}", f"memory   {plan.memory}"],
-        limit_table(plan, colour),
+        _limit_table(plan, colour),
         [f"unset {name}" if value is None else f"{name}={shell_word(value)}" for name, value in plan.env.items()],
         _command(plan),
-        note_lines(plan.notes, colour),
+        _note_lines(plan.notes, colour),
+    ]
+    return page(sections)
+
+
+def replicas_document(plans: Sequence[Plan], notes: Sequence[Note]) -> dict[str, object]:
+    """What `plan --replicas N --json` prints."""
+    return {
+        "schema": SCHEMA,
+        "replicas": list(map(as_document, plans)),
+        "notes": [note.as_document() for note in notes],
+    }
+
+
+def explain_replicas(plans: Sequence[Plan], machine: Machine, notes: Sequence[Note], *, colour: bool = False) -> str:
+    """What `plan --replicas N` prints."""
+    first = plans[0]
+    numbered = [(plan.replica[0], rank) for plan in plans for rank in plan.ranks]
+    all_notes = {note.message: note for note in (*notes, *(note for plan in plans for note in plan.notes))}
+    heading = f"{first.engine}: {plural(len(plans), 'replica')}{' of' if first.ranks else ','} {_describe_ranks(first)}"
+    sections = [
+        [styled(heading, "bold", colour)],
+        _core_map(first, machine, numbered, "replica", colour),
+        _rank_table(plans, colour),
+        _limit_table(first, colour),
+        [f"Start replica I, from 0, with: numalaunch --replica I/{len(plans)} -- COMMAND"],
+        _note_lines(all_notes.values(), colour),
     ]
     return page(sections)
 
@@ -54,14 +79,14 @@ def shell_word(word: str) -> str:
     return f"$'{spelt}'"
 
 
-def describe_ranks(plan: Plan) -> str:
+def _describe_ranks(plan: Plan) -> str:
     if not plan.ranks:
         return "left as it is"
     forecast = " (a forecast)" if plan.forecast else ""
     return f"{plural(len(plan.ranks), 'rank')}, {_ENFORCEMENT[plan.enforced_by]}{forecast}"
 
 
-def core_map(plan: Plan, machine: Machine, numbered: Sequence[tuple[int, Rank]], noun: str, colour: bool) -> list[str]:
+def _core_map(plan: Plan, machine: Machine, numbered: Sequence[tuple[int, Rank]], noun: str, colour: bool) -> list[str]:
     """The plan's cores, with each of these ranks drawn as its number, which counts a `noun`."""
     marks = {cpu: _OTHER_REPLICA for rank in plan.shares for cpu in (*rank.cpus, *rank.store, *rank.reserved)}
     for index, rank in numbered:
@@ -82,8 +107,8 @@ def core_map(plan: Plan, machine: Machine, numbered: Sequence[tuple[int, Rank]],
     return draw_map(machine.nodes, plan.cores, mark_of, legend, colour=colour)
 
 
-def rank_table(plans: Sequence[Plan], colour: bool) -> list[str]:
-    """Without its empty columns. One replica's number and policy stand elsewhere."""
+def _rank_table(plans: Sequence[Plan], colour: bool) -> list[str]:
+    """A row for each rank, without empty columns. A sole replica's number and policy stand elsewhere."""
     several = len(plans) > 1
     rows = [
         (
@@ -103,7 +128,7 @@ def rank_table(plans: Sequence[Plan], colour: bool) -> list[str]:
     return table(shown[0], shown[1:], colour) if rows else []
 
 
-def limit_table(plan: Plan, colour: bool) -> list[str]:
+def _limit_table(plan: Plan, colour: bool) -> list[str]:
     limits = [(limit.name, _brief(limit.value), limit.source) for limit in plan.limits]
     return table(("limit", "value", "from"), limits, colour)
 
@@ -122,7 +147,7 @@ def _command(plan: Plan) -> list[str]:
     return [f"typed  {typed}", f"exec   {started}", *(f"writes {shell_word(path)}" for path in plan.files)]
 
 
-def note_lines(notes: Iterable[Note], colour: bool) -> list[str]:
+def _note_lines(notes: Iterable[Note], colour: bool) -> list[str]:
     lines = []
     for note in sorted(notes, key=lambda note: note.level == "warning"):
         text = paragraph(f"{note.level}: {note.message} [{note.code}]")

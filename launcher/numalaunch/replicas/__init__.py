@@ -1,1 +1,1 @@
-"""What `compose` and `bench` share: plans for several replicas, nginx and local processes."""
+"""What `compose`, `systemd-units` and `bench` share: plans for several replicas, and nginx before them."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -80,10 +80,10 @@ def _fits(machine: Machine, job: Job) -> bool:
     need = job.workload.memory.weight_bytes + job.workload.cache.size
     if not plan.pinned or (machine.memory_limit and len(plan.shares) * need > machine.memory_limit):
         return False
-    taken: dict[int, float] = {}
+    taken: dict[int, float] = defaultdict(float)
     for rank in plan.shares:
         for node in rank.nodes:
-            taken[node] = taken.get(node, 0) + need / len(rank.nodes)
+            taken[node] += need / len(rank.nodes)
     return all(size <= (machine.nodes[node].total or size) for node, size in taken.items())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import textwrap
 from collections.abc import Mapping
 from importlib import resources
 
@@ -12,9 +13,6 @@ WORKERS = 2
 CONFIG, SCRIPT = "nginx.conf", "start-nginx.sh"
 
 # Its paths are relative to the prefix that nginx is started with.
-_CONFIG = "/etc/numalaunch/nginx.conf"
-CONTAINER_SCRIPT = "/etc/numalaunch/start-nginx.sh"
-
 _CONFIG = """\
 worker_processes {workers};
 worker_rlimit_nofile 16384;
@@ -120,13 +118,9 @@ def _config(addresses: Mapping[str, str], keeps_connections: bool, listen: str, 
         workers=workers,
         # nginx wants at least eight pages, which are 64 KiB each on some Arm and POWER kernels.
         zone=1024 + 4 * len(addresses),
-        servers=_indented(servers),
-        names=_indented(names),
+        servers=textwrap.indent("\n".join(servers), " " * 8),
+        names=textwrap.indent("\n".join(names), " " * 8),
         reuse="" if keeps_connections else _NO_REUSE,
         listen=listen,
         header=REPLICA_HEADER,
     )
-
-
-def _indented(lines: list[str]) -> str:
-    return "\n".join(" " * 8 + line for line in lines)

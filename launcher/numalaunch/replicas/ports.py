@@ -6,8 +6,7 @@ import contextlib
 import socket
 
 from ..model.errors import LaunchError
-
-LAST_PORT = 65535
+from .values import LAST_PORT
 
 
 def choose_ports(count: int, first: int | None) -> list[int]:
@@ -20,7 +19,7 @@ def choose_ports(count: int, first: int | None) -> list[int]:
 
 
 def require_free(port: int) -> None:
-    """Else a stranger on the port would pass the health check and take the load."""
+    """Refuse a port that is in use, since a stranger on it would pass the health check and take the load."""
     _bound(port).close()
 
 

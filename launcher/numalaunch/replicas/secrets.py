@@ -51,7 +51,7 @@ def _is_path(value: str) -> bool:
 
 
 def scrub(text: str, secrets: Sequence[str]) -> str:
-    """For what a server or a program printed."""
+    """Hide these secrets, and whatever is labelled as one, in what a program printed."""
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
     return _LABELLED.sub(lambda match: (match[1] or match[2]) + HIDDEN, text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
@@ -13,9 +13,45 @@ from ..model.machine import Machine
 from ..model.options import OPTIONS, Given
 from ..model.parsers import whole
 from ..model.phrases import quoted_program
-from ..model.plan import Note, Plan
+from ..model.plan import Note, Plan, warning
 from ..resolve.planning import Job, make_plans, refuse_if_strict
-from ..resolve.resolution import Subject, read_invocation, read_subject
+from ..resolve.resolution import Subject, read_invocation, read_job, read_subject
+from ..system.probe import probe
+from ..system.reader import Reader
+from .count import automatic_count
+
+
+@dataclass(frozen=True)
+class HostPlan:
+    """`notes` are about the replicas together. Each plan has its own."""
+
+    machine: Machine
+    subjects: Sequence[Subject]
+    plans: Sequence[Plan]
+    notes: Sequence[Note]
+
+
+def plan_host(
+    flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str], count: int | str, reader: Reader
+) -> HostPlan:
+    """Plan the replicas that run side by side on one host, each behind `--replica I/N`.
+
+    `count` is a number or `auto`. `flags` come from `read_flags`, so that the settings file is not read again.
+    """
+    command = with_ranks(command, flags)
+    env = {name: value for name, value in env.items() if name != OPTIONS["settings"].variable}
+    subjects = read_replicas(flags, command, env, 1 if isinstance(count, str) else count, reader.live)
+    machine = probe(reader, affinity=subjects[0].before.affinity)
+    notes = []
+    if isinstance(count, str):
+        count, reason = automatic_count(machine, read_job(subjects[0], reader))
+        subjects = read_replicas(flags, command, env, count, reader.live)
+        notes.append(reason)
+    plans = plan_replicas(machine, subjects, lambda subject: read_job(subject, reader))
+    if overlap := overlap_of(rank.cpus for plan in plans for rank in plan.ranks):
+        message = f"several ranks would compute on CPUs {overlap.brief()}; remove the bind list that you set"
+        notes.append(warning("replicas-overlap", message))
+    return HostPlan(machine, subjects, plans, notes)
 
 
 def replica_name(index: int) -> str:
@@ -23,7 +59,7 @@ def replica_name(index: int) -> str:
 
 
 def fill(words: Iterable[str], index: int, port: int) -> list[str]:
-    """Only these two placeholders are replaced, so other braces, as in JSON, stay."""
+    """Fill in `{port}` and `{replica}`. Other braces, as in JSON, stay."""
     return [word.replace("{port}", str(port)).replace("{replica}", str(index)) for word in words]
 
 
@@ -34,13 +70,11 @@ def with_ranks(words: Iterable[str], flags: Mapping[str, Given]) -> list[str]:
 
 
 def require_command(command: Sequence[str]) -> None:
-    if not command or not command[0] or command[0].startswith("-"):
-        found = (
-            f"the command starts with {quoted_program(command[0].partition('=')[0])}"
-            if command
-            else "no command was given"
-        )
-        raise LaunchError(f"{found}; write the server's whole command after --, as in -- vllm serve MODEL")
+    remedy = "write the server's whole command after --, as in -- vllm serve MODEL"
+    if not command:
+        raise LaunchError(f"no command was given; {remedy}")
+    if not command[0] or command[0].startswith("-"):
+        raise LaunchError(f"the command starts with {quoted_program(command[0].partition('=')[0])}; {remedy}")
 
 
 def read_replicas(
@@ -58,7 +92,9 @@ def read_replicas(
         words = [word.replace("{replica}", str(index)) for word in command]
         return read_subject(replace(read_invocation(flags, words, env, live), mounts=mounts or {}))
 
-    return list(map(read, range(count))) if any("{replica}" in word for word in command) else [read(0)] * count
+    if any("{replica}" in word for word in command):
+        return [read(index) for index in range(count)]
+    return [read(0)] * count
 
 
 def plan_replicas(machine: Machine, subjects: Sequence[Subject], job_of: Callable[[Subject], Job]) -> list[Plan]:

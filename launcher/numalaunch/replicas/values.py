@@ -9,6 +9,7 @@ import re
 from ..model.parsers import natural
 
 MOST_REPLICAS = 1024
+LAST_PORT = 65535
 _MOST_TOKENS = 1 << 20
 _LONGEST_WAIT = 7 * 24 * 3600
 
@@ -18,7 +19,7 @@ def replica_count(text: str) -> int:
 
 
 def port(text: str) -> int:
-    return _between(text, 1, 65535)
+    return _between(text, 1, LAST_PORT)
 
 
 def seed(text: str) -> int:

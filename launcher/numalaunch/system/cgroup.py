@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from ..model.cpuset import CpuSet
 from ..model.parsers import natural
@@ -25,7 +27,7 @@ class Mount:
 
 
 class Cgroups:
-    """Each limit comes with the file that it was read from."""
+    """The cgroups of one process. Each limit comes with the file that it was read from."""
 
     def __init__(self, reader: Reader, process: str = "self") -> None:
         self._reader, self._process = reader, process
@@ -38,7 +40,7 @@ class Cgroups:
             self._paths = {"cpuset": legacy, _UNIFIED: legacy}
         self._mounts = {mount.point: mount for mount in read_mounts(reader)} if self._paths else {}
 
-    def cpuset(self, kind: str) -> tuple[CpuSet, str] | None:
+    def cpuset(self, kind: Literal["cpus", "mems"]) -> tuple[CpuSet, str] | None:
         """The effective "cpus" or "mems", from the nearest cgroup that has the controller."""
         unified, folders = self.folders("cpuset")
         # v1's own list is within its parent's, and empty only in cpuset_v2_mode. A noprefix mount drops "cpuset.".
@@ -118,6 +120,5 @@ def _parts(path: str) -> list[str]:
 
 
 def _unescape(path: str) -> str:
-    for code, character in (("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")):
-        path = path.replace(code, character)
-    return path
+    """Undo the octal escapes that the mount table has for spaces, line breaks and backslashes."""
+    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), path)

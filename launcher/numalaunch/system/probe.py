@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import time
+from dataclasses import replace
+
 from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.errors import LaunchError
 from ..model.machine import Limit, Machine, nodes_of
@@ -10,6 +14,8 @@ from ..model.phrases import gibibytes, plural
 from .cgroup import TOP_MEMORY_LIMITS, Cgroups
 from .reader import Reader, parse_ids
 from .topology import CPU_DIR, read_available, read_cores, read_nodes, with_distances, with_packages, with_sizes
+
+_SAMPLE_SECONDS = 0.1
 
 
 def probe(
@@ -23,8 +29,9 @@ def probe(
     distances: bool = True,
     sockets: bool = True,
 ) -> Machine:
-    """`affinity` replaces the process's mask. The other arguments skip files that a plan will not need.
+    """Read the machine as a process sees it.
 
+    `affinity` replaces the process's mask. The other arguments skip files that a plan will not need.
     `hidden_limit` reads the sizes after all if the tightest memory limit is one that engines do not see.
     """
     status_path = f"/proc/{process}/status"
@@ -44,9 +51,9 @@ def probe(
     if len(nodes) > 1:
         if sockets and len(homes) > 1:
             nodes = with_packages(reader, nodes, cores)
-        nodes = with_distances(
-            reader, nodes, [n.id for n in nodes.values() if distances or (n.id in homes and not n.usable)]
-        )
+        # A node that has CPUs but no usable memory needs its nearest neighbour in any plan.
+        wanted = [node.id for node in nodes.values() if distances or (node.id in homes and not node.usable)]
+        nodes = with_distances(reader, nodes, wanted)
     memory_limits = cgroups.memory_limits() if sizes or hidden_limit else []
     memory_limit = memory_limits[0] if memory_limits else None
     visible_limit = next((size for size, path in memory_limits if path in TOP_MEMORY_LIMITS), None)
@@ -80,14 +87,48 @@ def probe(
     )
 
 
+def with_load(reader: Reader, machine: Machine) -> Machine:
+    """Add how idle each node is, for the choice that --pin node makes.
+
+    A machine that is kept as files has only its figures since boot, and gives every process the same turn.
+    """
+    before: dict[int, tuple[int, int]] = {}
+    if reader.live:
+        before = _ticks(reader)
+        time.sleep(_SAMPLE_SECONDS)
+        # Pods differ in their host's name, by one within a StatefulSet, and other processes in their id.
+        machine = replace(machine, turn=sum(os.fsencode(os.uname().nodename)) + os.getpid())
+    after = _ticks(reader)
+    nodes = {}
+    for id, node in machine.nodes.items():
+        cpus = [cpu for cpu in node.cpus & machine.allowed if cpu in after]
+        idle = sum(after[cpu][0] - before.get(cpu, (0, 0))[0] for cpu in cpus)
+        total = sum(after[cpu][1] - before.get(cpu, (0, 0))[1] for cpu in cpus)
+        nodes[id] = replace(node, idle=idle / total) if total > 0 else node
+    return replace(machine, nodes=nodes)
+
+
+def _ticks(reader: Reader) -> dict[int, tuple[int, int]]:
+    """Each CPU's idle time, which includes waiting for a disk, and its whole time."""
+    ticks = {}
+    for name, line in reader.fields("/proc/stat", None).items():
+        if name.startswith("cpu") and (cpu := natural(name[3:])) is not None:
+            times = [natural(word) or 0 for word in line.split()[:8]]
+            ticks[cpu] = sum(times[3:5]), sum(times)
+    return ticks
+
+
 def _allowed_cpus(*bounds: tuple[str, tuple[CpuSet, str] | None]) -> tuple[CpuSet, list[Limit]]:
     """Intersect the bounds, most trusted first. One that would leave nothing can only be damaged."""
     allowed: CpuSet | None = None
     limits = []
     for name, bound in bounds:
-        if bound and (narrowed := bound[0] if allowed is None else allowed & bound[0]):
+        if bound is None:
+            continue
+        cpus, source = bound
+        if narrowed := cpus if allowed is None else allowed & cpus:
             allowed = narrowed
-            limits.append(Limit(name, str(bound[0]), bound[1]))
+            limits.append(Limit(name, str(cpus), source))
     if allowed is None:
         raise LaunchError(f"--machine names no CPU; it needs at least {CPU_DIR[1:]}/online")
     return allowed, limits

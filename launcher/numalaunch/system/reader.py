@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import re
 import subprocess
+from typing import Literal
 
 from ..model.cpuset import CpuSet
 from ..model.parsers import natural
 
+Question = Literal["affinity", "physical-cores", "npu-addresses"]
 _MAX_BYTES = 16 << 20
 _NPU_SMI_SECONDS = 10
 
@@ -57,9 +59,13 @@ class Reader:
         """The CPUs that a thread may run on. None once it has exited."""
         return parse_ids(self.fields(f"/proc/{tid}/status").get("Cpus_allowed_list"))
 
-    def ask(self, question: str) -> str | None:
+    def ask(self, question: Question) -> str | None:
         """A fact that no file holds: see LiveReader."""
         return None
+
+    def recorded_serial(self, serial: str) -> str:
+        """A device's serial as this machine's files spell it. A snapshot has a digest in its place."""
+        return serial
 
     def number(self, path: str) -> int | None:
         return natural(self.text(path) or "")
@@ -106,7 +112,7 @@ class LiveReader(Reader):
         except OSError:
             return None
 
-    def ask(self, question: str) -> str | None:
+    def ask(self, question: Question) -> str | None:
         if question == "affinity":
             try:
                 return str(CpuSet(os.sched_getaffinity(0)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import re
@@ -11,12 +12,19 @@ from typing import Any
 from .. import __version__
 from ..model.errors import LaunchError
 from ..model.options import Options
-from .accelerators import ASCEND_MANAGER, KFD_DIRS, NVIDIA_DIR, find_devices
+from .accelerators import (
+    ASCEND_MANAGER,
+    DIGEST_PREFIX,
+    KFD_DIRS,
+    NVIDIA_DIR,
+    PCI_DIR,
+    find_devices,
+    pci_device,
+    uuid_of,
+)
 from .cgroup import FILESYSTEMS
-from .devices.pci import DIGEST_PREFIX, PCI_DIR, digest, pci_device
-from .devices.rocm import uuid_of
 from .probe import probe
-from .reader import LiveReader, Reader
+from .reader import LiveReader, Question, Reader
 from .topology import read_cpu
 
 FORMAT, VERSION = "numalaunch-snapshot", 1
@@ -46,8 +54,11 @@ class _Replay(Reader):
     def forbids(self, path: str) -> bool:
         return path in self._forbidden
 
-    def ask(self, question: str) -> str | None:
+    def ask(self, question: Question) -> str | None:
         return self._answers.get(question)
+
+    def recorded_serial(self, serial: str) -> str:
+        return _digest(serial)
 
 
 class _Recorder(Reader):
@@ -80,7 +91,7 @@ class _Recorder(Reader):
             self.forbidden.add(path)
         return path in self.forbidden
 
-    def ask(self, question: str) -> str | None:
+    def ask(self, question: Question) -> str | None:
         answer = self._source.ask(question)
         if answer is not None:
             self.answers[question] = answer
@@ -163,17 +174,21 @@ def _scrubbed(path: str, text: str) -> str:
         lines = [re.sub(r",release_agent=[^,\s]*", "", line) for line in lines if _is_cgroup_mount(line)]
     elif path.startswith(NVIDIA_DIR):
         lines = [
-            re.sub(r"GPU-\S+", lambda uuid: digest(uuid[0]), line) for line in lines if line.startswith(_GPU_FIELDS)
+            re.sub(r"GPU-\S+", lambda uuid: _digest(uuid[0]), line) for line in lines if line.startswith(_GPU_FIELDS)
         ]
     elif path.startswith(KFD_DIRS):
-        lines = [
-            f"unique_id {digest(uuid_of(line.split()[-1]))}"
-            if "unique_id" in line and DIGEST_PREFIX not in line
-            else line
-            for line in lines
-            if line.startswith(_KFD_FIELDS)
-        ]
+        lines = [_without_unique_id(line) for line in lines if line.startswith(_KFD_FIELDS)]
     return "\n".join(lines)
+
+
+def _without_unique_id(line: str) -> str:
+    if "unique_id" not in line or DIGEST_PREFIX in line:
+        return line
+    return f"unique_id {_digest(uuid_of(line.split()[-1]))}"
+
+
+def _digest(serial: str) -> str:
+    return DIGEST_PREFIX + hashlib.sha256(serial.lower().encode(errors="replace")).hexdigest()[:16]
 
 
 def _is_cgroup_mount(line: str) -> bool:
@@ -182,7 +197,7 @@ def _is_cgroup_mount(line: str) -> bool:
 
 
 def _host_name_hider(recorder: _Recorder) -> Callable[[str, str], str]:
-    """Docker and batch systems name cgroups after hosts, so rename those folders wherever they appear."""
+    """A function that renames the cgroups which hold the host's name, as those of Docker and batch systems do."""
     host = os.uname().nodename.partition(".")[0]
     membership = [recorder.files.get(f"/proc/self/{name}", "") for name in ("cgroup", "cpuset")]
     folders = {name for line in "\n".join(membership).splitlines() for name in line.split("/")[1:]}

@@ -66,7 +66,7 @@ def with_packages(reader: Reader, nodes: dict[int, Node], cores: Iterable[Core])
 
 
 def with_distances(reader: Reader, nodes: dict[int, Node], wanted: Iterable[int]) -> dict[int, Node]:
-    """A distance file has one column for each online node, whatever its id."""
+    """Add the distances of the wanted nodes. A file has one column for each online node, whatever its id."""
     result = dict(nodes)
     for id in wanted:
         row = [natural(word) for word in (reader.text(f"{NODE_DIR}/node{id}/distance") or "").split()]
@@ -88,7 +88,7 @@ def with_sizes(reader: Reader, nodes: dict[int, Node]) -> dict[int, Node]:
 
 
 def read_available(reader: Reader) -> int | None:
-    """On the whole host, also on nodes that the cpuset leaves out."""
+    """The available memory of the whole host, also on nodes that the cpuset leaves out."""
     return _meminfo(reader, "/proc/meminfo").get("MemAvailable")
 
 

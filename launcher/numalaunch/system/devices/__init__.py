@@ -1,1 +1,1 @@
-"""Each family of accelerators, loaded only on a machine that has it."""
+# TEMPORARY

@@ -1,0 +1,107 @@
+"""The subcommands that write a folder of replicas: `compose` and `systemd-units`."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..deploy.compose import ComposeRequest, compose_stack
+from ..deploy.compose_file import COMPOSE, PLACEMENTS
+from ..deploy.replicated import Generated
+from ..deploy.systemd import UnitsRequest, remove_surplus, unit_files, unit_name
+from ..launch.process import say, true_environment
+from ..model.options import OPTIONS, Given
+from ..model.parsers import choice
+from ..replicas import values
+from ..replicas.count import count_or_auto
+from ..system.snapshot import open_machine
+from .common import TAKES_COMMAND, Callback, launch_options, machine_option, option
+
+
+def _shared_options(callback: Callback) -> Callback:
+    decorators = [
+        option("--replicas", "N|auto", count_or_auto, "How many copies of the server. Default: from --settings."),
+        click.option("--out", metavar="DIR", type=click.Path(), required=True, help="The folder to write."),
+        click.option("--force", is_flag=True, help="Overwrite the files of an earlier run."),
+        option("--publish", "[ADDRESS:]PORT", values.published, "Where nginx is reached.", "127.0.0.1:8000"),
+        option("--health-path", "PATH", values.url_path, "Answers 200 when a replica is ready. Default: by engine."),
+        machine_option,
+        launch_options(*(name for name in OPTIONS if name != "replica")),
+        click.argument("server", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND..."),
+    ]
+    for decorate in reversed(decorators):
+        callback = decorate(callback)
+    return callback
+
+
+def _report(generated: Generated, flags: Mapping[str, Given], start: str, publish: str) -> None:
+    for note in generated.notes:
+        say(f"numalaunch: {note.level}: {note.message} [{note.code}]")
+    if "quiet" not in flags:
+        print(*generated.shares, f"Start it with: {start}", f"It will serve at http://{publish}", sep="\n")
+
+
+_COMPOSE_EPILOG = """\b
+Examples:
+  numalaunch compose --replicas 2 --image vllm/vllm-openai-cpu:latest --out stack \\
+      --env VLLM_CPU_KVCACHE_SPACE=8 -- vllm serve MODEL
+  numalaunch compose --replicas 4 --image IMAGE --out stack --placement static \\
+      --volume ./models:/models:ro -- /app/llama-server -m /models/m.gguf
+
+COMMAND is the server's whole command: the image's own entrypoint is not used."""
+_PLACEMENT_HELP = (
+    "planned: cpusets and the launcher. static: cpusets and fixed variables, for an image without Python. "
+    "default: neither."
+)
+
+
+@click.command("compose", context_settings=TAKES_COMMAND, epilog=_COMPOSE_EPILOG)
+@option("--image", "IMAGE", values.image, "The server's image, as it is.", required=True)
+@option("--placement", "NAME", choice(*PLACEMENTS), _PLACEMENT_HELP, PLACEMENTS[0])
+@option("--server-port", "PORT", values.port, "The server's port. Default: from the command or the engine.")
+@click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable, or pass one on without storing it.")
+@option("--volume", "SOURCE:TARGET", values.volume, "Mount a folder or a volume in each replica.", multiple=True)
+@option("--cache", "DIR", values.host_folder, "The host's Hugging Face cache to share. Default: a named volume.")
+@option("--shm-size", "SIZE", values.size, "Each replica's /dev/shm.", "4g")
+@option("--nginx-image", "IMAGE", values.image, "An image with nginx, getent, and bash or wget.", "nginx:stable")
+@_shared_options
+def compose(
+    out: str, force: bool, machine: str | None, flags: dict[str, Given], server: tuple[str, ...], **given: Any
+) -> None:
+    """Write a Compose stack: replicas on their own cores, behind nginx."""
+    request = ComposeRequest(server, flags, **given)
+    generated = compose_stack(request, true_environment(), open_machine(machine))
+    generated.write(Path(out), force)
+    _report(generated, flags, shlex.join(["docker", "compose", "-f", str(Path(out, COMPOSE)), "up"]), request.publish)
+
+
+_UNITS_EPILOG = """\b
+Examples:
+  numalaunch systemd-units --replicas 2 --out units --env HF_TOKEN -- vllm serve MODEL
+  numalaunch systemd-units --replicas auto --out units -- ./serve.sh --port {port}
+
+The units run COMMAND in this folder, with this PATH, and read their other files from DIR."""
+
+
+@click.command("systemd-units", context_settings=TAKES_COMMAND, epilog=_UNITS_EPILOG)
+@option("--server-port", "PORT", values.port, "The first replica's port. Default: the one after nginx's.")
+@click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable, or store its present value.")
+@option("--name", "NAME", unit_name, "How the units' names begin.", "numalaunch")
+@option("--user", "NAME", unit_name, "Who runs the replicas and nginx. Default: you.")
+@_shared_options
+def systemd_units(
+    out: str, force: bool, machine: str | None, flags: dict[str, Given], server: tuple[str, ...], **given: Any
+) -> None:
+    """Write systemd units: replicas on their own cores, behind nginx."""
+    request, folder = UnitsRequest(server, flags, **given), Path(out)
+    generated = unit_files(request, folder, true_environment(), open_machine(machine))
+    generated.write(folder, force)
+    remove_surplus(folder, request.name, generated)
+    units, target = shlex.quote(str(folder.absolute() / request.name)), f"{request.name}.target"
+    steps = [f"cp {units}-*.service {units}.target /etc/systemd/system", "systemctl daemon-reload"]
+    start = " &&\n  ".join(f"sudo {step}" for step in (*steps, f"systemctl enable --now {target}"))
+    _report(generated, flags, start, request.publish)
