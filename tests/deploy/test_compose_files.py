@@ -5,6 +5,7 @@ import os
 import stat
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -192,6 +193,15 @@ def test_sglang_replicas_on_one_node_are_told_their_part_of_its_memory(generate,
     generate(command=["sglang", "serve", "--device", "cpu"], replicas=4)
     flag, fraction = services()["replica-0"]["command"][-2:]
     assert flag == "--mem-fraction-static" and 0 < float(fraction) < 0.5
+
+
+@pytest.mark.parametrize(("replicas", "said"), [(1, False), (2, True)])
+def test_replicas_that_read_their_own_weights_say_so(tmp_path, monkeypatch, replicas, said):
+    monkeypatch.setattr("numalaunch.deploy.compose.build_zipapp", bytes)
+    (tmp_path / "m.gguf").write_bytes(b"GGUF" + bytes(100))
+    request = ComposeRequest(("llama-server", "-m", "/models/m.gguf"), {}, replicas, *DEFAULTS)
+    generated = compose_stack(replace(request, volume=[f"{tmp_path}:/models"]), {}, TWO_NODES.reader())
+    assert ("own-weights" in [note.code for note in generated.notes]) == said
 
 
 def test_a_forecast_is_called_one_and_gives_no_static_bind_list(generate, services):

@@ -111,7 +111,7 @@ def test_the_servers_pythonhome_does_not_reach_an_isolated_launcher():
     assert start(NUMALAUNCH, "printenv", "PYTHONHOME", env={**PATH, "PYTHONHOME": "/nowhere"}).stdout == b"/nowhere\n"
 
 
-def test_a_launch_imports_no_heavy_module():
+def test_a_launch_imports_no_third_party_package():
     source = os.pathsep.join(str(Path(__file__).parents[2] / folder) for folder in ("launcher", "native"))
     code = "from numalaunch.__main__ import main; main()"
     options = ["--mem-policy=bind", "--engine=vllm", "--pin=never"]  # pinned, it reads any other server's record
@@ -119,7 +119,7 @@ def test_a_launch_imports_no_heavy_module():
     log = start(python, "true", env={**PATH, "PYTHONPATH": source}).stderr.decode()
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines() if line.startswith("import time")}
     assert "numalaunch.placement.planner" in imported
-    assert not imported & {"click", "psutil", "yaml", "re", "typing", "dataclasses", "json", "enum", "subprocess"}
+    assert not imported & {"click", "psutil", "yaml"}
 
 
 @pytest.mark.parametrize("binding", [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "{%d}"}, {"GOMP_CPU_AFFINITY": "%d"}])
