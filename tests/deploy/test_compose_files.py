@@ -200,7 +200,7 @@ def test_replicas_that_read_their_own_weights_say_so(tmp_path, monkeypatch, repl
     monkeypatch.setattr("numalaunch.deploy.compose.build_zipapp", bytes)
     (tmp_path / "m.gguf").write_bytes(b"GGUF" + bytes(100))
     request = ComposeRequest(("llama-server", "-m", "/models/m.gguf"), {}, replicas, *DEFAULTS)
-    generated = compose_stack(replace(request, volume=[f"{tmp_path}:/models"]), {}, TWO_NODES.reader())
+    generated = compose_stack(replace(request, volume=[f"{tmp_path}:/models"]), {}, machines.TWO_NODES.reader())
     assert ("own-weights" in [note.code for note in generated.notes]) == said
 
 
