@@ -105,3 +105,23 @@ def test_a_preset_count_is_kept_if_it_fits(env, omp, mkl):
 def test_a_plain_program_keeps_first_touch_over_all_nodes():
     got = plan(TWO_NODES, "./app")
     assert (got["affinity"], got.memory, got["enforced_by"]) == ("0-31", "bind:0-1", "mask")
+
+
+def test_sglangs_expert_pools_count_in_its_config_too(tmp_path):
+    (tmp_path / "sglang.yaml").write_text("kt-cpuinfer: 64")
+    got = plan(GPU_HOST, f"sglang serve m --tp 2 --config {tmp_path}/sglang.yaml")
+    assert (got["affinity"], got.memory) == ("0-31", "none")
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_bound"),
+    [
+        ("--cpu-offload-gb 0", True),
+        ("--cpu-offload-gb 90", False),
+        ("--offload-group-size 4", False),
+        ("--kt-cpuinfer 8", False),
+    ],
+)
+def test_sglang_is_not_bound_strictly_if_it_needs_other_nodes(flags, is_bound):
+    got = plan(GPU_HOST, f"--store-cores 1 sglang serve m {flags}")
+    assert ("--numa-node" in got["command"], got["memory"]["policy"] == "bind") == (is_bound, False)

@@ -68,8 +68,32 @@ def test_an_ollama_without_llama_server_is_promised_no_count(tmp_path, library, 
 
 
 @pytest.mark.parametrize(("library", "affinity"), [("llama-server", "16-31"), ("libggml-base.so", "0-31")])
-def test_ollama_is_held_near_its_gpu_only_if_it_takes_a_count(tmp_path, library, affinity):
-    assert plan(*ollama_with(library, TWO_NODES.but(gpus=(1,)), tmp_path))["affinity"] == affinity
+def test_ollama_is_held_near_a_kind_of_device_only_if_it_takes_a_count(tmp_path, library, affinity):
+    shape, line, env, reader = ollama_with(library, TWO_NODES.but(gpus=(1,)), tmp_path)
+    assert plan(shape, f"--device cuda {line}", env, reader)["affinity"] == affinity
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ollama serve",
+        "whisper-server",
+        "ray start --head",
+        "llama-server -m m.gguf",
+        f"{LLAMA_CPP_PYTHON} --n_gpu_layers 10",
+        f"{LLAMA_CPP_PYTHON} --n_gpu_layers -1 --offload_kqv false",
+        f"{LLAMA_CPP_PYTHON} --n_gpu_layers -1 --config_file models.json",
+        "python3 -m sglang.launch_server --model m --kt-weight-path w --kt-cpuinfer 64 --kt-threadpool-count 2",
+        "sglang serve m --kt-max-deferred-experts-per-token 2",
+    ],
+)
+@pytest.mark.parametrize(
+    ("option", "expected"),
+    [("", ("0-31", "none")), ("--device cuda", ("16-31", "preferred:1")), ("--replica 1/2", ("24-31", "preferred:1"))],
+)
+def test_what_may_compute_on_the_cpu_beside_a_gpu_is_narrowed_only_on_request(line, option, expected):
+    got = plan(TWO_NODES.but(gpus=(1,)), f"{option} -- {line}")
+    assert (got["affinity"], got.memory) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 """vLLM's flag grammar, and what each release is given."""
 
+import json
+
 import pytest
 
 from support.machines import GPU_HOST, LAPTOP, SMT_VM, TWO_NODES, Shape
 from support.planning import installed, plan, refusal
 
 BIND, NODES = "VLLM_CPU_OMP_THREADS_BIND", "CPU_VISIBLE_MEMORY_NODES"
+RESERVED = "VLLM_CPU_NUM_OF_RESERVED_CPU"
 SEPARATE = "VLLM_ENABLE_V1_MULTIPROCESSING"
 
 
@@ -213,3 +216,47 @@ def test_a_build_for_an_unknown_accelerator_is_left_alone(tmp_path):
     reader, env = installed(TWO_NODES, tmp_path, "vllm-0.30.0+xpu")
     got = plan(None, "vllm serve m", env, reader)
     assert (got["env"], got["affinity"], got.memory, got.warnings) == ({}, "0-31", "none", ["device-node-unknown"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "env", "threads", "is_lowered"),
+    [
+        (TWO_NODES.but(quota=4), "", {}, 3, True),
+        (TWO_NODES.but(quota=4), "--pin always", {}, 3, True),
+        (TWO_NODES.but(cpuset="0-3"), "", {}, 3, True),
+        (TWO_NODES.but(cpuset="0-3,16-19"), "", {}, 3, True),
+        (TWO_NODES.but(cpuset="0-1"), "", {SEPARATE: "1"}, 1, True),
+        (TWO_NODES.but(cpuset="0"), "", {}, 1, True),
+        (TWO_NODES, "", {BIND: "0-3"}, 3, True),
+        (LAPTOP, "", {}, 5, True),
+        (LAPTOP, "--store-cores 4", {}, 3, True),
+        (TWO_NODES, "", {}, 12, False),
+        (LAPTOP, "--reserve 6", {}, 2, False),
+        (TWO_NODES.but(quota=4), "--reserve 3", {}, 1, False),
+    ],
+)
+def test_only_an_inherited_reserve_shrinks_to_fit_the_share(shape, options, env, threads, is_lowered):
+    got = plan(shape, f"{options} -- vllm serve m", {RESERVED: "4", **env})
+    said = [note["code"] for note in got["notes"]].count("reserve-lowered")
+    assert (got["ranks"][0]["threads"], said) == (threads, is_lowered)
+
+
+@pytest.mark.parametrize(("reserve", "threads"), [("1", 1), ("4", 2)])
+def test_two_cores_both_compute_unless_the_inherited_reserve_fits_them(tmp_path, reserve, threads):
+    reader, env = installed(LAPTOP.but(cpuset="0-1"), tmp_path, "vllm-0.30.0+cpu")
+    assert plan(None, "vllm serve m", env | {RESERVED: reserve}, reader)["ranks"][0]["threads"] == threads
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "hunter2",
+        {"token": "hunter2"},
+        {"ucm_connectors": [{"ucm_connector_config": "hunter2"}]},
+        {"UCM_CONFIG_FILE": {"token": "hunter2"}},
+    ],
+)
+def test_no_note_quotes_the_stores_config(extra):
+    config = json.dumps({"kv_connector_extra_config": extra})
+    got = plan(LAPTOP, f"--store-cores 1 vllm serve m --kv-transfer-config '{config}'")
+    assert "hunter2" not in got.note("store-cores-not-bound")

@@ -35,6 +35,8 @@ def _policy_calls_are_allowed(monkeypatch):
         (HALF_WITH_GPUS, "", "-tp 4 --device-ids 0,1,2,3", ("0-7,16-23", "none", "")),
         (HALF_WITH_GPUS, "0.35.0", "-tp 4 --no-numa-bind", ("0-7,16-23", "none", "")),
         (HALF_WITH_GPUS, "0.30.0", "-tp 4 --cpu-offload-gb 90", ("0-7,16-23", "none", "")),
+        (HALF_WITH_GPUS, "0.30.0", "-tp 4 --offload-group-size 8", ("0-7,16-23", "none", "")),
+        (HALF_WITH_GPUS, "0.30.0", "-tp 4 --cpu-offload-gb 0", ("0-7,16-23", "none", BOUND)),
         (HALF_WITH_GPUS, "0.30.0", "--distributed-executor-backend ray", ("0-31", "none", "")),
         (GPU_HOST, "0.30.0", "-tp 2 --numa-bind", ("0-31", "none", "")),
         (GPU_HOST, "0.30.0", "--numa-bind --numa-bind-nodes 1", ("0-31", "none", "")),
@@ -54,3 +56,9 @@ def test_a_replica_is_given_no_flag_that_would_take_it_out_of_its_share(tmp_path
 def test_a_replica_that_asks_for_binding_still_starts_and_is_warned(tmp_path):
     got = planned(tmp_path, GPU_HOST, "0.35.0", "--replica 0/2 vllm serve m --numa-bind")
     assert got == ("0-7", "none", "--numa-bind-nodes 0", ["binding-bypassed"])
+
+
+@pytest.mark.parametrize(("flags", "is_bound"), [("", True), ("--offload-group-size 8", False)])
+def test_store_cores_bring_no_strict_binding_of_offloaded_weights(tmp_path, flags, is_bound):
+    *_, added, warnings = planned(tmp_path, GPU_HOST, "0.35.0", f"--store-cores 1 vllm serve m {flags}")
+    assert ("--numa-bind" in added, "worker-cores-not-bound" in warnings) == (is_bound, not is_bound)

@@ -13,7 +13,7 @@ LAUNCHES = [
     (TWO_NODES, "--replica 1/2 vllm serve m -tp 2", {"OMP_NUM_THREADS": "3", "CPU_VISIBLE_MEMORY_NODES": "1"}),
     (TWO_NODES, "vllm serve m", {"VLLM_CPU_OMP_THREADS_BIND": "4-7", "VLLM_CPU_KVCACHE_SPACE": "2"}),
     (TWO_NODES.but(quota=4), "sglang serve --device cpu", {}),
-    (TWO_NODES.but(quota=1.5), "llama-server", {"LLAMA_ARG_THREADS": "1"}),
+    (TWO_NODES.but(quota=1.5), "llama-server -m m.gguf", {"LLAMA_ARG_THREADS": "1"}),
     (GPU_HOST, "--store-cores 1 vllm serve m", {}),
 ]
 

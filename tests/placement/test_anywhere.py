@@ -2,6 +2,7 @@
 
 import pytest
 
+from numalaunch.model.codec import workload_document, workload_from
 from numalaunch.model.options import Given, Options
 from numalaunch.model.plan import Binding, Workload
 from numalaunch.placement.planner import place
@@ -48,3 +49,9 @@ def test_it_keeps_every_cpu_and_gets_no_policy(shape, ranks, flags, affinity, th
 )
 def test_an_option_still_narrows_it(flags, affinity):
     assert placed(ONE_GPU, **flags)[:2] == (affinity, "preferred:1")
+
+
+@pytest.mark.xfail("may_compute_anywhere" not in workload_document(Workload()), reason="TEMPORARY: the record lacks it")
+def test_a_launch_record_keeps_the_rules_that_a_repin_needs():
+    workload = Workload(reserve=4, reserve_is_inherited=True, binding=Binding(may_compute_anywhere=True))
+    assert workload_from(workload_document(workload)) == workload

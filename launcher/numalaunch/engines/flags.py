@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..command.installation import Installation
 from ..model import parsers
@@ -15,7 +15,7 @@ _SWITCHED_OFF = "false"
 
 
 class Flags:
-    """`spellings` maps a long flag, without its dashes, to its other spellings. The last occurrence wins."""
+    """The last value of each known flag. `spellings` maps a long flag, without its dashes, to its other spellings."""
 
     def __init__(self, args: Sequence[str], spellings: Mapping[str, str], *, prefixes: bool = True) -> None:
         self.args = tuple(args)
@@ -60,6 +60,10 @@ class Flags:
     def is_on(self, name: str) -> bool:
         return name in self._values and self._values[name].text != _SWITCHED_OFF
 
+    def any_in_use(self, names: Iterable[str]) -> bool:
+        """Whether one of these flags is given, also in its dotted form, and is neither off nor 0."""
+        return any(name in self.dotted or (self.is_on(name) and self.text(name) != "0") for name in names)
+
     def extended(self, *words: str) -> tuple[str, ...]:
         """The arguments with more flags, which must stand before any `--`."""
         end = self.args.index("--") if "--" in self.args else len(self.args)
@@ -98,7 +102,7 @@ class Flags:
 
 
 def decimal(text: str) -> float:
-    """0 for anything but a plain number."""
+    """Read a plain number, or 0 for anything else."""
     return float(text) if parsers.natural(text.replace(".", "", 1)) is not None else 0.0
 
 

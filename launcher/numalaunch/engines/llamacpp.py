@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ..command.installation import Installation
 from ..command.program import Program
 from ..model.cpuset import MAX_ID
-from ..model.machine import Machine, nodes_of
+from ..model.machine import Machine
 from ..model.options import Given, Options, variable
 from ..model.parsers import clean, is_true, natural
 from ..model.plan import (
@@ -24,9 +25,10 @@ from ..model.plan import (
     info,
     warning,
 )
-from ..placement.room import holds_a_copy
+from ..placement.allowance import holds_a_copy
 from .base import Engine
 from .flags import Flags
+from .thread_notes import too_many_threads
 
 _THREADS = "LLAMA_ARG_THREADS"
 # Newer builds have only the second.
@@ -37,23 +39,34 @@ _OTHER_COUNTS = {
     "threads-draft": "-td --spec-draft-threads",
     "threads-batch-draft": "-tbd --spec-draft-threads-batch",
 }
+_MODEL_SOURCES = {"model": "-m", "hf-repo": "-hf -hfr", "model-url": "-mu", "docker-repo": "-dr"}
+_ROUTER_FLAGS = {"models-dir": "", "models-preset": ""}
 _SPELLINGS = {
     **_OTHER_COUNTS,
+    **_MODEL_SOURCES,
+    **_ROUTER_FLAGS,
     "threads": "-t",
-    "model": "-m",
-    "hf-repo": "-hf -hfr",
     "hf-file": "-hff",
     "device": "-dev",
     "gpu-layers": "-ngl --n-gpu-layers",
     "cpu-moe": "-cmoe",
     "n-cpu-moe": "-ncmoe",
+    "spec-draft-model": "-md --model-draft",
+    "spec-draft-hf-repo": "-hfd -hfrd --spec-draft-hf --hf-repo-draft",
+    "spec-draft-ngl": "-ngld --gpu-layers-draft --n-gpu-layers-draft",
+    "spec-draft-cpu-moe": "-cmoed --cpu-moe-draft",
+    "spec-draft-n-cpu-moe": "-ncmoed --spec-draft-ncmoe --n-cpu-moe-draft",
+    "no-kv-offload": "-nkvo",
+    "no-mmproj-offload": "",
     "direct-io": "-dio",
     "load-mode": "-lm",
     "mmap": "",
     "numa": "",
 }
 _GPU_BACKENDS = ("libggml-cuda", "libggml-hip", "libggml-cann", "libggml-vulkan", "libggml-sycl")
-_ALL_LAYERS = 99  # what people write to mean all of them
+ALL_LAYERS = 99  # what people write to mean all of them
+_MODEL_PRESET = re.compile(r"--(?!spec-).+-(default|spec)")  # such as --gpt-oss-20b-default
+_THREADS_FLAG = re.compile(r"""(?<!\[)[\s"'](-t|--threads)[\s"'=]""")  # but not the shell's [ -t 1 ]
 
 
 class LlamaCpp(Engine):
@@ -81,28 +94,31 @@ class LlamaCpp(Engine):
         return program.name in cls.programs
 
     def set_to_cpu(self) -> bool:
-        if self._text("device") == "none" or self._gpu_layers() == 0:
+        if self._text("device") == "none" or natural(self._text("gpu-layers", "N_GPU_LAYERS")) == 0:
             return True
         backends = [name for name in self.installation.libraries() if name.startswith("libggml")]
         return bool(backends) and not any(name.startswith(_GPU_BACKENDS) for name in backends)
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
-        weights, numa = self._weights(), self._text("numa")
-        spreads = numa == "distribute" or (accelerated and numa != "isolate" and self._offloads_to_cpu())
+        weights, spreads = self._weights(), self._spreads_threads()
+        # `isolate` moves every thread to the node that the process starts on.
+        isolates = self._text("numa") == "isolate"
+        anywhere = self._is_router() or (accelerated and not self._computes_only_on_gpus())
         fixed = max(natural(self.flags.text(name)) or 0 for name in ("threads", *_OTHER_COUNTS))
+        wanted = 0 if isolates else fixed
         may_be_copied = bool(weights.files) and not accelerated and not spreads and not self._chooses_how_to_load()
         return replace(
             self.plain_workload(options.ranks or 1),
-            # `isolate` moves every thread to the node that the process starts on.
-            span="node" if numa == "isolate" else self.span,
+            span="node" if isolates else self.span,
             threads=Threads(
-                wanted=MAX_ID if spreads else 0 if numa == "isolate" else fixed,
+                wanted=MAX_ID if spreads else wanted,
                 preset=natural(self.flags.text("threads")) or self.preset(_THREADS),
                 two_above=1.25,
             ),
-            binding=Binding(uses_all_devices=True),
+            binding=Binding(uses_all_devices=True, may_compute_anywhere=anywhere and not isolates),
             memory=MemoryUse(
-                follows_threads=spreads,
+                # A router's models need not fit the nodes of a replica's share.
+                follows_threads=spreads or (self._is_router() and options.pin != "node"),
                 interleaves=True,
                 weight_bytes=0 if accelerated else weights.size,
                 mapped_files=weights.files if may_be_copied else (),
@@ -112,13 +128,15 @@ class LlamaCpp(Engine):
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = min(rank.threads for rank in placement.ranks)
-        env = {_THREADS: str(threads)}
+        env = {} if self._has_other_count(threads) else {_THREADS: str(threads)}
         escapes = list(self._escapes(placement, machine))
         notes = [*self._too_many_threads(threads, placement, machine, options), *escapes]
         if placement.pinned and threads > 1 and placement.affinity <= machine.isolated:
             # A build with OpenMP follows these. Any other is no worse off.
             env |= {"OMP_PLACES": ",".join(f"{{{cpu}}}" for cpu in placement.ranks[0].cpus), "OMP_PROC_BIND": "close"}
-        if workload.memory.mapped_files and _needs_own_copy(placement, machine, workload):
+        # Replicas that start together would fill the page cache from several nodes at once.
+        on_different_nodes = len({share.nodes for share in placement.shares}) > 1
+        if workload.memory.mapped_files and on_different_nodes and holds_a_copy(placement, machine, workload):
             env |= _UNMAPPING
             message = "the weights are read, not mapped, since replicas on different nodes would share one copy"
             notes.append(info("own-weights", message, logged=True))
@@ -131,21 +149,26 @@ class LlamaCpp(Engine):
         most = len(placement.affinity) // len(placement.ranks)
         if not placement.pinned:
             most = min(most, int((options.num_cpus or machine.quota or most) // len(placement.shares)))
-        for name in ("threads", *_OTHER_COUNTS):
-            fitting = threads if name == "threads" else max(threads, most)
-            if (given := self.flags.get(name)) and not 0 < (natural(given.text) or 0) <= fitting:
-                yield warning(
-                    "too-many-threads",
-                    f"{given} overrides the {fitting} threads that fit; remove it, or write {given.source} {fitting}",
-                )
+        yield from too_many_threads(self.flags.get("threads"), threads)
+        for name in _OTHER_COUNTS:
+            yield from too_many_threads(self.flags.get(name), max(threads, most))
+
+    def _has_other_count(self, threads: int) -> bool:
+        """Whether a -t may differ from the plan. The fork ik_llama.cpp would let the variable override it."""
+        if not self.recognises(self.program):
+            return bool(_THREADS_FLAG.search(self.script_and_arguments()))
+        return bool(self.flags.get("threads")) and natural(self.flags.text("threads")) != threads
+
+    def _spreads_threads(self) -> bool:
+        """Whether --numa may put threads on every node: `distribute` does, and forks have modes of their own."""
+        return bool(self._setting("numa")) and self._text("numa") not in ("isolate", "numactl")
 
     def _escapes(self, placement: Placement, machine: Machine) -> Iterator[Note]:
-        """These two modes set each thread's mask to a whole node, whatever it inherited."""
-        numa = self._text("numa")
-        if numa in ("distribute", "isolate") and len(machine.nodes) > 1:
-            homes = nodes_of(core for core in placement.cores if not placement.affinity.isdisjoint(core.cpus))
-            beyond = machine.reachable(homes if numa == "isolate" else machine.nodes) - machine.isolated
-            if beyond := beyond - placement.affinity:
+        """Warn of a --numa mode that leaves the plan, by setting each thread's mask to a whole node."""
+        isolates = self._text("numa") == "isolate"
+        if (isolates or self._spreads_threads()) and len(machine.nodes) > 1:
+            nodes = placement.nodes_of_cpus(placement.affinity) if isolates else machine.nodes
+            if beyond := machine.reachable(nodes) - machine.isolated - placement.affinity:
                 yield warning(
                     "binding-bypassed",
                     f"{self._setting('numa')} also puts threads on CPUs {beyond.brief()}, outside the plan; "
@@ -153,22 +176,32 @@ class LlamaCpp(Engine):
                     Harm.RANKS_NOT_APART,
                 )
 
-    def _offloads_to_cpu(self) -> bool:
-        """Whether a part of the model computes on the CPU beside a GPU. The number of its layers is not known."""
+    def _is_router(self) -> bool:
+        """Whether the server loads models on demand, as it does without one. It then runs several of unknown size."""
+        if any(map(self._setting, _ROUTER_FLAGS)):
+            return True
+        serves = self.program.name == "llama-server" or self.flags.args[:1] in (("serve",), ("server",))
+        has_model = any(map(self._setting, _MODEL_SOURCES)) or any(map(_MODEL_PRESET.fullmatch, self.flags.args))
+        return serves and self.recognises(self.program) and not has_model
+
+    def _computes_only_on_gpus(self) -> bool:
+        """Whether the command surely leaves the CPU nothing to compute. By default it gets the layers that overflow."""
+        layers = [self._text("gpu-layers", "N_GPU_LAYERS")]
+        if self._setting("spec-draft-model") or self._setting("spec-draft-hf-repo"):
+            layers.append(self._text("spec-draft-ngl", "N_GPU_LAYERS_DRAFT"))
+        has_all_layers = all(text == "all" or (natural(text) or 0) >= ALL_LAYERS for text in layers)
         overrides = (*self.flags.args, self.env.get("LLAMA_ARG_OVERRIDE_TENSOR", ""))
-        return (
+        keeps_a_part_on_cpu = (
             any("=CPU" in word for word in overrides)
-            or self._is_on("cpu-moe")
-            or bool(natural(self._text("n-cpu-moe")))
-            or 0 < (self._gpu_layers() or 0) < _ALL_LAYERS
+            or any(map(self._is_on, ("cpu-moe", "spec-draft-cpu-moe", "no-kv-offload", "no-mmproj-offload")))
+            or any(self._text(flag) not in ("", "0") for flag in ("n-cpu-moe", "spec-draft-n-cpu-moe"))
+            or any(self._setting(flag) and not self._is_on(flag) for flag in ("kv-offload", "mmproj-offload"))
         )
+        return self.recognises(self.program) and has_all_layers and not keeps_a_part_on_cpu
 
     def _chooses_how_to_load(self) -> bool:
         chosen = any(map(self._setting, ("mmap", "load-mode"))) or any(name in self.env for name in _UNMAPPING)
         return chosen or self._is_on("direct-io", "DIO")
-
-    def _gpu_layers(self) -> int | None:
-        return natural(self._text("gpu-layers", "N_GPU_LAYERS"))
 
     def _weights(self) -> Weights:
         if model := self._text("model"):
@@ -188,13 +221,6 @@ class LlamaCpp(Engine):
     def _is_on(self, flag: str, name: str = "") -> bool:
         text = self._text(flag, name)
         return self.flags.is_on(flag) or is_true(text) or text == "enabled"
-
-
-def _needs_own_copy(placement: Placement, machine: Machine, workload: Workload) -> bool:
-    """Replicas that start together would fill the page cache from several nodes at once."""
-    if len({share.nodes for share in placement.shares}) == 1:
-        return False
-    return holds_a_copy(placement, machine, workload)
 
 
 ENGINE = LlamaCpp

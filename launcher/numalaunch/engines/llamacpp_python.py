@@ -13,10 +13,11 @@ from ..model.parsers import clean, natural
 from ..model.plan import Binding, Harm, MemoryUse, Placement, Plan, Rank, Threads, Translation, Workload, warning
 from .base import Engine
 from .flags import Flags
+from .llamacpp import ALL_LAYERS
 from .thread_notes import cpus_of_a_rank, too_many_threads
 
 _COUNTS = ("n-threads", "n-threads-batch")
-_SPELLINGS = dict.fromkeys((*_COUNTS, "n-gpu-layers", "model", "numa", "config-file"), "")
+_SPELLINGS = dict.fromkeys((*_COUNTS, "n-gpu-layers", "model", "numa", "offload-kqv", "config-file"), "")
 _FALSE = ("", "0", "off", "f", "false", "n", "no")
 
 
@@ -40,17 +41,19 @@ class LlamaCppPython(Engine):
     def workload(self, options: Options, accelerated: bool) -> Workload:
         spreads = self._spreads_threads()
         fixed = max(natural(self.flags.text(name)) or 0 for name in _COUNTS)
-        computes_beside_a_gpu = accelerated and 0 < (natural(self._text("n-gpu-layers")) or 0) < 99
+        wants_all = spreads or (self._hides_settings() and not accelerated)
         return replace(
             self.plain_workload(options.ranks or 1),
             threads=Threads(
                 preset=natural(self._text("n-threads")) or 0,
-                wanted=MAX_ID if spreads or computes_beside_a_gpu or self._hides_settings() else fixed,
+                wanted=MAX_ID if wants_all else fixed,
                 two_above=1.25,
             ),
-            binding=Binding(uses_all_devices=True),
+            binding=Binding(
+                uses_all_devices=True, may_compute_anywhere=accelerated and not self._computes_only_on_gpus()
+            ),
             memory=MemoryUse(
-                follows_threads=spreads or computes_beside_a_gpu,
+                follows_threads=spreads,
                 interleaves=True,
                 weight_bytes=0 if accelerated else self.installation.weights(self._text("model")).size,
             ),
@@ -58,11 +61,11 @@ class LlamaCppPython(Engine):
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = min(rank.threads for rank in placement.ranks)
-        room = max(threads, cpus_of_a_rank(placement, machine, options))
+        fitting = max(threads, cpus_of_a_rank(placement, machine, options))
         # A low count that the user set for generating says nothing of prompts.
         has_own_count = threads == workload.threads.preset or self.preset("N_THREADS_BATCH")
-        env = {"N_THREADS": str(threads), **self.counts(["N_THREADS_BATCH"], room if has_own_count else threads)}
-        notes = [note for name in _COUNTS for note in too_many_threads(self.flags.get(name), room)]
+        env = {"N_THREADS": str(threads), **self.counts(["N_THREADS_BATCH"], fitting if has_own_count else threads)}
+        notes = [note for name in _COUNTS for note in too_many_threads(self.flags.get(name), fitting)]
         leaves_mask = len(machine.nodes) > 1 and not machine.reachable(machine.nodes) <= placement.affinity
         if not (self._spreads_threads() and leaves_mask):
             return Translation(env, notes=tuple(notes))
@@ -73,8 +76,15 @@ class LlamaCppPython(Engine):
         overridden = self._hides_settings() or self.flags.text("n-threads") not in ("", str(rank.threads))
         return "" if overridden else super().describe_threads(plan, rank, workload)
 
+    def _computes_only_on_gpus(self) -> bool:
+        """Whether the settings surely put every layer and the attention on the GPU."""
+        layers = self._text("n-gpu-layers")
+        has_all_layers = layers == "-1" or (natural(layers) or 0) >= ALL_LAYERS
+        offloads_attention = (self._text("offload-kqv") or "true").lower() not in _FALSE
+        return has_all_layers and offloads_attention and not self._hides_settings()
+
     def _hides_settings(self) -> bool:
-        """A config file replaces the flags, and its values beat the variables."""
+        """Whether a script or a config file has the settings. That replaces the flags and beats the variables."""
         return bool(self._text("config-file")) or not self.recognises(self.program)
 
     def _spreads_threads(self) -> bool:

@@ -29,7 +29,7 @@ class Ollama(Engine):
 
     @classmethod
     def recognises(cls, program: Program) -> bool:
-        """Its other subcommands are clients of the server."""
+        """Take only the subcommands that serve; the others are clients."""
         return program.name in cls.programs and "".join(program.words[1:2]) in ("serve", "start")
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
@@ -39,7 +39,8 @@ class Ollama(Engine):
             threads=Threads(
                 preset=self.preset(_THREADS), two_above=1.25, wanted=MAX_ID if self._lacks_llama_server() else 0
             ),
-            binding=Binding(uses_all_devices=True),
+            # Layers that do not fit the GPU run on the CPU.
+            binding=Binding(uses_all_devices=True, may_compute_anywhere=accelerated),
         )
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
@@ -57,7 +58,7 @@ class Ollama(Engine):
         return "" if self._lacks_llama_server() else super().describe_threads(plan, rank, workload)
 
     def _lacks_llama_server(self) -> bool:
-        """Its files tell its release; asking it would start it, and reach for a running server."""
+        """Whether its files show a release before 0.30. Asking would start it, and reach for a running server."""
         files = self.installation.libraries("ollama") if self.recognises(self.program) else []
         return bool(files) and "llama-server" not in files
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import replace
 
 from ..command.program import Program
@@ -14,6 +15,10 @@ from .base import Engine
 from .thread_notes import cpus_of_a_rank
 
 _RESOURCES = "RAY_OVERRIDE_RESOURCES"
+# `from ray.serve import x`, or `import os, ray`, at the start of a statement.
+_IMPORT = re.compile(
+    r"(^|;)[ \t]*(from[ \t]+ray\b[\w.]*[ \t]+import|import[ \t]([\w. \t,]*,)?[ \t]*ray)\b", re.MULTILINE
+)
 
 
 class Ray(Engine):
@@ -31,34 +36,27 @@ class Ray(Engine):
 
     @classmethod
     def is_imported_by(cls, script: str) -> bool:
-        """Such a program starts a node of its own unless it finds one. Ray Serve's `serve` command is one of them."""
-        statements = (line.replace(",", " ").split() for line in script.replace(";", "\n").split("\n") if "ray" in line)
-        modules = (
-            module
-            for keyword, *words in filter(None, statements)
-            for module in {"import": words, "from": words[:1] if "import" in words else []}.get(keyword, [])
-        )
-        return any(module.partition(".")[0] == "ray" for module in modules)
+        """Whether a program imports Ray, as `serve` does. It then starts a node of its own unless it finds one."""
+        return bool(_IMPORT.search(script))
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
-        """Beside a GPU too, its tasks may want every CPU and any node's memory."""
+        """Ask for every CPU, which its tasks may want beside a GPU too."""
         return replace(
             self.plain_workload(options.ranks or 1),
-            binding=Binding(uses_all_devices=True),
-            threads=Threads(wanted=MAX_ID),
+            binding=Binding(uses_all_devices=True, may_compute_anywhere=accelerated),
+            threads=Threads(wanted=0 if accelerated else MAX_ID),
         )
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
-        """It counts the host's CPUs, SMT siblings included, and sees no mask and no cpuset of cgroup v2."""
+        """Tell it its CPUs, SMT siblings included. By itself it sees no mask, and no cpuset of cgroup v2."""
         # The variable would beat a count in the command or the program.
         text = self.script_and_arguments()
         if "num-cpus" in text or "num_cpus" in text or self.is_set("RAY_USE_MULTIPROCESSING_CPU_COUNT"):
             return Translation()
         cpus = cpus_of_a_rank(placement, machine, options)
-        if not self.is_set(_RESOURCES):
-            return Translation({_RESOURCES: f'{{"CPU": {cpus}}}'})
         try:
-            return Translation({_RESOURCES: json.dumps({"CPU": cpus, **json.loads(self.env[_RESOURCES])})})
+            own = json.loads(self.env[_RESOURCES]) if self.is_set(_RESOURCES) else {}
+            return Translation({_RESOURCES: json.dumps({"CPU": cpus, **own})})
         except (ValueError, TypeError, RecursionError):  # Ray itself reports it
             return Translation()
 

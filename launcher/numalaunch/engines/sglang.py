@@ -7,18 +7,31 @@ from dataclasses import dataclass, replace
 
 from ..command.program import Program
 from ..model import parsers
-from ..model.cpuset import CpuSet
+from ..model.cpuset import MAX_ID, CpuSet
 from ..model.machine import Machine
 from ..model.options import Options
-from ..model.plan import Binding, Harm, MemoryUse, Note, Placement, Translation, Workload, warning
+from ..model.phrases import gibibytes
+from ..model.plan import Binding, Harm, MemoryUse, Note, Placement, Translation, Workload, info, warning
+from ..placement.allowance import allowances
 from .base import OPENMP_BINDING
 from .binding import BindingEngine
-from .sglang_memory import with_budget
+from .flags import decimal
 
 _SIZES = {"tp-size": "--tensor-parallel-size", "dp-size": "--data-parallel-size", "pp-size": "--pipeline-parallel-size"}
 _OTHERS = ("nnodes", "node-rank", "device", "enable-dp-attention", "base-gpu-id", "gpu-id-step", "numa-node")
-_MEMORY = ("mem-fraction-static", "max-total-tokens", "revision", "download-dir")
-_SPELLINGS = {**_SIZES, **dict.fromkeys((*_OTHERS, *_MEMORY, "num-gpus"), ""), "model-path": "--model"}
+_FRACTION = "mem-fraction-static"
+_MEMORY = (_FRACTION, "max-total-tokens", "revision", "download-dir")
+# KTransformers' experts compute on the CPU, in pools that pin themselves to nodes 0, 1 and so on.
+_EXPERT_POOLS = ("kt-weight-path", "kt-cpuinfer", "kt-threadpool-count", "kt-method", "kt-num-gpu-experts")
+# These keep weights in host memory, which need not fit the one node that --numa-node allows.
+_OFFLOADING = ("cpu-offload-gb", "offload-group-size", "enable-weights-cpu-backup")
+_SPELLINGS = {
+    **_SIZES,
+    **dict.fromkeys((*_OTHERS, *_MEMORY, *_EXPERT_POOLS, *_OFFLOADING, "num-gpus"), ""),
+    "model-path": "--model",
+}
+_DEFAULT_FRACTION = 0.95  # of a server with a bind list
+_HEADROOM = 0.9
 _OWN_AFFINITY = "SGLANG_SET_CPU_AFFINITY"
 _MUST_PIN = "SGLang on CPU cannot run unpinned, so it is pinned to CPUs that others may use; give it a cpuset"
 
@@ -70,7 +83,11 @@ class Sglang(BindingEngine):
             own_nodes = bool(self.flags.get("numa-node"))  # it binds a worker only to CPUs of its mask
             return replace(
                 self.plain_workload(sizes.ranks),
-                binding=Binding(uses_all_devices=chooses_devices, keeps_mask=own_nodes),
+                binding=Binding(
+                    may_compute_anywhere=self._has_expert_pools(),
+                    uses_all_devices=chooses_devices,
+                    keeps_mask=own_nodes,
+                ),
                 memory=MemoryUse(follows_threads=own_nodes),
             )
         positions = self._positions(sizes)
@@ -103,17 +120,10 @@ class Sglang(BindingEngine):
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         env: dict[str, str | None] = {_OWN_AFFINITY: "0"} if self.is_set(_OWN_AFFINITY) else {}
         if workload.accelerated:
-            wanted = any(rank.store for rank in placement.ranks) and self._gpu_ids(workload.ranks)[-1] < workload.ranks
-            if (
-                not wanted
-                or workload.binding.uses_all_devices
-                or self.flags.get("numa-node")
-                or not self.can_edit_command()
-            ):
+            if not self._needs_numa_nodes(placement, workload):
                 return Translation(env)
-            return Translation(
-                env, args=(*self.flags.args, "--numa-node", *(str(min(r.nodes)) for r in placement.ranks))
-            )
+            nodes = [str(min(rank.nodes)) for rank in placement.ranks]
+            return Translation(env, args=(*self.flags.args, "--numa-node", *nodes))
         sizes = self._sizes(options, accelerated=False)
         positions = self._positions(sizes)
         length = sizes.tp if self._lists_by_tp_rank() else positions[-1] + 1
@@ -121,15 +131,60 @@ class Sglang(BindingEngine):
         env.update(self.removed(OPENMP_BINDING))
         translation = Translation(env, "engine", notes=tuple(_memory_overrides(placement, machine)))
         if workload.memory.has_budget:
-            return with_budget(self, translation, placement, machine, workload)
+            return self._with_budget(translation, placement, machine, workload)
         return translation
+
+    def _has_expert_pools(self) -> bool:
+        return any(map(self.flags.get, _EXPERT_POOLS)) or "--kt-" in self.script_and_arguments()
+
+    def _needs_numa_nodes(self, placement: Placement, workload: Workload) -> bool:
+        """Whether to add --numa-node for the store cores. It binds each worker and its memory strictly."""
+        has_store = any(rank.store for rank in placement.ranks)
+        uses_first_gpus = self._gpu_ids(workload.ranks)[-1] < workload.ranks and not workload.binding.uses_all_devices
+        needs_other_nodes = workload.binding.may_compute_anywhere or self.flags.any_in_use(_OFFLOADING)
+        may_add = self.can_edit_command() and not self.flags.get("numa-node")
+        return has_store and uses_first_gpus and may_add and not needs_other_nodes
+
+    def _with_budget(
+        self, translation: Translation, placement: Placement, machine: Machine, workload: Workload
+    ) -> Translation:
+        """Keep each rank within its allowance. Its cache is (fraction * free memory - this host's weights) / nodes."""
+        allowance = min(allowances(placement, machine), key=lambda each: each.size, default=None)
+        free, nodes = self._free_memory_and_nodes(placement, machine)
+        weights = workload.memory.weight_bytes
+        if allowance is None or not free or weights >= allowance.size:
+            return translation
+
+        def fraction_for(size: float) -> float:
+            return ((size - weights) * nodes + weights * len(placement.ranks)) / free
+
+        given = self.flags.get(_FRACTION)
+        if (decimal(given.text) if given else _DEFAULT_FRACTION) <= fraction_for(allowance.size):
+            return translation
+        thousandths = int(1000 * fraction_for(weights + (allowance.size - weights) * _HEADROOM))
+        fitting = f"{max(1, thousandths) / 1000:g}"
+        problem = f"each rank would take more than the {gibibytes(allowance.size)} that it can have of {allowance}"
+        if given or not self.can_edit_command():
+            message = f"{problem}; pass --{_FRACTION} {fitting} or less"
+            return translation.noted(warning("memory-does-not-fit", message, Harm.OUT_OF_MEMORY))
+        message = f"added --{_FRACTION} {fitting}, since {problem}; pass it yourself for another size"
+        translation = replace(translation, args=self.flags.replaced(_FRACTION, fitting))
+        return translation.noted(info("cache-size", message, logged=True))
+
+    def _free_memory_and_nodes(self, placement: Placement, machine: Machine) -> tuple[int, int]:
+        """Count both as SGLang does. Where it divides by L3 caches instead, which are more, it takes less."""
+        free = machine.available or sum(node.available or 0 for node in machine.nodes.values())
+        release = self.installation.release("sglang")
+        if release and (0, 1) < release.number <= (0, 5, 9):
+            return free, max(1, sum(bool(node.cpus) for node in machine.nodes.values()))
+        return min(free, machine.visible_memory_limit or free), len(placement.nodes_of_cpus(placement.affinity))
 
     def _model(self) -> str:
         positional = self.flags.args[1:2] if self.flags.args[:1] == ("serve",) else ()
         return self.flags.text("model-path") or "".join(word for word in positional if not word.startswith("-"))
 
     def _may_run_a_recipe(self) -> bool:
-        """Given only a model, it takes its flags from a recipe, and most of those use every visible GPU."""
+        """Whether it is given only a model. It then takes its flags from a recipe, and most use every visible GPU."""
         return len(self.flags.args) == 2 and self.flags.args == ("serve", self._model())
 
     def _sizes(self, options: Options, accelerated: bool) -> _Sizes:
@@ -141,10 +196,10 @@ class Sglang(BindingEngine):
 
     def _gpu_ids(self, ranks: int) -> list[int]:
         first, step = self.flags.count("base-gpu-id", 0, least=0), self.flags.count("gpu-id-step")
-        return list(range(first, min(first + step * ranks, 1 << 16), step))
+        return list(range(first, min(first + step * ranks, MAX_ID + 1), step))
 
     def _lists_by_tp_rank(self) -> bool:
-        """Until 0.5.19 the list has exactly one group for each tensor-parallel rank, on all hosts together."""
+        """Whether the list has one group for each tensor-parallel rank of all hosts, as it does before 0.5.19."""
         release = self.installation.release("sglang")
         return release is not None and (0, 1) < release.number < (0, 5, 19)
 
@@ -158,6 +213,7 @@ class Sglang(BindingEngine):
 
 
 def _memory_overrides(placement: Placement, machine: Machine) -> Iterator[Note]:
+    """Warn of foreign nodes in a rank's memory: SGLang binds it to all between its first and last CPU's."""
     node_of = {cpu: core.node for core in placement.cores for cpu in core.cpus}
     for index, rank in enumerate(placement.ranks):
         low, high = sorted((node_of[min(rank.cpus)], node_of[max(rank.cpus)]))

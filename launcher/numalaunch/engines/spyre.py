@@ -33,8 +33,9 @@ class Spyre(Vllm):
     def workload(self, options: Options, accelerated: bool) -> Workload:
         if not options.ranks and self.count_is_hidden():
             return self.left_alone()
-        own = (given for name in _COUNTS if (given := variable(self.env, name)) and clean(given.text) != "0")
-        implied = {"num-cpus": given} if (given := next(own, None)) else {}
+        counts = [variable(self.env, name) for name in _COUNTS]
+        own = [given for given in counts if given and clean(given.text) != "0"]
+        implied = {"num-cpus": own[0]} if own else {}
         return Workload(layout_of(self.flags, options.ranks).ranks, implied=implied, memory=MemoryUse(interleaves=True))
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:

@@ -19,17 +19,18 @@ def cpus_of_a_rank(placement: Placement, machine: Machine, options: Options) -> 
     return max(1, min(len(placement.affinity) // len(placement.ranks), int(budget / len(placement.shares))))
 
 
-def too_many_threads(given: Given | None, room: int) -> list[Note]:
-    if given is None or 0 < (natural(given.text) or 0) <= room:
+def too_many_threads(given: Given | None, fitting: int) -> list[Note]:
+    """Warn of a flag that asks for more threads than fit, or for as many as the host has."""
+    if given is None or 0 < (natural(given.text) or 0) <= fitting:
         return []
-    message = f"{given} overrides the {room} threads that fit; remove it, or write {given.source} {room}"
+    message = f"{given} overrides the {fitting} threads that fit; remove it, or write {given.source} {fitting}"
     return [warning("too-many-threads", message)]
 
 
 def libraries_without_a_knob(
     installation: Installation, placement: Placement, machine: Machine, options: Options
 ) -> tuple[Note, ...]:
-    """For a program that may load any installed library. It looks for them only where the plan would not hold one."""
+    """Name the installed libraries that would not follow the plan, for a program that may load any of them."""
     threads = min(rank.threads for rank in placement.ranks)
     held_by_a_mask = placement.pinned and (
         len(placement.ranks) > 1 or placement.affinity != (machine.cpuset or machine.all_cpus)

@@ -12,7 +12,7 @@ from ..model.options import Options, Span
 from ..model.plan import Placement, Translation, Workload, info, warning
 from .vllm_cpu import CpuWorkers
 from .vllm_flags import Layout, VllmCommand, device_ids_of, layout_of
-from .vllm_gpu import bind_workers, gpu_workload
+from .vllm_gpu import bind_workers, gpu_workload, with_worker_cores
 from .vllm_store import with_store_cores
 
 _CLIENTS = (
@@ -80,7 +80,9 @@ class Vllm(VllmCommand):
         else:
             translation = CpuWorkers(self, layout).translate(placement, machine, workload, options)
         if any(rank.store for rank in placement.ranks):
-            return with_store_cores(self, translation, placement, workload, layout)
+            translation = with_store_cores(self, translation, placement)
+            if workload.accelerated and self.can_edit_command():
+                translation = with_worker_cores(self, translation, placement, layout)
         return translation
 
     def _runs_no_worker(self) -> bool:
@@ -97,9 +99,8 @@ class Vllm(VllmCommand):
         return self.flags.text("distributed-executor-backend") == "external_launcher" and options.replica[1] > 1
 
     def _for_other_accelerator(self) -> bool:
-        return any(build in self.build for build in _OTHER_BUILDS) or any(
-            map(self.installation.release, _OTHER_PLATFORMS)
-        )
+        is_other_build = any(build in self.build for build in _OTHER_BUILDS)
+        return is_other_build or any(map(self.installation.release, _OTHER_PLATFORMS))
 
 
 ENGINE = Vllm

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ..model import parsers
 from ..model.cpuset import CpuSet
 from ..model.machine import Machine
-from ..model.options import Given, Options, variable
+from ..model.options import Options, variable
 from ..model.phrases import GIB
 from ..model.plan import Binding, Cache, Harm, MemoryUse, Note, Placement, Threads, Translation, Workload, info, warning
 from .base import OPENMP_BINDING
@@ -25,6 +26,8 @@ _CRASHES_UNPINNED = "vLLM 0.20 crashes with nobind, so it is pinned to CPUs that
 
 
 class CpuWorkers:
+    """The workers of one vLLM command on CPU."""
+
     def __init__(self, vllm: VllmCommand, layout: Layout) -> None:
         self.vllm, self.layout, self.flags, self.version = vllm, layout, vllm.flags, vllm.version
         self.device_ids = device_ids_of(self.flags)
@@ -36,9 +39,12 @@ class CpuWorkers:
 
     def workload(self, common: Workload, options: Options) -> Workload:
         vllm, bypasses = self.vllm, tuple(self._bypasses())
+        inherited = self._inherited_reserve() if options.reserve is None else None
         return replace(
             self._with_memory(common),
-            implied={**vllm.implied_pin(), **(self._implied_reserve() if options.reserve is None else {})},
+            reserve=common.reserve if inherited is None else inherited,
+            reserve_is_inherited=inherited is not None,
+            implied=vllm.implied_pin(),
             lockstep=not bypasses,
             notes=bypasses,
             binding=Binding(
@@ -50,7 +56,8 @@ class CpuWorkers:
             threads=Threads(
                 preset=vllm.preset("OMP_NUM_THREADS"),
                 from_list=True,
-                fills_two_cores=self.may_be_in_process and common.reserve == 1,
+                # An inherited reserve of one core fits two, so it is kept.
+                fills_two_cores=self.may_be_in_process and common.reserve == 1 and inherited != 1,
             ),
         )
 
@@ -68,7 +75,7 @@ class CpuWorkers:
                 message = (
                     f"the worker stays inside EngineCore, so no CPU goes to polling; {_MULTIPROCESSING}=1 undoes it"
                 )
-                translation = replace(translation, notes=(*translation.notes, info("in-process", message, logged=True)))
+                translation = translation.noted(info("in-process", message, logged=True))
         return replace(translation, env=env)
 
     def _with_memory(self, common: Workload) -> Workload:
@@ -77,7 +84,8 @@ class CpuWorkers:
         cache = (parsers.natural(parsers.clean(vllm.env.get(_CACHE, ""))) or 0) * GIB or cache_bytes_of(flags)
         # Releases before 0.20 ignore the flag, and take half of a node, or a fixed 4 GiB before 0.13.
         own_fraction = decimal(flags.text("gpu-memory-utilization")) if self.version >= (0, 20) else 0.0
-        fraction = own_fraction or (0.92 if self.version >= (0, 20) else 0.5 if self.version >= (0, 13) else 0.0)
+        old_fraction = 0.5 if self.version >= (0, 13) else 0.0
+        fraction = (own_fraction or 0.92) if self.version >= (0, 20) else old_fraction
         # Checkpoints hold 16-bit numbers as a rule.
         widening = 2 if flags.text("dtype") in ("float32", "float") else 1
         has_nodes = self.layout.engines > 1 or vllm.is_set(_MEMORY_NODES) or bool(self.device_ids)
@@ -126,20 +134,21 @@ class CpuWorkers:
             **vllm.removed(_REPLACED),
         }
         own, nodes = self._own_nodes(), list(ranks[0].nodes)
-        if own.isdisjoint(nodes) if own else self.layout.engines > 1:
+        needs_nodes = own.isdisjoint(nodes) if own else self.layout.engines > 1
+        if needs_nodes:
             spread = [nodes[index * len(nodes) // length] for index in range(length)]
             env[_MEMORY_NODES] = ",".join(map(str, self._as_indexed(spread)))
         return Translation(env)
 
     def _as_indexed(self, nodes: list[int]) -> list[int]:
-        """With --device-ids, worker i reads the entry of the list that its id names."""
+        """Order the nodes as the workers look them up: with --device-ids, each reads the entry that its id names."""
         if not self.device_ids:
             return nodes
         by_id = dict(zip(self.device_ids, nodes, strict=False))
         return [by_id.get(index, nodes[0]) for index in range(max(self.device_ids) + 1)]
 
     def _own_nodes(self) -> CpuSet | None:
-        """People keep two servers apart by giving each its own nodes here."""
+        """The nodes that the user named, as people do to keep two servers apart."""
         given = variable(self.vllm.env, _MEMORY_NODES)
         if given is None:
             return CpuSet(self.device_ids) or None
@@ -153,27 +162,26 @@ class CpuWorkers:
         return range(first, first + self.layout.ranks)
 
     def _memory_overrides(self, placement: Placement, homes: list[int], nodes: list[int]) -> Iterator[Note]:
-        """A worker binds to its first CPU's node if its engine's list has that, else to the first in that list."""
+        """Warn of a worker's own binding: to its first CPU's node if its engine lists that, else to the first."""
         per_engine = len(nodes) // self.layout.engines
         for index, (rank, home) in enumerate(zip(placement.ranks, homes, strict=True)):
             listed = nodes[index - index % per_engine :][:per_engine]
             bound = home if home in listed or self.version < (0, 20) else listed[0]
-            spread = {core.node for core in placement.cores if core.cpus[0] in rank.cpus} if len(rank.nodes) > 1 else {}
-            if bound not in rank.nodes or (len(spread) > 1 and self.version >= (0, 20)):
+            spans_nodes = len(rank.nodes) > 1 and len(placement.nodes_of_cpus(rank.cpus)) > 1
+            if bound not in rank.nodes or (spans_nodes and self.version >= (0, 20)):
                 yield warning(
                     "remote-memory",
                     f"vLLM binds the memory of rank {index} to node {bound} alone, not to the planned {rank.nodes}; "
                     "keep each rank on the CPUs of one node with its own memory",
                 )
 
-    def _implied_reserve(self) -> dict[str, Given]:
+    def _inherited_reserve(self) -> int | None:
+        """Each rank's part of vLLM's own variable, which from 0.20 is a total for the ranks of an engine."""
         given = variable(self.vllm.env, _RESERVED)
         if given is None:
-            return {}
+            return None
         sharing = self.layout.ranks // self.layout.engines if self.version >= (0, 20) else 1
-        cores = -(-given.parse(parsers.whole(0)) // sharing)
-        source = _RESERVED if sharing == 1 else f"{_RESERVED}={parsers.clean(given.text)} over {sharing} ranks"
-        return {"reserve": Given(str(cores), source)}
+        return math.ceil(given.parse(parsers.whole(0)) / sharing)
 
     def _bypasses(self) -> Iterator[Note]:
         backends = backends_of(self.flags)
@@ -196,7 +204,7 @@ class CpuWorkers:
 
 
 def _gains_in_process(placement: Placement, machine: Machine, workload: Workload, options: Options) -> bool:
-    """EngineCore polls a separate worker on a whole CPU: a budget counts that, and two cores have none to spare."""
+    """Whether the CPU on which EngineCore polls a separate worker is missed: under a budget, or on two cores."""
     if not placement.pinned:
         return bool(machine.quota or options.num_cpus)
     cores = [core for core in placement.cores if not placement.affinity.isdisjoint(core.cpus)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from ..command.installation import Installation
@@ -37,6 +38,7 @@ SPELLINGS = {
     "revision": "",
     "download-dir": "",
     "cpu-offload-gb": "",
+    "offload-group-size": "",
     "kv-offloading-size": "",
     "enable-sleep-mode": "",
     "numa-bind": "",
@@ -62,7 +64,7 @@ class VllmCommand(BindingEngine):
             self.env = {**self.env, "CUDA_VISIBLE_DEVICES": ",".join(uuids.replace(",", " ").split())}
 
     def is_known_server(self) -> bool:
-        """Not a batch job, a benchmark or a script, and not a release that could not be found."""
+        """Whether it serves, in a release that was found: not a batch job, a benchmark or a script."""
         serves = self.flags.args[:1] == ("serve",) or "api_server" in self.program.name
         return serves and self.recognises(self.program) and not self.installation.lacks("vllm")
 
@@ -84,7 +86,7 @@ class Layout:
 
 
 def layout_of(flags: Flags, ranks: int | None = None) -> Layout:
-    """`ranks` is the user's own count, which beats the flags."""
+    """Count the workers on this host. `ranks` is the user's own count, which beats the flags."""
     within_engine = [f"{kind}-parallel-size" for kind in ("tensor", "pipeline", "prefill-context")]
     world = flags.product(*within_engine)
     replicas, nnodes = flags.product(*within_engine, "data-parallel-size") // world, flags.count("nnodes")
@@ -103,16 +105,19 @@ def backends_of(flags: Flags) -> set[str]:
 
 
 def device_ids_of(flags: Flags) -> list[int]:
-    """Empty if --device-ids is absent, or names UUIDs."""
+    """The indices in --device-ids; none if it is absent or names UUIDs."""
     ids = [natural(word) for word in flags.text("device-ids").replace(",", " ").split()]
     return [] if any(id is None or id > MAX_ID for id in ids) else [id or 0 for id in ids]
 
 
 def cache_bytes_of(flags: Flags) -> int:
-    """vLLM itself reports a size that it cannot read."""
-    text = flags.text("kv-cache-memory-bytes")
-    power = "KMGT".find(text[-1:].upper() or " ") + 1
-    return int(decimal(text[:-1] if power else text) * (1024 if text[-1:].isupper() else 1000) ** power)
+    """The size in --kv-cache-memory-bytes, or 0. vLLM itself reports one that it cannot read."""
+    size = re.fullmatch(r"([\d.]+)([kmgtKMGT]?)", flags.text("kv-cache-memory-bytes"))
+    if size is None:
+        return 0
+    number, unit = size.groups()
+    factor: int = (1024 if unit.isupper() else 1000) ** ("", "k", "m", "g", "t").index(unit.lower())
+    return int(decimal(number) * factor)
 
 
 def model_of(flags: Flags) -> str:

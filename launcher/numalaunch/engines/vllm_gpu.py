@@ -8,11 +8,12 @@ from ..model.cpuset import CpuSet
 from ..model.machine import Machine
 from ..model.options import Options
 from ..model.plan import Binding, Harm, MemoryUse, Placement, Translation, Workload, info, warning
-from .vllm_flags import VllmCommand, backends_of
+from .vllm_flags import Layout, VllmCommand, backends_of
 
 _LISTS = ("numa-bind-nodes", "numa-bind-cpus")
 # These keep large data in host memory, which need not fit the one node that --numa-bind allows.
-_OFFLOADING = ("cpu-offload-gb", "kv-offloading-size", "kv-transfer-config", "enable-sleep-mode")
+_OFFLOADED_WEIGHTS = ("cpu-offload-gb", "offload-group-size", "enable-sleep-mode")
+_OFFLOADED_CACHE = ("kv-offloading-size", "kv-transfer-config")
 
 
 def gpu_workload(vllm: VllmCommand, common: Workload, options: Options) -> Workload:
@@ -26,17 +27,17 @@ def gpu_workload(vllm: VllmCommand, common: Workload, options: Options) -> Workl
 
 
 def bind_workers(vllm: VllmCommand, placement: Placement, machine: Machine, options: Options) -> Translation:
-    """The nodes are listed in the order of the workers, as vLLM looks them up."""
+    """Add the flags that bind each worker to its GPU's node, where vLLM needs them and they can do no harm."""
     if len(machine.nodes) == 1 or not placement.devices:
         return Translation()
     nodes = [device.node for device in placement.devices]
-    whole_mask = placement.affinity == machine.all_cpus
+    has_all_cpus = placement.affinity == machine.all_cpus
     if _is_asked_to_bind(vllm):
-        return _completed(vllm, placement, machine, whole_mask)
-    if whole_mask and placement.memory.policy == "none" and not options.store_cores and _binds_unasked(vllm):
+        return _completed(vllm, placement, machine, has_all_cpus)
+    if has_all_cpus and placement.memory.policy == "none" and not options.store_cores and _binds_unasked(vllm):
         note = info("worker-binding", "vLLM itself binds each worker to its GPU's node", logged=True)
         return Translation(binds_workers=True, notes=(note,))
-    chosen_by_user = has_own_binding(vllm) or options.store_cores or options.mem_nodes or options.mem_policy != "auto"
+    chosen_by_user = _has_own_binding(vllm) or options.store_cores or options.mem_nodes or options.mem_policy != "auto"
     if chosen_by_user or not placement.pinned or len(set(nodes)) == 1:
         return Translation()
     at_home = all(rank.nodes == CpuSet([node]) for rank, node in zip(placement.ranks, nodes, strict=True))
@@ -48,11 +49,30 @@ def bind_workers(vllm: VllmCommand, placement: Placement, machine: Machine, opti
     return Translation(binds_workers=True, args=args, notes=(info("worker-binding", message, logged=True),))
 
 
-def has_own_binding(vllm: VllmCommand) -> bool:
+def with_worker_cores(vllm: VllmCommand, translation: Translation, placement: Placement, layout: Layout) -> Translation:
+    """Hold each worker to its compute cores, and so off the store's, or warn that nothing does."""
+    obstacle = _binding_obstacle(vllm)
+    if _has_own_binding(vllm):
+        obstacle = "the command has --numa-bind flags of its own; remove them"
+    elif vllm.flags.any_in_use(_OFFLOADED_WEIGHTS):
+        obstacle = "--numa-bind would hold the offloaded weights to one node; leave out --store-cores"
+    elif not obstacle and vllm.version < (0, 23) and layout.world > 1:
+        # There EngineCore is bound to the first list, and numactl then refuses the other workers' CPUs.
+        obstacle = "before 0.23, --numa-bind-cpus fails with several workers in an engine; upgrade vLLM"
+    if obstacle:
+        message = f"nothing holds the worker threads to their cores: {obstacle}"
+        return translation.noted(warning("worker-cores-not-bound", message))
+    nodes = [str(min(rank.nodes)) for rank in placement.ranks]
+    cpus = [str(rank.cpus) for rank in placement.ranks]
+    added = ("--numa-bind", "--numa-bind-nodes", *nodes, "--numa-bind-cpus", *cpus)
+    return replace(translation, args=(*(translation.args or vllm.flags.args), *added), enforced_by="engine")
+
+
+def _has_own_binding(vllm: VllmCommand) -> bool:
     return any(map(vllm.flags.get, ("numa-bind", *_LISTS)))
 
 
-def binding_obstacle(vllm: VllmCommand) -> str:
+def _binding_obstacle(vllm: VllmCommand) -> str:
     """Why vLLM's per-GPU binding flags would not work here, if they would not."""
     if vllm.version < (0, 20):
         return "vLLM has per-GPU binding flags only from 0.20; upgrade it"
@@ -65,8 +85,8 @@ def binding_obstacle(vllm: VllmCommand) -> str:
     return ""
 
 
-def _completed(vllm: VllmCommand, placement: Placement, machine: Machine, whole_mask: bool) -> Translation:
-    """Under a narrowed mask, vLLM refuses to find the nodes itself, and raises."""
+def _completed(vllm: VllmCommand, placement: Placement, machine: Machine, has_all_cpus: bool) -> Translation:
+    """Complete the user's --numa-bind with the nodes. Under a narrowed mask, vLLM raises rather than find them."""
     usable = CpuSet(node for node in machine.usable_nodes if machine.reachable([node]))
     nodes = [
         device.node if device.node in usable else min(rank.nodes & usable or usable or rank.nodes)
@@ -77,7 +97,7 @@ def _completed(vllm: VllmCommand, placement: Placement, machine: Machine, whole_
         message = f"--numa-bind moves each worker to a whole node, beyond CPUs {placement.affinity.brief()}; remove it"
         notes.append(warning("binding-bypassed", message, Harm.RANKS_NOT_APART))
     listed = list(map(str, nodes))
-    if whole_mask or vllm.flags.get("numa-bind-nodes"):
+    if has_all_cpus or vllm.flags.get("numa-bind-nodes"):
         return Translation(notes=tuple(notes))
     if not vllm.can_edit_command():
         message = f"with only some of the CPUs, --numa-bind fails to start; add --numa-bind-nodes {' '.join(listed)}"
@@ -92,19 +112,19 @@ def _is_asked_to_bind(vllm: VllmCommand) -> bool:
 
 
 def _binds_unasked(vllm: VllmCommand) -> bool:
-    """From 0.34, and only under a whole mask and no memory policy."""
-    if vllm.version < (0, 34) or has_own_binding(vllm) or vllm.flags.get("device-ids"):
+    """Whether it binds its workers by itself, as it does from 0.34 under a whole mask and no memory policy."""
+    if vllm.version < (0, 34) or _has_own_binding(vllm) or vllm.flags.get("device-ids"):
         return False
-    return _spawns_its_workers(vllm) and not binding_obstacle(vllm) and vllm.installation.may_set_memory_policy()
+    return _spawns_its_workers(vllm) and not _binding_obstacle(vllm) and vllm.installation.may_set_memory_policy()
 
 
 def _may_be_bound(vllm: VllmCommand) -> bool:
-    offloads = any(map(vllm.flags.is_on, _OFFLOADING)) or bool(vllm.flags.dotted.intersection(_OFFLOADING))
+    offloads = vllm.flags.any_in_use(_OFFLOADED_WEIGHTS + _OFFLOADED_CACHE)
     known = vllm.is_known_server() and vllm.can_edit_command()
-    return known and not offloads and _spawns_its_workers(vllm) and not binding_obstacle(vllm)
+    return known and not offloads and _spawns_its_workers(vllm) and not _binding_obstacle(vllm)
 
 
 def _spawns_its_workers(vllm: VllmCommand) -> bool:
-    """Only then can it put numactl in front of them."""
+    """Whether its workers are spawned. Only then can it put numactl in front of them."""
     method = vllm.env.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     return backends_of(vllm.flags) <= {"", "mp", "uni"} and method == "spawn"

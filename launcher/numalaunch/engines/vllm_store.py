@@ -1,8 +1,7 @@
-"""Hand store cores to UCM's connector config, and worker cores to vLLM's per-GPU binding flags."""
+"""Hand store cores to UCM's connector config. That may hold secrets, so no note quotes it."""
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import json
 import os
@@ -10,59 +9,29 @@ from dataclasses import replace
 from typing import Any
 
 from ..command.installation import Installation, Unreadable
-from ..model.plan import Placement, Translation, Workload, warning
+from ..model.plan import Placement, Translation, warning
 from .flags import Flags
-from .vllm_flags import SPELLINGS, Layout, VllmCommand
-from .vllm_gpu import binding_obstacle, has_own_binding
+from .vllm_flags import SPELLINGS, VllmCommand
 
 _FLAG = "kv-transfer-config"
 _FILE_KEY = "UCM_CONFIG_FILE"
 
 
 class _Undeliverable(Exception):
-    pass
+    """Why the config cannot take the cores."""
 
 
-def with_store_cores(
-    vllm: VllmCommand, translation: Translation, placement: Placement, workload: Workload, layout: Layout
-) -> Translation:
+def with_store_cores(vllm: VllmCommand, translation: Translation, placement: Placement) -> Translation:
+    """Put the store cores of all ranks into UCM's one list, or warn that nothing holds its threads."""
     translation = replace(translation, takes_store=True)
-    if not vllm.can_edit_command():
-        reason = "a command inside a script cannot be edited; put numalaunch directly before vllm"
-        return _not_bound(translation, "store", reason)
     cores = sorted(cpu for rank in placement.ranks for cpu in rank.store)
     try:
-        translation = _to_ucm(translation, vllm.flags, vllm.installation, cores)
+        if not vllm.can_edit_command():
+            raise _Undeliverable("a command inside a script cannot be edited; put numalaunch directly before vllm")
+        return _to_ucm(translation, vllm.flags, vllm.installation, cores)
     except _Undeliverable as reason:
-        translation = _not_bound(translation, "store", str(reason))
-    return _with_worker_cores(vllm, translation, placement, layout) if workload.accelerated else translation
-
-
-def _with_worker_cores(
-    vllm: VllmCommand, translation: Translation, placement: Placement, layout: Layout
-) -> Translation:
-    obstacle = binding_obstacle(vllm)
-    if has_own_binding(vllm):
-        obstacle = "the command has --numa-bind flags of its own; remove them"
-    elif not obstacle and vllm.version < (0, 23) and layout.world > 1:
-        # There EngineCore is bound to the first list, and numactl then refuses the other workers' CPUs.
-        obstacle = "before 0.23, --numa-bind-cpus fails with several workers in an engine; upgrade vLLM"
-    if obstacle:
-        return _not_bound(translation, "worker", obstacle)
-    added = (
-        "--numa-bind",
-        "--numa-bind-nodes",
-        *(str(min(rank.nodes)) for rank in placement.ranks),
-        "--numa-bind-cpus",
-        *(str(rank.cpus) for rank in placement.ranks),
-    )
-    return replace(translation, args=(*(translation.args or vllm.flags.args), *added), enforced_by="engine")
-
-
-def _not_bound(translation: Translation, kind: str, reason: str) -> Translation:
-    """With a warning about the "store" or "worker" threads."""
-    note = warning(f"{kind}-cores-not-bound", f"nothing holds the {kind} threads to their cores: {reason}")
-    return replace(translation, notes=(*translation.notes, note))
+        message = f"nothing holds the store threads to their cores: {reason}"
+        return translation.noted(warning("store-cores-not-bound", message))
 
 
 def _to_ucm(translation: Translation, flags: Flags, installation: Installation, cores: list[int]) -> Translation:
@@ -75,10 +44,12 @@ def _to_ucm(translation: Translation, flags: Flags, installation: Installation, 
         raise _Undeliverable(f"pass UCM's kv_connector_extra_config in one JSON value of --{_FLAG}")
     files = {}
     if _FILE_KEY in extra:
-        from ..config.yamlfile import dump
+        from ..config.yamlfile import dump  # PyYAML is optional
 
+        if not isinstance(extra[_FILE_KEY], str):
+            raise _Undeliverable(f"{_FILE_KEY} holds no path; name a file there")
         try:
-            document = installation.config(str(extra[_FILE_KEY]), _FILE_KEY)
+            document = installation.config(extra[_FILE_KEY], _FILE_KEY)
         except Unreadable as path:
             raise _Undeliverable(f"{path} is not a regular file; name one in {_FILE_KEY}") from None
         text = dump(_with_cores(document, cores))
@@ -98,13 +69,14 @@ def _to_ucm(translation: Translation, flags: Flags, installation: Installation, 
 
 
 def _with_cores(document: dict[Any, Any], cores: list[int]) -> dict[Any, Any]:
-    document = copy.deepcopy(document)
+    """A copy of the config in which every connector has the cores."""
     connectors = document.get("ucm_connectors")
     if not isinstance(connectors, list) or not connectors or not all(isinstance(item, dict) for item in connectors):
         raise _Undeliverable("the KV connector's config has no ucm_connectors list; only UCM takes store cores")
+    changed = []
     for connector in connectors:
         settings = connector.get("ucm_connector_config") or {}
         if not isinstance(settings, dict):
             raise _Undeliverable("ucm_connector_config holds no keys; write it as a mapping")
-        connector["ucm_connector_config"] = {**settings, "cpu_affinity_cores": list(cores)}
-    return document
+        changed.append({**connector, "ucm_connector_config": {**settings, "cpu_affinity_cores": list(cores)}})
+    return {**document, "ucm_connectors": changed}

@@ -34,7 +34,7 @@ class WhisperCpp(Engine):
 
     @classmethod
     def is_enabled(cls, program: Program, installation: Installation) -> bool:
-        """Python packages install commands of these names too, which would refuse -t."""
+        """Leave out the commands of these names that Python packages install, since they would refuse -t."""
         return "python" not in (installation.script or "").partition("\n")[0]
 
     def set_to_cpu(self) -> bool:
@@ -46,7 +46,8 @@ class WhisperCpp(Engine):
         return replace(
             self.plain_workload(options.ranks or 1),
             threads=Threads(preset=self._parts * (given or most), wanted=self._parts * given),
-            binding=Binding(uses_all_devices=True),
+            # The command does not show whether this build has a GPU backend.
+            binding=Binding(uses_all_devices=True, may_compute_anywhere=accelerated),
             memory=MemoryUse(
                 weight_bytes=0 if accelerated else self.installation.weights(self.flags.text("model")).size
             ),
@@ -55,8 +56,8 @@ class WhisperCpp(Engine):
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = max(1, min(rank.threads for rank in placement.ranks) // self._parts)
         if given := self.flags.get("threads"):
-            room = max(threads, cpus_of_a_rank(placement, machine, options) // self._parts)
-            return Translation(notes=tuple(too_many_threads(given, room)))
+            fitting = max(threads, cpus_of_a_rank(placement, machine, options) // self._parts)
+            return Translation(notes=tuple(too_many_threads(given, fitting)))
         if self._takes_a_flag():
             return Translation(args=("-t", str(threads), *self.flags.args))
         count = threads if threads < _DEFAULT_THREADS else "with a count"
@@ -64,7 +65,7 @@ class WhisperCpp(Engine):
         return Translation(notes=(info(NO_KNOB, message, logged=True),))
 
     def _takes_a_flag(self) -> bool:
-        """It reads its arguments from @FILE only if that is the sole one."""
+        """Whether -t can be added. It reads its arguments from @FILE only if that is the sole one."""
         return self.can_edit_command() and not "".join(self.flags.args[:1]).startswith("@")
 
 

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from .cpuset import NO_CPUS, CpuSet, union
-from .machine import Core, Device, Limit
+from .machine import Core, Device, Limit, nodes_of
 from .options import Given, Span
 from .phrases import GIB
 
@@ -27,7 +27,7 @@ class Harm(Enum):
 
 @dataclass(frozen=True)
 class Note:
-    """The code is a stable name for users' programs. The launcher decides nothing by it."""
+    """A message about a plan. Its code is a stable name for users' programs; the launcher decides nothing by it."""
 
     code: str
     level: Literal["warning", "info"]
@@ -163,7 +163,7 @@ class Workload:
     notes: tuple[Note, ...] = ()
 
     def with_cache(self, gib: int) -> Workload:
-        """As it is once each rank has been given a cache of this size."""
+        """The workload once each rank has been given a cache of this size."""
         return replace(self, cache=replace(self.cache, size=gib * GIB, node_fraction=0.0))
 
 
@@ -202,6 +202,10 @@ class Placement:
     cache_gib: int = 0
     notes: tuple[Note, ...] = ()
 
+    def nodes_of_cpus(self, cpus: CpuSet) -> CpuSet:
+        """The nodes that these CPUs are on."""
+        return nodes_of(core for core in self.cores if not cpus.isdisjoint(core.cpus))
+
     @property
     def reserved(self) -> CpuSet:
         return union(rank.reserved for rank in self.ranks)
@@ -221,6 +225,9 @@ class Translation:
     args: tuple[str, ...] | None = None
     files: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
+
+    def noted(self, *notes: Note) -> Translation:
+        return replace(self, notes=(*self.notes, *notes))
 
 
 @dataclass(frozen=True)

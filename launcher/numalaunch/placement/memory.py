@@ -10,10 +10,10 @@ from ..model.errors import LaunchError
 from ..model.machine import UNKNOWN_NODE, Device, Machine, nodes_of
 from ..model.options import Options
 from ..model.plan import Memory, Placement, Policy, Rank, Workload, info, warning
-from .room import fit
+from .allowance import check_sizes
 
 
-def with_memory_nodes(whole: Placement, machine: Machine, options: Options, ranks: int) -> Placement:
+def with_memory_nodes(placement: Placement, machine: Machine, options: Options, ranks: int) -> Placement:
     """Give each share of a replica with so many ranks the nodes nearest to its compute cores."""
     usable = machine.usable_nodes
     if options.mem_nodes and not options.mem_nodes <= usable:
@@ -21,16 +21,18 @@ def with_memory_nodes(whole: Placement, machine: Machine, options: Options, rank
             f"{options.given['mem-nodes']} names node {options.mem_nodes - usable}, which has no memory that this "
             f"process may use; choose from {usable}"
         )
-    node_of = {cpu: core.node for core in whole.cores for cpu in core.cpus}
-    nearest = {home: _memory_near(home, machine, options) for home in nodes_of(whole.cores)}
+    node_of = {cpu: core.node for core in placement.cores for cpu in core.cpus}
+    nearest = {home: _memory_near(home, machine, options) for home in nodes_of(placement.cores)}
 
     def with_nodes(rank: Rank) -> Rank:
         if options.mem_nodes and ranks == 1:
             return replace(rank, nodes=options.mem_nodes)
+        # An unpinned rank has no CPUs: it runs on its node under --pin node, and otherwise on all.
         homes = {node_of[cpu] for cpu in rank.cpus} or rank.nodes or nearest
         return replace(rank, nodes=union(nearest[home] for home in homes))
 
-    return replace(whole, ranks=tuple(map(with_nodes, whole.ranks)), shares=tuple(map(with_nodes, whole.shares)))
+    shares = tuple(map(with_nodes, placement.shares))
+    return replace(placement, ranks=tuple(map(with_nodes, placement.ranks)), shares=shares)
 
 
 def with_memory_policy(
@@ -38,7 +40,7 @@ def with_memory_policy(
 ) -> Placement:
     """Choose the policy of one replica's process, and warn where its memory is far or too small."""
     computing = union(rank.cpus for rank in placement.ranks) or placement.affinity
-    homes = nodes_of(core for core in placement.cores if not computing.isdisjoint(core.cpus))
+    homes = placement.nodes_of_cpus(computing)
     nearest = {home: _memory_near(home, machine, options) for home in homes}
     notes = [
         warning(
@@ -66,7 +68,7 @@ def with_memory_policy(
     fits_its_nodes, cache_gib = True, 0
     sized = workload.cache.size or workload.memory.weight_bytes or workload.cache.node_fraction
     if sized and (machine.memory_limit or any(node.total for node in machine.nodes.values())):
-        fits_its_nodes, cache_gib, size_notes = fit(as_bound, machine, workload)
+        fits_its_nodes, cache_gib, size_notes = check_sizes(as_bound, machine, workload)
         notes += size_notes
     policy: Policy
     if options.mem_policy != "auto":
@@ -80,6 +82,7 @@ def with_memory_policy(
 
 
 def _memory_near(home: int, machine: Machine, options: Options) -> CpuSet:
+    """The nodes whose memory the CPUs of one node use. Nodes without CPUs count only if named, or if none is left."""
     if options.mem_nodes:
         return machine.nearest(home, options.mem_nodes)
     usable = machine.usable_nodes

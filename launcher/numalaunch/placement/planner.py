@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ..model.cpuset import MAX_ID, CpuSet
 from ..model.errors import LaunchError
-from ..model.machine import Core, Device, Machine, cpus_of, nodes_of
+from ..model.machine import Device, Machine, cpus_of, nodes_of
 from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import Harm, Note, Placement, Rank, Workload, info, warning
-from .advice import crossed_sockets, idle_cores
-from .devices import beside_devices, shares_near_devices
+from ..model.plan import Harm, Note, OwnList, Placement, Rank, Workload, info, warning
 from .memory import with_memory_nodes, with_memory_policy
-from .one_node import nodes_of_replicas
-from .own_list import place_own_list
-from .shares import GOOD_ENOUGH, cores_within, divide_share, share_out, split_by_speed
+from .nodes import beside_devices, nodes_of_replicas, shares_near_devices
+from .shares import GOOD_ENOUGH, Cores, check_own_list, cores_within, divide_share, share_out, split_by_speed
 
 
 def place(
     machine: Machine, workload: Workload, options: Options, devices: Sequence[Device], replicas: Iterable[int]
 ) -> list[Placement]:
-    """The placements of these replicas, of as many as `options` counts. The machine is divided once for all."""
+    """Place these replicas, of as many as `options` counts. The machine is divided once for all of them."""
     if _keeps_every_cpu(workload, options):
         workload = replace(workload, memory=replace(workload.memory, follows_threads=True))
     planner = _Planner(machine, workload, options, devices)
-    whole, shares = planner.divide()
-    whole = with_memory_nodes(whole, machine, options, workload.ranks)
-    parts = (planner.part_of(whole, shares, replica) for replica in replicas)
-    return [with_memory_policy(part, machine, workload, options, devices) for part in parts]
+    all_replicas = with_memory_nodes(planner.divide(), machine, options, workload.ranks)
+    placements = (planner.one_replica(all_replicas, index) for index in replicas)
+    return [with_memory_policy(placement, machine, workload, options, devices) for placement in placements]
 
 
 def _keeps_every_cpu(workload: Workload, options: Options) -> bool:
@@ -46,74 +43,74 @@ def _keeps_every_cpu(workload: Workload, options: Options) -> bool:
 class _Planner:
     def __init__(self, machine: Machine, workload: Workload, options: Options, devices: Sequence[Device]) -> None:
         self.machine, self.workload, self.options, self.devices = machine, workload, options, devices
-        self.notes: list[Note] = []
-        self.homes: Sequence[CpuSet] = ()  # under --pin node, the nodes of each replica
+        self.binding = workload.binding
         self.allowed = machine.allowed & options.cpus if options.cpus else machine.allowed
         if not self.allowed:
             raise LaunchError(
                 f"{options.given['cpus']} has none of the allowed CPUs, {machine.allowed.brief()}; "
                 "name some of those, or leave it out"
             )
-        self.cores = self.all_cores = cores_within(machine.cores, self.allowed)
-        self.keeps_every_cpu = _keeps_every_cpu(workload, options)
+        self.allowed_cores = cores_within(machine.cores, self.allowed)
         self.replicas = options.replica[1]
-        self.count = self.replicas * workload.ranks
-        if self.count > MAX_ID:
+        self.share_count = self.replicas * workload.ranks
+        if self.share_count > MAX_ID:
             raise LaunchError(f"{options.given['replica']} makes over {MAX_ID} ranks in all; lower it")
-        self.reserve = workload.reserve if options.reserve is None else options.reserve
+        self.keeps_every_cpu = _keeps_every_cpu(workload, options)
+        # `divide` narrows the first of these, and fills the others.
+        self.cores = self.allowed_cores
+        self.share_cores: Sequence[Cores] = ()
+        self.replica_nodes: Sequence[CpuSet] = ()  # under --pin node
+        self.notes: list[Note] = []
 
-    def divide(self) -> tuple[Placement, list[Sequence[Core]]]:
-        """A placement with the shares of all replicas, and the cores of each share that the planner chose."""
+    def divide(self) -> Placement:
+        """Make a placement that holds the shares of all replicas."""
         if not self.workload.ranks:
-            return self._whole(False, []), []
-        reason = self._why_shared()
-        if self.workload.binding.own_list and self.options.pin != "never":
-            shared = reason if self.machine.quota and self.options.pin != "always" else ""
-            return place_own_list(self.workload.binding.own_list, self.cores, self.workload, self.options, shared), []
-        pin = self.options.pin == "always" or (self.options.pin == "auto" and not reason)
-        if self.machine.isolated and not (
-            self.workload.binding.pins_threads and (pin or self.workload.binding.must_pin)
-        ):
+            return self._placement([], pinned=False)
+        why_shared = self._why_shared()
+        if self.binding.own_list and self.options.pin != "never":
+            return self._around_own_list(self.binding.own_list, why_shared)
+        pin = self.options.pin == "always" or (self.options.pin == "auto" and not why_shared)
+        pins_each_thread = self.binding.pins_threads and (pin or self.binding.must_pin)
+        if self.machine.isolated and not pins_each_thread:
             self._leave_out_isolated()
         if self.options.pin == "node":
-            self.homes = nodes_of_replicas(
-                self.machine, self._wanted_cores(), self._budget(), self.replicas, self.devices
-            )
-            self.cores = tuple(core for core in self.cores if any(core.node in home for home in self.homes))
-        computing, spare = split_by_speed(self._wanted_cores(), self.options.core_type, self.count)
-        if self.count > len(computing) and (self.options.pin != "never" or self.workload.binding.must_pin):
-            self._too_few(len(computing))
+            self._keep_to_one_node_each()
+        computing, slow = split_by_speed(self._wanted_cores(), self.options.core_type, self.share_count)
+        if self.share_count > len(computing) and (self.options.pin != "never" or self.binding.must_pin):
+            self._report_too_few(len(computing))
             pin = False
-        elif not pin and self.workload.binding.must_pin:
-            self.notes.append(warning("cannot-unpin", self.workload.binding.must_pin))
+        elif not pin and self.binding.must_pin:
+            self.notes.append(warning("cannot-unpin", self.binding.must_pin))
             pin = True
-        if reason:
+        if why_shared:
             outcome = "only that many cores are pinned" if pin else "no thread is pinned; --pin always overrides this"
-            self.notes.append(info("shared-cpus", f"{reason}, so {outcome}"))
+            self.notes.append(info("shared-cpus", f"{why_shared}, so {outcome}"))
         if not pin:
-            return self._whole(False, self._unpinned_shares()), []
-        return self._pin(computing, spare, max(1, self._budget() // self.count) if reason else len(self.cores))
+            return self._placement(self._unpinned_shares(), pinned=False)
+        largest = max(1, self._budget() // self.share_count) if why_shared else len(self.cores)
+        return self._placement(self._pinned_shares(computing, slow, largest), pinned=True)
 
-    def part_of(self, whole: Placement, shares: Sequence[Sequence[Core]], replica: int) -> Placement:
-        if whole.ranks or not whole.shares:  # the user's own list, which is this replica's alone, or no worker
-            return whole
-        mine = range(replica * self.workload.ranks, (replica + 1) * self.workload.ranks)
-        part = replace(whole, ranks=tuple(whole.shares[index] for index in mine))
+    def one_replica(self, all_replicas: Placement, replica: int) -> Placement:
+        """Take a replica's ranks from the shares, and give it its mask and its devices."""
+        if all_replicas.ranks or not all_replicas.shares:  # the user's own list, or no worker
+            return all_replicas
+        indices = range(replica * self.workload.ranks, (replica + 1) * self.workload.ranks)
+        placement = replace(all_replicas, ranks=tuple(all_replicas.shares[index] for index in indices))
         if self.keeps_every_cpu:
-            return replace(part, affinity=cpus_of(self.cores))
-        if part.pinned:
-            cores = [core for index in mine for core in shares[index]]
-            homes = nodes_of(cores)
-            affinity = cpus_of(cores if self.replicas > 1 else (core for core in self.cores if core.node in homes))
+            return replace(placement, affinity=cpus_of(self.cores))
+        notes = list(placement.notes)
+        cores = [core for index in indices for core in self.share_cores[index]] if placement.pinned else self.cores
+        if placement.pinned and self.replicas > 1:
+            notes += _crossed_sockets(self.machine, nodes_of(cores), self.replicas)
         else:
-            affinity = cpus_of(core for core in self.cores if not self.homes or core.node in self.homes[replica])
-        part = replace(part, affinity=affinity | part.reserved)
-        if part.pinned and self.replicas > 1:
-            part = replace(part, notes=(*part.notes, *crossed_sockets(self.machine, homes, self.replicas)))
+            nodes = self.replica_nodes[replica] if self.replica_nodes and not placement.pinned else nodes_of(cores)
+            cores = [core for core in self.cores if core.node in nodes]
+        placement = replace(placement, affinity=cpus_of(cores) | placement.reserved, notes=tuple(notes))
         if self.devices:
-            part = beside_devices(part, self.machine, self.workload, self.devices, mine, shares)
-        keeps_mask = self.workload.binding.keeps_mask and self.replicas == 1 and not self.homes
-        return replace(part, affinity=self.allowed) if keeps_mask else part
+            placement = beside_devices(placement, self.machine, self.workload, self.devices, indices, self.share_cores)
+        if self.binding.keeps_mask and self.replicas == 1 and not self.replica_nodes:
+            return replace(placement, affinity=self.allowed)
+        return placement
 
     def _why_shared(self) -> str:
         """Why others probably run on these CPUs too, and would pin to the same ones."""
@@ -129,26 +126,23 @@ class _Planner:
         return ""
 
     def _leave_out_isolated(self) -> None:
+        """Drop the isolated CPUs, since the kernel moves no thread to or from them."""
         if floating := cores_within(self.cores, self.allowed - self.machine.isolated):
             self.cores = floating
-        elif self.count < len(self.cores):
+        elif self.share_count < len(self.cores):
             message = (
                 f"CPUs {self.allowed.brief()} are all isolated, so threads that are not pinned stay on one of them; "
                 "allow other CPUs, or pin an OpenMP program with --engine openmp"
             )
             self.notes.append(warning("isolated-cpus", message))
 
-    def _unpinned_shares(self) -> list[Rank]:
-        budget = self._budget() // self.count
-        for home in self.homes:
-            cores = sum(core.node in home for core in self.cores) * (self.options.threads_per_core or 1)
-            budget = min(budget, cores // (self.homes.count(home) * self.workload.ranks))
-        rank = Rank(self.workload.threads.within(max(1, budget - self.reserve)))
-        return [replace(rank, nodes=home) for home in self.homes for _ in range(self.workload.ranks)] or [
-            rank
-        ] * self.count
+    def _keep_to_one_node_each(self) -> None:
+        cores, budget = self._wanted_cores(), self._budget()
+        self.replica_nodes = nodes_of_replicas(self.machine, cores, budget, self.replicas, self.devices)
+        self.cores = tuple(core for core in self.cores if any(core.node in nodes for nodes in self.replica_nodes))
 
     def _budget(self) -> int:
+        """How many threads all ranks together can keep busy."""
         if self.options.num_cpus:
             return int(self.options.num_cpus)
         width = self.options.threads_per_core or 1
@@ -158,18 +152,19 @@ class _Planner:
             quota = 2
         return int(min(cores, quota, (self.machine.core_count or cores) * width))
 
-    def _wanted_cores(self) -> Sequence[Core]:
-        """A choice of nodes that misses most of the cpuset was made for the whole host, and is the fault to correct."""
-        if not (nodes := self.workload.binding.only_nodes):
+    def _wanted_cores(self) -> Cores:
+        """The cores of the chosen nodes. A choice that misses most of the cpuset was made for the whole host."""
+        if not (nodes := self.binding.only_nodes):
             return self.cores
         chosen = [core for core in self.cores if core.node in nodes]
         biggest = max(sum(core.node == node for core in self.cores) for node in nodes_of(self.cores))
-        return chosen if len(chosen) >= max(self.count, GOOD_ENOUGH * biggest) else self.cores
+        return chosen if len(chosen) >= max(self.share_count, GOOD_ENOUGH * biggest) else self.cores
 
-    def _too_few(self, cores: int) -> None:
-        wanted = plural(self.workload.ranks, "rank") + (
-            f" in each of {self.replicas} replicas" if self.replicas > 1 else ""
-        )
+    def _report_too_few(self, cores: int) -> None:
+        """Warn that there are more ranks than cores, or refuse ranks that cannot share one."""
+        wanted = plural(self.workload.ranks, "rank")
+        if self.replicas > 1:
+            wanted += f" in each of {self.replicas} replicas"
         problem = (
             f"{wanted} cannot have a core each: CPUs {self.allowed.brief()} hold {plural(cores, 'computing core')}"
         )
@@ -178,52 +173,140 @@ class _Planner:
         note = warning("too-few-cores", f"{problem}, so nothing is pinned; allow more CPUs", Harm.RANKS_NOT_APART)
         self.notes.append(replace(note, level="info", logged=False) if self.workload.independent else note)
 
-    def _pin(
-        self, computing: Sequence[Core], spare: Sequence[Core], most: int
-    ) -> tuple[Placement, list[Sequence[Core]]]:
-        """`most` is a share's part of the budget, its reserve included."""
-        from_slow = min(self.reserve, len(spare) // self.count, most - 1)
-        most -= from_slow
-        shares = self._shares(computing, most)
-        reserve = self.reserve - from_slow
-        if self.workload.threads.fills_two_cores and self._is_two_cores_alone(shares[0], most):
-            reserve = 0
-        slow = spare[len(spare) - from_slow * self.count :]
-        ranks = [
-            divide_share(
-                share,
-                self.workload,
-                self.options,
-                reserve,
-                slow[index * from_slow : (index + 1) * from_slow],
-            )
-            for index, share in enumerate(shares)
-        ]
-        idle = len(computing) - sum(map(len, shares))
-        if 4 * idle > len(computing) and not self.devices and len(shares[0]) < most:
-            self.notes.append(idle_cores(idle, computing, self.workload, self.options))
-        return self._whole(True, ranks), shares
+    def _reserve_of(self, cores: int) -> int:
+        """The reserve of a share of this size. An inherited one shrinks to leave most of the share computing."""
+        if self.options.reserve is not None:
+            return self.options.reserve
+        wanted = self.workload.reserve
+        if not self.workload.reserve_is_inherited:
+            return wanted
+        store = self.options.store_cores if isinstance(self.options.store_cores, int) else 0
+        fitting = max(1, (cores - store - 1) // 2)
+        note = info(
+            "reserve-lowered",
+            f"the engine's variable reserves {plural(wanted, 'core')} for each rank, too many for its share, so the "
+            "reserve is lowered; --reserve sets one that is kept",
+            logged=True,
+        )
+        if wanted > fitting and note not in self.notes:
+            self.notes.append(note)
+        return min(wanted, fitting)
 
-    def _is_two_cores_alone(self, share: Sequence[Core], most: int) -> bool:
-        """Whether a share is that small, is all of its mask, and is divided by default."""
+    def _unpinned_shares(self) -> list[Rank]:
+        """Give each rank its part of the budget as a thread count, and under --pin node its node."""
+        budget = self._budget() // self.share_count
+        for nodes in self.replica_nodes:
+            capacity = sum(core.node in nodes for core in self.cores) * (self.options.threads_per_core or 1)
+            ranks_there = self.replica_nodes.count(nodes) * self.workload.ranks
+            budget = min(budget, capacity // ranks_there)
+        threads = self.workload.threads.within(max(1, budget - self._reserve_of(budget)))
+        if not self.replica_nodes:
+            return [Rank(threads)] * self.share_count
+        return [Rank(threads, nodes=nodes) for nodes in self.replica_nodes for _ in range(self.workload.ranks)]
+
+    def _pinned_shares(self, computing: Cores, slow: Cores, largest: int) -> list[Rank]:
+        """Give each rank up to `largest` cores of its own, its reserve included. Slow cores are reserved first."""
+        count = self.share_count
+        reserve = self._reserve_of(min(largest, (len(computing) + len(slow)) // count))
+        slow_each = min(reserve, len(slow) // count, largest - 1)
+        largest -= slow_each
+        self.share_cores = self._choose_cores(computing, largest)
+        size = len(self.share_cores[0])
+        reserve = 0 if self._fills_two_cores(size, largest) else max(0, self._reserve_of(size + slow_each) - slow_each)
+        slow = slow[len(slow) - slow_each * count :]
+        ranks = []
+        for index, cores in enumerate(self.share_cores):
+            slow_reserve = slow[index * slow_each : (index + 1) * slow_each]
+            ranks.append(divide_share(cores, self.workload, self.options, reserve, slow_reserve))
+        idle = len(computing) - sum(map(len, self.share_cores))
+        if 4 * idle > len(computing) and not self.devices and size < largest:
+            self.notes.append(_idle_cores(idle, computing, self.workload, self.options))
+        return ranks
+
+    def _fills_two_cores(self, size: int, largest: int) -> bool:
+        """Whether a share of two cores, which is all of its mask, computes on both and reserves none."""
         divided_by_user = self.options.reserve is not None or self.options.store_cores
-        return len(share) == 2 and most >= len(self.cores) and not divided_by_user and not self.machine.isolated
+        is_alone = largest >= len(self.cores) and not self.machine.isolated
+        return self.workload.threads.fills_two_cores and size == 2 and is_alone and not divided_by_user
 
-    def _shares(self, computing: Sequence[Core], most: int) -> list[Sequence[Core]]:
-        if self.keeps_every_cpu:
-            if self.count == 1:
-                return [computing[:most]]
-            return share_out(self.machine, computing, self.count, "all", most, equal=not self.workload.independent)
-        if self.devices:
-            shares = shares_near_devices(self.machine, self.workload, self.devices, computing, self.count, most)
+    def _choose_cores(self, computing: Cores, largest: int) -> list[Cores]:
+        """The cores of each share. A sole rank that wants more than its area holds gets them all."""
+        count, workload = self.share_count, self.workload
+        if self.devices and not self.keeps_every_cpu:
+            shares = shares_near_devices(self.machine, workload, self.devices, computing, count, largest)
         else:
-            span = self.options.span or self.workload.span
-            shares = share_out(self.machine, computing, self.count, span, most, equal=not self.workload.independent)
+            span = "all" if self.keeps_every_cpu else self.options.span or workload.span
+            shares = share_out(self.machine, computing, count, span, largest, equal=not workload.independent)
         chosen_by_user = self.options.span or isinstance(self.options.device, tuple)
-        if self.count == 1 and len(shares[0]) < self.workload.threads.wanted and not chosen_by_user:
-            return [computing[:most]]
-        return shares
+        wants_more = len(shares[0]) < workload.threads.wanted and not chosen_by_user
+        return [computing[:largest]] if count == 1 and (wants_more or self.keeps_every_cpu) else shares
 
-    def _whole(self, pinned: bool, shares: Sequence[Rank]) -> Placement:
-        allowed, notes = self.allowed, tuple(self.notes)
-        return Placement(pinned, allowed, allowed, ranks=(), cores=self.all_cores, shares=tuple(shares), notes=notes)
+    def _around_own_list(self, own: OwnList, why_shared: str) -> Placement:
+        """Place this replica by the bind list that the user wrote. A reserve also takes its unlisted siblings."""
+        allowed = cpus_of(self.cores)
+        listed = check_own_list(own, self.workload.ranks, allowed)
+        has_reserve = self.options.reserve is not None or self.workload.reserve_is_inherited
+        free = allowed - listed
+        ranks = []
+        for group in own.groups:
+            cores = sorted(cores_within(self.cores, group), key=lambda core: core.cpus[0])
+            reserve = self._reserve_of(len(cores)) if has_reserve else 0
+            rank = divide_share(cores, self.workload, self.options, reserve, width=len(group))
+            reserved = rank.reserved | (self._with_siblings(rank.reserved) & free)
+            store = rank.store | (self._with_siblings(rank.store) & free)
+            free -= reserved | store
+            ranks.append(replace(rank, reserved=reserved, store=store))
+        if self.replicas > 1:
+            affinity = self._with_siblings(listed)
+        else:
+            nodes = nodes_of(cores_within(self.cores, listed))
+            affinity = cpus_of(core for core in self.cores if core.node in nodes)
+        self.notes.append(info("own-list", f"the bind list in {own.given.source} is kept"))
+        if why_shared and self.machine.quota and self.options.pin != "always":
+            message = (
+                f"{why_shared}, so every container with {own.given} computes on the same CPUs; "
+                "unset it, or pass --pin always if these CPUs are this server's alone"
+            )
+            self.notes.append(warning("own-list-on-shared-cpus", message))
+        return replace(self._placement(ranks, pinned=True), allowed=allowed, affinity=affinity, ranks=tuple(ranks))
+
+    def _with_siblings(self, cpus: CpuSet) -> CpuSet:
+        return cpus_of(core for core in self.cores if not cpus.isdisjoint(core.cpus))
+
+    def _placement(self, shares: Sequence[Rank], *, pinned: bool) -> Placement:
+        allowed, cores = self.allowed, self.allowed_cores
+        return Placement(pinned, allowed, allowed, ranks=(), cores=cores, shares=tuple(shares), notes=tuple(self.notes))
+
+
+def _idle_cores(idle: int, computing: Cores, workload: Workload, options: Options) -> Note:
+    nodes = len(nodes_of(computing))
+    if nodes == 1 or (options.span or workload.span) == "all":
+        remedy = f"choose a number of ranks or replicas that divides {len(computing)}"
+    else:
+        remedy = f"to fill the {nodes} nodes, run {_layout_for(nodes, workload)}, or pass --span all"
+    return warning("idle-cores", f"{idle} of {len(computing)} cores are in no rank's share; {remedy}")
+
+
+def _crossed_sockets(machine: Machine, homes: CpuSet, replicas: int) -> Iterator[Note]:
+    sockets = {node.package for node in machine.nodes.values()} - {None}
+    crossed = {machine.nodes[home].package for home in homes if home in machine.nodes} - {None}
+    if len(crossed) > 1:
+        better = math.ceil(replicas / len(sockets)) * len(sockets)
+        remedy = f"{better} replicas, or fewer ranks in each," if better != replicas else "fewer ranks in each replica"
+        yield info(
+            "crosses-sockets",
+            f"this replica runs on nodes {homes}, which are on different sockets; {remedy} could stay on one each",
+        )
+
+
+def _layout_for(nodes: int, workload: Workload) -> str:
+    """Name the ranks or replicas that fill the nodes. A server's ranks must divide its attention heads evenly."""
+    if not workload.lockstep:
+        return f"{nodes} replicas"
+    if not workload.heads:
+        return f"{nodes} replicas, or {nodes} ranks if the model's attention heads divide by {nodes}"
+    ranks = max(count for count in range(1, nodes + 1) if nodes % count == workload.heads % count == 0)
+    if ranks == nodes:
+        return f"{nodes} ranks or replicas"
+    layout = f"{nodes} replicas" if ranks == 1 else f"{nodes // ranks} replicas of {ranks} ranks"
+    return f"{layout} (the model's {workload.heads} attention heads do not divide by {nodes})"

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
-from ..model.cpuset import CpuSet
+from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.errors import LaunchError
 from ..model.machine import UNKNOWN_NODE, Core, Machine, cpus_of
 from ..model.options import SPANS, Options
 from ..model.phrases import plural
-from ..model.plan import Rank, Workload
+from ..model.plan import OwnList, Rank, Workload
 
 Cores = Sequence[Core]
 
-GOOD_ENOUGH = 0.8
-_SLOW_BELOW = 0.8
+GOOD_ENOUGH = 0.8  # of the best choice, for one that is better in another way
+_SLOW_BELOW = 0.8  # of the fastest core's capacity
 
 
 def cores_within(cores: Iterable[Core], cpus: CpuSet) -> tuple[Core, ...]:
@@ -51,15 +52,16 @@ def share_out(machine: Machine, cores: Cores, count: int, span: str, most: int, 
         taken = [0] * len(domains)
         for _ in range(count):
             taken[_roomiest(domains, taken, range(len(domains)))] += 1
-        candidates.append((_size(domains, taken, most), domains, taken))
+        candidates.append((_share_size(domains, taken, most), domains, taken))
     best = max(size for size, _, _ in candidates)
-    size, domains, taken = next(candidate for candidate in candidates if candidate[0] >= GOOD_ENOUGH * best)
+    size, domains, taken = next(each for each in candidates if each[0] >= GOOD_ENOUGH * best)
     shares = []
-    for domain, n in zip(domains, taken, strict=True):
+    for domain, holds in zip(domains, taken, strict=True):
         # Unequal shares take in turn the cores that equal ones would leave over.
-        each, extra = divmod(size * n if equal else min(len(domain), most * n), n or 1)
-        starts = [index * each + min(index, extra) for index in range(n + 1)]
-        shares += [domain[starts[index] : starts[index + 1]] for index in range(n)]
+        used = size * holds if equal else min(len(domain), most * holds)
+        each, extra = divmod(used, holds or 1)
+        starts = [index * each + min(index, extra) for index in range(holds + 1)]
+        shares += [domain[start:end] for start, end in pairwise(starts)]
     return shares
 
 
@@ -74,7 +76,7 @@ def share_near(machine: Machine, cores: Cores, homes: Sequence[int], most: int) 
         index = _roomiest(domains, taken, [free[node] for node in near])
         slots[share] = index, taken[index]
         taken[index] += 1
-    size = _size(domains, taken, most)
+    size = _share_size(domains, taken, most)
     return [domains[index][slot * size : (slot + 1) * size] for _, (index, slot) in sorted(slots.items())]
 
 
@@ -94,8 +96,7 @@ def divide_share(
         )
     reserved_from = len(share) - reserve
     store_from = reserved_from - (reserved_from // 2 if wanted == "half" else fixed_store)
-    width = width or options.threads_per_core or 0
-    cpus = CpuSet(cpu for core in share[:store_from] for cpu in core.cpus[: width or (4 if len(core.cpus) >= 4 else 1)])
+    cpus = CpuSet(cpu for core in share[:store_from] for cpu in core.cpus[: width or _compute_width(core, options)])
     return Rank(
         len(cpus) if workload.threads.from_list else workload.threads.within(len(cpus)),
         cpus,
@@ -104,14 +105,20 @@ def divide_share(
     )
 
 
+def _compute_width(core: Core, options: Options) -> int:
+    """How many of a core's SMT siblings compute."""
+    return options.threads_per_core or (4 if len(core.cpus) >= 4 else 1)
+
+
 def _urgency(domains: Sequence[Cores], home: int) -> int:
-    """Shares that can be at home choose first, and those with no home last."""
+    """Order the shares: those that can be at home choose first, and those with no home last."""
     if home == UNKNOWN_NODE:
         return 2
     return 0 if any(domain[0].node == home for domain in domains) else 1
 
 
 def _domains(machine: Machine, cores: Cores, level: str) -> list[Cores]:
+    """Group the cores by node or by socket, or all in one."""
     if level == "all":
         return [cores]
     groups: dict[tuple[str, int], list[Core]] = {}
@@ -122,8 +129,30 @@ def _domains(machine: Machine, cores: Cores, level: str) -> list[Cores]:
 
 
 def _roomiest(domains: Sequence[Cores], taken: Sequence[int], indices: Iterable[int]) -> int:
+    """The domain whose shares would be the largest if it took one more."""
     return max(indices, key=lambda index: len(domains[index]) / (taken[index] + 1))
 
 
-def _size(domains: Sequence[Cores], taken: Sequence[int], most: int) -> int:
-    return min(most, *(len(domain) // n for domain, n in zip(domains, taken, strict=True) if n))
+def _share_size(domains: Sequence[Cores], taken: Sequence[int], most: int) -> int:
+    """The size of an equal share, which the most crowded domain sets."""
+    return min(most, *(len(domain) // holds for domain, holds in zip(domains, taken, strict=True) if holds))
+
+
+def check_own_list(own: OwnList, ranks: int, allowed: CpuSet) -> CpuSet:
+    """Return the CPUs of the user's bind list, or refuse one that would crash the engine or stack its ranks."""
+    remedy = "or unset it to have one planned"
+    if len(own.groups) < ranks:
+        raise LaunchError(
+            f"{own.given} has {plural(len(own.groups), 'group')} for {ranks} ranks; "
+            f"write one for each rank, joined by |, {remedy}"
+        )
+    listed = NO_CPUS
+    for group in own.groups:
+        if outside := group - allowed:
+            raise LaunchError(
+                f"{own.given} names CPUs {outside.brief()} outside the allowed {allowed.brief()}; use those, {remedy}"
+            )
+        if shared := group & listed:
+            raise LaunchError(f"{own.given} gives CPUs {shared.brief()} to two ranks; list each CPU once, {remedy}")
+        listed |= group
+    return listed

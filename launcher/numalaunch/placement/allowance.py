@@ -1,0 +1,154 @@
+"""How much memory each rank can have, the cache size that follows from that, and whether the known need fits."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ..model.cpuset import CpuSet
+from ..model.machine import Machine, Node
+from ..model.phrases import GIB, gibibytes
+from ..model.plan import Harm, Note, Placement, Rank, Workload, info, warning
+
+_HEADROOM = 0.8  # of a rank's memory, what its weights, its cache and its runtime may fill
+_RUNTIME_BYTES = GIB
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The bytes that each of so many ranks can have of some nodes, or of the cgroup's limit if `nodes` is None."""
+
+    size: float
+    ranks: int
+    nodes: CpuSet | None
+    total: int
+    available: int
+
+    def __str__(self) -> str:
+        return f"node {self.nodes}" if self.nodes else f"the cgroup's {gibibytes(self.total)} limit"
+
+
+def allowances(placement: Placement, machine: Machine, *, cautious: bool = True) -> list[Allowance]:
+    """All that bounds a size that the launcher chooses. Replicas share CPUs, so they are taken to share the limit."""
+    return _of_nodes(placement, machine, cautious=cautious) + _of_limit(machine, len(placement.shares))
+
+
+def holds_a_copy(placement: Placement, machine: Machine, workload: Workload) -> bool:
+    """Whether each rank is known to have room for weights of its own, which the kernel cannot reclaim."""
+    return workload.memory.weight_bytes <= _HEADROOM * _smallest(allowances(placement, machine))
+
+
+def check_sizes(placement: Placement, machine: Machine, workload: Workload) -> tuple[bool, int, list[Note]]:
+    """Return whether the ranks fit their nodes, the cache size in GiB that they must be given or 0, and the notes."""
+    if workload.cache.node_fraction:
+        placement = _on_single_nodes(placement)
+    notes, cache_gib, fits_its_nodes = [], 0, True
+    cautious = allowances(placement, machine)
+    overfills = [why for each in cautious if (why := _overfill(each, cautious, machine, workload))]
+    if workload.cache.is_open and overfills:
+        at_best = _smallest(allowances(placement, machine, cautious=False))
+        cache_gib = max(1, _cache_within(_smallest(cautious), at_best, workload))
+        message = f"set {workload.cache.variable}={cache_gib}, since {overfills[0]}; set it yourself for another size"
+        notes.append(info("cache-size", message, logged=True))
+        workload = workload.with_cache(cache_gib)
+    # Other replicas may hold their memory already, or have limits of their own, and then a warning would be false.
+    certain = _of_nodes(placement, machine, cautious=False) + _of_limit(machine, len(placement.ranks))
+    remedy = _remedy(_smallest(certain), workload)
+    for each in certain:
+        if problem := _shortfall(each, workload) or _overfill(each, certain, machine, workload):
+            notes.append(warning("memory-does-not-fit", f"{problem}; {remedy}", Harm.OUT_OF_MEMORY))
+            fits_its_nodes = fits_its_nodes and not each.nodes
+    return fits_its_nodes, cache_gib, notes
+
+
+def _smallest(bounds: Sequence[Allowance]) -> float:
+    return min((each.size for each in bounds), default=0)
+
+
+def _of_nodes(placement: Placement, machine: Machine, *, cautious: bool) -> list[Allowance]:
+    """An allowance for each set of nodes that this replica's ranks use, where their sizes are known."""
+    own_ranks, all_ranks = _ranks_per_node(placement.ranks), _ranks_per_node(placement.shares)
+    found = []
+    for ids in dict.fromkeys(rank.nodes for rank in placement.ranks):
+        nodes = {id: machine.nodes[id] for id in ids}
+        if not nodes or any(node.total is None or node.available is None for node in nodes.values()):
+            continue
+        size = sum(_part_of_node(node, own_ranks[id], all_ranks[id], cautious) / len(ids) for id, node in nodes.items())
+        ranks = sum(not ids.isdisjoint(rank.nodes) for rank in placement.shares)
+        total = sum(node.total or 0 for node in nodes.values())
+        available = sum(node.available or 0 for node in nodes.values())
+        found.append(Allowance(size, ranks, ids, total, available))
+    return found
+
+
+def _part_of_node(node: Node, own_ranks: float, all_ranks: float, cautious: bool) -> float:
+    """One rank's part of a node. If cautious, other ranks have started only as far as the memory in use holds them."""
+    total, free = node.total or 0, node.available or 0
+    used = 1 - free / max(1, total)
+    started = int(used * all_ranks / _HEADROOM) if cautious else all_ranks
+    yet_to_start = max(own_ranks, all_ranks - started)
+    return min(free / yet_to_start, total / all_ranks)
+
+
+def _of_limit(machine: Machine, ranks: int) -> list[Allowance]:
+    limit = machine.memory_limit
+    return [Allowance(limit / ranks, ranks, None, limit, limit)] if limit and ranks else []
+
+
+def _ranks_per_node(ranks: Sequence[Rank]) -> dict[int, float]:
+    """How many ranks each node holds, where a rank on several nodes spreads evenly over them."""
+    counts: dict[int, float] = defaultdict(float)
+    for rank in ranks:
+        for node in rank.nodes:
+            counts[node] += 1 / len(rank.nodes)
+    return counts
+
+
+def _on_single_nodes(placement: Placement) -> Placement:
+    """Bind each rank to one node, as an engine does that takes a part of it: its first, or unpinned, each in turn."""
+    count = len(placement.ranks)
+
+    def bound(ranks: Sequence[Rank]) -> Iterator[Rank]:
+        for index, rank in enumerate(ranks):
+            turn = 0 if placement.pinned else (index % count) * len(rank.nodes) // count
+            yield replace(rank, nodes=CpuSet([list(rank.nodes)[turn]]))
+
+    return replace(placement, ranks=tuple(bound(placement.ranks)), shares=tuple(bound(placement.shares)))
+
+
+def _overfill(allowance: Allowance, bounds: Sequence[Allowance], machine: Machine, workload: Workload) -> str:
+    """Say how the ranks' own choice of size would leave nothing of this memory, if it would."""
+    seen = allowance.total if allowance.nodes else max((each.total for each in bounds if each.nodes), default=0)
+    if workload.cache.sees_limit and (limit := machine.visible_memory_limit):
+        seen = min(seen or limit, limit)
+    if not allowance.total or allowance.ranks * workload.cache.node_fraction * seen < allowance.total:
+        return ""
+    part = f"{workload.cache.node_fraction:.0%} of the memory that it sees"
+    if allowance.ranks == 1:
+        return f"the rank would take {part}, which is over {allowance}"
+    return f"{allowance.ranks} ranks share {allowance}, and each would take {part}"
+
+
+def _shortfall(allowance: Allowance, workload: Workload) -> str:
+    """Say how the cache and the weights exceed an allowance, if they do."""
+    sizes = {"KV cache": workload.cache.size, "weights": workload.memory.weight_bytes}
+    if sum(sizes.values()) <= allowance.size:
+        return ""
+    parts = " and ".join(f"{gibibytes(size)} of {name}" for name, size in sizes.items() if size)
+    needs = f"1 rank needs {parts}" if allowance.ranks == 1 else f"{allowance.ranks} ranks need {parts} each"
+    if allowance.nodes:
+        return f"{needs} on {allowance}, which has {gibibytes(allowance.available)} free or reclaimable"
+    return f"{needs}, over {allowance}"
+
+
+def _cache_within(size: float, at_best: float, workload: Workload) -> int:
+    """The GiB of cache that fit a size. Weights that are yet to be downloaded are left half of the rank's memory."""
+    spare = size * _HEADROOM - workload.memory.weight_bytes - _RUNTIME_BYTES
+    return int((spare if workload.memory.weight_bytes else min(spare, at_best / 2)) / GIB)
+
+
+def _remedy(size: float, workload: Workload) -> str:
+    cache = _cache_within(size, size, workload)
+    fits = workload.cache.variable and cache > 0
+    return f"set {workload.cache.variable}={cache} or less" if fits else "allow more memory or more nodes"

@@ -1,0 +1,103 @@
+"""Choose a server's nodes: those of its accelerators, or under --pin node the one with the most to spare."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ..model.cpuset import CpuSet, union
+from ..model.machine import UNKNOWN_NODE, Device, Machine, nodes_of
+from ..model.plan import Note, Placement, Workload, warning
+from .shares import GOOD_ENOUGH, Cores, share_near
+
+
+def shares_near_devices(
+    machine: Machine, workload: Workload, devices: Sequence[Device], cores: Cores, count: int, most: int
+) -> list[Cores]:
+    """Put share i on the node of device i, or a sole share that drives every device on the nodes of all."""
+    if workload.binding.uses_all_devices and count == 1:
+        near = _nodes_near(machine, devices, nodes_of(cores))
+        return [[core for core in cores if core.node in near][:most]]
+    return share_near(machine, cores, [devices[index % len(devices)].node for index in range(count)], most)
+
+
+def beside_devices(
+    placement: Placement,
+    machine: Machine,
+    workload: Workload,
+    devices: Sequence[Device],
+    indices: range,
+    shares: Sequence[Cores],
+) -> Placement:
+    """Give the replica that has the shares at `indices` its devices, and the mask that a server needs."""
+    own_devices = tuple(devices[index % len(devices)] for index in indices)
+    if not placement.pinned:
+        return replace(placement, devices=own_devices)
+    ranks = tuple(replace(rank, device=device.name) for rank, device in zip(placement.ranks, own_devices, strict=True))
+    if workload.binding.uses_all_devices and len(shares) == 1:
+        placed = [(device, nodes_of(shares[0])) for device in devices]
+    else:
+        placed = [(device, nodes_of(shares[index])) for device, index in zip(own_devices, indices, strict=True)]
+    notes = list(_distance_notes(placed)) if len(machine.nodes) > 1 else []
+    affinity, allowed = placement.affinity, placement.allowed
+    is_only_replica = len(indices) == len(shares)
+    # A server needs a CPU for each worker, its scheduler and its API; far CPUs are better than none.
+    if is_only_replica and len(affinity) < min(len(shares) + 2, len(allowed) / 4):
+        message = f"only CPUs {affinity} are near the device, too few for a server, so it may use all; allow more there"
+        notes.append(warning("device-not-local", message))
+        affinity |= allowed - machine.isolated
+    # On one node, the mask and the policy do all that the engine would. Otherwise they would only stop it.
+    nodes = {device.node for device in own_devices}
+    on_one_node = len(nodes) == 1 and affinity <= machine.reachable(nodes)
+    if is_only_replica and workload.binding.binds_workers and not on_one_node and allowed == machine.all_cpus:
+        affinity = allowed
+    return replace(placement, ranks=ranks, devices=own_devices, affinity=affinity, notes=(*placement.notes, *notes))
+
+
+def nodes_of_replicas(
+    machine: Machine, cores: Cores, budget: int, replicas: int, devices: Sequence[Device]
+) -> list[CpuSet]:
+    """For --pin node, give each replica a node, or those of its devices. Several take turns, as they must agree."""
+    present = nodes_of(cores)
+    if devices:
+        each = max(1, len(devices) // replicas)
+        starts = (replica * each % len(devices) for replica in range(replicas))
+        return [_nodes_near(machine, devices[start : start + each], present) for start in starts]
+    candidates = (present & machine.usable_nodes) or present
+    wanted = max(1, budget // replicas)
+    large = _near_the_best({node: min(wanted, sum(core.node == node for core in cores)) for node in candidates})
+    if replicas > 1:
+        return [CpuSet([large[replica % len(large)]]) for replica in range(replicas)]
+    # Servers that start together see the same figures, so each takes its own turn among the nodes that look alike.
+    free = _near_the_best({node: _spare_capacity(machine, node) for node in large})
+    return [CpuSet([free[machine.turn % len(free)]])]
+
+
+def _nodes_near(machine: Machine, devices: Sequence[Device], candidates: CpuSet) -> CpuSet:
+    return union(machine.nearest(device.node, candidates) for device in devices)
+
+
+def _spare_capacity(machine: Machine, node_id: int) -> float:
+    """Free memory times idle CPU time. A node whose CPUs are all busy still ranks by its memory."""
+    node = machine.nodes.get(node_id)
+    return (node.available or 1) * max(node.idle, 0.01) if node else 0
+
+
+def _near_the_best(scores: dict[int, float]) -> list[int]:
+    return [node for node, score in scores.items() if score >= GOOD_ENOUGH * max(scores.values())]
+
+
+def _distance_notes(placed: Sequence[tuple[Device, CpuSet]]) -> Iterator[Note]:
+    if unknown := {device.name: device.doubt for device, _ in placed if device.node == UNKNOWN_NODE}:
+        yield warning(
+            "device-node-unknown",
+            f"the node of {', '.join(unknown)} is unknown ({'; '.join(dict.fromkeys(unknown.values()))}), "
+            "so ranks are spread evenly; --cpus can name the CPUs near it",
+        )
+    far = (
+        f"{device.name} is on node {device.node}, which has no allowed core to spare, so its rank runs on node "
+        f"{nodes}; allow CPUs of node {device.node}"
+        for device, nodes in placed
+        if device.node != UNKNOWN_NODE and device.node not in nodes
+    )
+    yield from (warning("device-not-local", message) for message in dict.fromkeys(far))
