@@ -4,8 +4,7 @@ import itertools
 from dataclasses import replace
 
 from numalaunch.launch.run import record_of
-from numalaunch.live.observation import Server
-from numalaunch.live.processes import Pages, Process, Thread
+from numalaunch.live.observation import Pages, Process, Server, Thread
 from numalaunch.model.cpuset import CpuSet
 from numalaunch.system.probe import probe
 from support.machines import ids

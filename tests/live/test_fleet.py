@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from live.running import check, launched, refusal, running, stand_in
 from numalaunch.live import arguments
 from numalaunch.live.exporter import SharedSample
 from numalaunch.live.findings import Report
-from numalaunch.live.sampling.containers import ContainerNames
+from numalaunch.live.sampling.discovery import ContainerNames
 from numalaunch.system.reader import Reader
 from support.lab import NUMALAUNCH, need_cpus
 from support.launcher import run
@@ -119,6 +120,33 @@ def test_scrapes_share_one_sample_and_do_not_wait_for_a_stuck_one():
         release.set()
         sampling.result()
     assert (set(stuck), len(looks), said) == ({0}, 1, []) and timestamp(shared.latest()) > 0
+
+
+def test_the_listener_ends_on_a_sigterm_that_reaches_any_thread():
+    with listening("0") as (process, _):
+        os.kill(max(thread.id for thread in psutil.Process(process.pid).threads()), signal.SIGTERM)
+        assert process.wait(60) == 0
+
+
+def test_the_listener_closes_a_silent_connection_and_logs_nothing():
+    with listening("0") as (process, url):
+        with socket.create_connection(arguments.address(url), timeout=60) as silent:
+            assert silent.recv(1) == b""
+        process.terminate()
+        assert process.stderr.read() == ""
+
+
+def test_no_path_in_a_servers_command_is_opened(named, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text("{}")
+    audit = (
+        "import sys; from numalaunch.live.check import check_all;"
+        "sys.addaudithook(lambda event, args: event in ('open', 'os.listdir', 'os.scandir') and print(args[0]));"
+        "print('found', *(server.pid for server in check_all(0.1).servers), '')"
+    )
+    with running(named("llama-server", "-m", tmp_path / "model")) as pid:
+        opened = subprocess.check_output([sys.executable, "-c", audit], text=True)
+    assert f" {pid} " in opened and str(tmp_path) not in opened
 
 
 def test_a_taken_port_is_named():

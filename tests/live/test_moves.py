@@ -7,7 +7,7 @@ import pytest
 
 from live.repinned import Repinned
 from live.samples import MIB, asleep, pinned, process, record, stack, threads, worker
-from numalaunch.live.processes import Pages
+from numalaunch.live.observation import Pages
 from numalaunch.model.cpuset import CpuSet
 from numalaunch.model.errors import LaunchError
 from support.machines import GPU_HOST, LAPTOP, SMT_VM, TWO_NODES, ids

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from numalaunch.live.sampling import procfs
-from numalaunch.live.sampling.counters import Reading, Task, idle_between, rates, throttling_between
 from numalaunch.live.sampling.procfs import Schedule
+from numalaunch.live.sampling.sampler import Reading, Task, idle_between, rates, throttling_between
 from numalaunch.system.tasks import Stat, parse_stat
 
 KIB = 1 << 10

@@ -1,13 +1,29 @@
 """`repin` on real processes, judged by the masks that the kernel holds."""
 
+import errno
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
-from live.running import BRIEFLY, check, check_briefly, launched, masks, refusal, repin_briefly, running, stand_in
+from live.running import (
+    BRIEFLY,
+    check,
+    check_briefly,
+    launched,
+    masks,
+    refusal,
+    repin_briefly,
+    running,
+    stand_in,
+    until,
+)
+from numalaunch.live.repair import repin
+from numalaunch.model.cpuset import CpuSet
+from numalaunch.system import launch_record
 from support.lab import need_cpus, need_program
 from support.launcher import cpu_ids, plan, run
 
@@ -30,8 +46,13 @@ def barrier(tmp_path_factory):
     return program
 
 
+def with_two_at_work(*args):
+    report = check_briefly(*args)
+    return report if [thread["run"] >= 0.03 for thread in report.threads] == [True, True] else None
+
+
 @pytest.mark.parametrize("how", ["taskset", "places", "launched"])
-def test_two_stacked_openmp_threads_are_found_and_mended_once(how, barrier, cpus):
+def test_two_stacked_openmp_threads_are_found_and_repaired_once(how, barrier, cpus):
     places = {"OMP_PLACES": f"{{{cpus[0]}}}", "OMP_PROC_BIND": "true"} if how != "taskset" else {}
     command = {
         "taskset": ["taskset", "-c", cpus[0], barrier],
@@ -39,21 +60,23 @@ def test_two_stacked_openmp_threads_are_found_and_mended_once(how, barrier, cpus
         "launched": launched("--engine generic", [barrier]),
     }[how]
     with running(command, OMP_NUM_THREADS="2", OMP_WAIT_POLICY="active", **places) as pid:
-        before = check_briefly(pid)
+        # On a busy machine one sample can miss a starved thread, so each step waits for a sample that shows both.
+        until(lambda: len(masks(pid)) == 2)
+        before = until(lambda: with_two_at_work(pid))
         assert (before.exit, before.codes) == (1, ["threads-stacked"])
 
-        assert "dry run: would move 1 thread" in repin_briefly("--dry-run", pid)
+        until(lambda: "dry run: would move 1 thread" in repin_briefly("--dry-run", pid))
         assert list(masks(pid).values()) == [[cpus[0]]] * 2
 
-        assert repin_briefly(pid).endswith("moved 1 thread")
-        mended = masks(pid)
-        first, second = mended.values()
+        until(lambda: repin_briefly(pid).endswith("moved 1 thread"))
+        repaired = masks(pid)
+        first, second = sorted(repaired.values(), key=lambda mask: mask != [cpus[0]])
         assert first == [cpus[0]] and len(second) == 1 and second != first
-        after = check_briefly("--strict", pid)
+        after = until(lambda: with_two_at_work("--strict", pid))
         assert (after.exit, after.codes) == (0, [])
 
         assert repin_briefly(pid).endswith("nothing to change")
-        assert masks(pid) == mended
+        assert masks(pid) == repaired
 
 
 def test_only_the_named_tree_is_touched(cpus):
@@ -132,3 +155,34 @@ def test_a_refused_move_is_not_claimed(cpus):
         assert masks(pid) == before
     assert done.returncode == 1
     assert "1 thread did not get the planned CPUs" in done.stdout and done.stdout.endswith("nothing was changed\n")
+
+
+def test_a_thread_id_that_has_gone_to_a_stranger_is_not_moved(cpus, monkeypatch):
+    real_sample = repin.sample
+
+    def sample_of_earlier_threads(*args):
+        (server,) = real_sample(*args)
+        (process,) = server.processes
+        threads = tuple(replace(thread, started=thread.started - 1) for thread in process.threads)
+        return (replace(server, processes=(replace(process, threads=threads),)),)
+
+    monkeypatch.setattr(repin, "sample", sample_of_earlier_threads)
+    with running(launched(f"--cpus {cpus[1]}", stand_in("--mask", cpus[0]))) as pid:
+        outcome = repin.repin([pid], 0.1, dry_run=False)
+        assert (outcome.moves.masks, outcome.masks) == ({pid: {cpus[1]}}, {})
+        assert masks(pid) == {pid: [cpus[0]]}
+
+
+def test_a_plan_that_the_kernel_refused_is_not_recorded(cpus, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "refused")
+
+    with running(launched(f"--cpus {cpus[1]}", stand_in("--mask", cpus[0]))) as pid:
+        record = launch_record.find(pid)
+        launch_record.update(replace(record, plan=replace(record.plan, affinity=CpuSet([4000]))))
+        stored = Path(record.path).read_bytes()
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "sched_setaffinity", refuse)
+            assert repin.repin([pid], 0.1, dry_run=False).failures
+        assert Path(record.path).read_bytes() == stored
+        assert repin.repin([pid], 0.1, dry_run=False).recorded

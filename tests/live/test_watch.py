@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import subprocess
 import tempfile
@@ -10,7 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from live.running import launched, masks, own_cpuset, refusal, running, stand_in, until
+from live.running import launched, masks, own_cpuset, refusal, running, stand_in, until, watcher_of
+from numalaunch.live.watch.claim import is_claimed
 from support.lab import NUMALAUNCH, need_cpus
 
 
@@ -38,6 +40,32 @@ def test_a_server_has_one_watcher_which_ends_with_it(cpus):
         assert "has a watcher already" in refusal("repin", pid, "--watch")
         os.kill(pid, signal.SIGKILL)
         assert watcher.wait(60) == 0
+
+
+def test_a_part_of_a_watched_server_gets_no_second_watcher():
+    with running(launched("", stand_in("--child", "--sleepers 1"))) as pid, watching(pid):
+        assert "has a watcher already" in refusal("repin", psutil.Process(pid).children()[0].pid, "--watch")
+
+
+def test_a_launch_inside_a_watched_script_takes_its_watchers_place_and_hands_it_back():
+    inner = shlex.join(map(str, launched("--watch repin", stand_in())))
+    with running(launched("--watch repin", ["sh", "-c", f"{inner}; read line"])) as script:
+        (server,) = psutil.Process(script).children()
+        watcher = until(lambda: watcher_of(server.pid))
+        until(lambda: is_claimed(server.pid) and not is_claimed(script) and not watcher_of(script))
+        server.kill()
+        until(lambda: is_claimed(script))
+        assert watcher.is_running()
+    until(lambda: not watcher_of(server.pid))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_another_users_locks_do_not_keep_a_watcher_away():
+    with running(stand_in()) as pid:
+        folders = " ".join(f"/proc/{pid}/{name}" for name in ("", "task", "fd", f"task/{pid}/fd"))
+        script = f"exec 3<&0 2>/dev/null; for f in {folders}; do flock $f cat <&3 & done; echo ready; wait"
+        with running(["setpriv", "--reuid=2001", "sh", "-c", script]), watching(pid) as (watcher, _):
+            assert watcher.poll() is None
 
 
 @pytest.mark.engine

@@ -1,14 +1,21 @@
 """When the watcher repairs, and when it restarts."""
 
+import os
+import signal
+import subprocess
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from live.samples import asleep, process, record, server
-from numalaunch.live.repair.recount import recount
-from numalaunch.live.repair.replan import replan
-from numalaunch.live.watch.restarts import History, history_name
-from numalaunch.live.watch.schedule import Schedule
+from numalaunch.live.repair.replan import recount, replan
+from numalaunch.live.sampling.discovery import tree_of
+from numalaunch.live.watch import watcher
+from numalaunch.live.watch.limits import Limits
+from numalaunch.live.watch.repair import History, RepairResult, history_name
+from numalaunch.live.watch.watcher import Schedule
+from numalaunch.system.reader import LiveReader
 from support.machines import LAPTOP, TWO_NODES
 
 NODE_0 = TWO_NODES.but(cpuset="0-15")
@@ -34,6 +41,59 @@ def test_a_burst_of_changes_is_repaired_once_and_endless_ones_now_and_then():
 def test_an_unfinished_repair_waits_for_work_and_backs_off():
     assert repairs({0}, 60, finished=False) == [2]
     assert repairs({0}, 60, finished=False, used=1.0) == [2, 3, 5, 9, 17, 33]
+
+
+@pytest.fixture
+def signal_after(monkeypatch, tmp_path):
+    """What ends a real process whose watcher is shown a new quota at some seconds, and is told that a restart helps."""
+    state = SimpleNamespace(now=0, quota=1)
+    limits = SimpleNamespace(
+        sees_cgroup=True,
+        read=lambda: Limits(None, None, state.quota),
+        mark=lambda _: None,
+        masks_were_wiped=lambda: False,
+    )
+    monkeypatch.setattr(watcher, "time", SimpleNamespace(monotonic=lambda: state.now))
+    monkeypatch.setattr(watcher, "LimitReader", lambda _: limits)
+    monkeypatch.setattr(watcher, "History", lambda name: History(name, [tmp_path]))
+
+    def watch(changes, seconds, *, restart):
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+            tree = tree_of(LiveReader(), process.pid)
+            result = RepairResult(("restart it",), restartable=((tree.pid, tree.started, "history"),))
+            monkeypatch.setattr(watcher, "repair_in_child", lambda *_: result)
+            watching = watcher.Watcher(tree, 0.1, restart, lambda _: None)
+            for state.now in range(seconds):
+                state.quota += state.now in changes
+                watching.tick(0.0)
+        return -process.returncode
+
+    return watch
+
+
+@pytest.mark.parametrize(("restart", "received"), [(False, 0), (True, signal.SIGTERM)])
+def test_only_a_watcher_that_may_restart_signals_the_server(signal_after, restart, received):
+    assert signal_after({0}, 60, restart=restart) == received
+
+
+@pytest.mark.parametrize("changes", [range(0, 60, 9), range(60)])
+def test_there_is_no_restart_while_the_limits_still_change(signal_after, changes):
+    assert signal_after(changes, 60, restart=True) == 0
+
+
+@pytest.mark.parametrize("kind", ["link", "fifo", "foreign"])
+def test_only_this_users_regular_file_is_a_history(tmp_path, kind):
+    path, other = tmp_path / "name", tmp_path / "other"
+    other.write_text(str(int(time.time())))
+    if kind == "link":
+        path.symlink_to(other)
+    elif kind == "fifo":
+        os.mkfifo(path)
+    elif os.geteuid():
+        pytest.skip("needs root")
+    else:
+        os.chown(other.rename(path), 2001, 2001)
+    assert History("name", [tmp_path]).hold() == 10
 
 
 def test_each_restart_lengthens_the_hold_while_either_folder_survives(tmp_path):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from numalaunch.model.codec import plan_document, plan_from, workload_document, workload_from
+from numalaunch.model.codec import MemoryBudget, plan_document, plan_from, workload_document, workload_from
 from support.machines import GPU_HOST, TWO_NODES
 from support.planning import resolved
 
@@ -22,10 +22,12 @@ LAUNCHES = [
 def test_a_plan_reads_back(shape, line, env):
     plan = resolved(shape, line, env).plan
     stored = replace(plan, cores=(), shares=(), devices=(), cache_gib=0, notes=(), command=(), typed_command=())
-    assert plan_from(json.loads(json.dumps(plan_document(plan)))) == stored
+    assert plan_from(json.loads(json.dumps(plan_document(plan))), MemoryBudget()) == stored
 
 
 @pytest.mark.parametrize(("shape", "line", "env"), LAUNCHES)
 def test_every_rule_of_a_workload_reads_back(shape, line, env):
     workload = resolved(shape, line, env).job.workload
-    assert workload_from(json.loads(json.dumps(workload_document(workload)))) == replace(workload, implied={}, notes=())
+    assert workload_from(json.loads(json.dumps(workload_document(workload))), MemoryBudget()) == replace(
+        workload, implied={}, notes=()
+    )

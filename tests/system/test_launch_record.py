@@ -14,8 +14,7 @@ import pytest
 from live.samples import record, server, threads, worker
 from numalaunch.live.findings import Report
 from numalaunch.live.repair.moves import plan_moves
-from numalaunch.live.repair.recount import recount
-from numalaunch.live.repair.replan import record_after, replan
+from numalaunch.live.repair.replan import record_after, recount, replan
 from numalaunch.live.reports.document import as_document
 from numalaunch.live.reports.text import as_text
 from numalaunch.live.rules.judge import judge

@@ -11,8 +11,7 @@ from ..live.exporter import serve
 from ..live.findings import CODES
 from ..live.reports.document import as_document
 from ..live.reports.metrics import as_metrics
-from ..live.reports.overview import as_overview
-from ..live.reports.text import as_text
+from ..live.reports.text import as_overview, as_text
 from ..model.errors import LaunchError
 from ..model.options import Given
 from .common import wants_colour

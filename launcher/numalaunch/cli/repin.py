@@ -24,7 +24,9 @@ Exit status: 0 when done, 1 when the system refused a move, 125 when it cannot l
 @click.option("--restart", is_flag=True, help="With --watch: stop the server where only a new thread count helps.")
 @click.option("--quiet", is_flag=True, hidden=True)
 @click.option("--from-launch", is_flag=True, hidden=True)
-def command(pid: str | None, dry_run: bool, interval: str, watch: bool, restart: bool, **how: bool) -> int:
+def command(
+    pid: str | None, dry_run: bool, interval: str, watch: bool, restart: bool, quiet: bool, from_launch: bool
+) -> int:
     """Move a live server's threads and pages onto a fresh plan."""
     pids = [] if pid is None else [Given(pid, "the PID argument").parse(arguments.pid)]
     seconds = Given(interval, "--interval").parse(arguments.interval)
@@ -33,9 +35,8 @@ def command(pid: str | None, dry_run: bool, interval: str, watch: bool, restart:
     if watch and dry_run:
         raise LaunchError("--watch makes the moves that --dry-run only shows; choose one")
     if watch:
-        watcher.watch(pids, seconds, say, restart=restart, **how)
+        watcher.watch(pids, seconds, say, restart=restart, quiet=quiet, from_launch=from_launch and bool(pids))
         return 0
-    # A watcher would keep these in memory for as long as its server runs.
     outcome = repin(pids, seconds, dry_run)
     print(as_text(outcome, colour=wants_colour()))
     return int(bool(outcome.failures))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..model import parsers
 from ..model.phrases import nearest
-from .findings import CODES
+from .findings import CODES, Code
 
 _LARGEST_PID = 1 << 22
 _LARGEST_PORT = 65535
@@ -39,9 +39,9 @@ def address(text: str) -> tuple[str, int]:
     return host or "127.0.0.1", port
 
 
-def codes(text: str) -> tuple[str, ...]:
+def codes(text: str) -> tuple[Code, ...]:
     names = [parsers.name_of(word) for word in text.split(",") if word.strip()]
     unknown = [name for name in names if name not in CODES]
     if unknown or not names:
         raise ValueError(f"the nearest finding is {nearest([*unknown, ''][0], CODES)}; choose from {', '.join(CODES)}")
-    return tuple(names)
+    return tuple(code for code in CODES if code in names)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import signal
+import socket
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import NoReturn
-
-from prometheus_client import Metric
+from typing import Any, NoReturn
 
 from ..model.errors import LaunchError
 from .findings import Report
@@ -20,6 +19,9 @@ from .reports.metrics import Gauge, gauges, totals
 PATIENCE = 8.0
 # A sample that is this young is served again, which bounds what eager scrapers can cost the node.
 FRESH_SECONDS = 1.0
+# A connection that is silent for this long is closed, since each holds a thread.
+_IDLE_SECONDS = 5.0
+_SIGNAL_SECONDS = 0.2
 
 
 class SharedSample:
@@ -56,7 +58,11 @@ class SharedSample:
             self._gauges, self._ended_at, self._asked_at = found, time.monotonic(), None
             self._state.notify_all()
 
-    def collect(self) -> Iterator[Metric]:
+    def sample_for_ever(self) -> None:
+        while True:
+            self.sample_when_asked()
+
+    def collect(self) -> Iterator[Any]:
         """What prometheus_client calls for each scrape."""
         from prometheus_client import Metric
 
@@ -68,6 +74,7 @@ class SharedSample:
 
 
 def serve(address: tuple[str, int], look: Callable[[], Report], say: Callable[[str], None]) -> NoReturn:
+    """Serve /metrics until a signal ends the process."""
     try:
         from prometheus_client import CollectorRegistry, start_http_server
     except ImportError:
@@ -80,6 +87,7 @@ def serve(address: tuple[str, int], look: Callable[[], Report], say: Callable[[s
     host, port = address
     shown = f"[{host}]" if ":" in host else host
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    socket.setdefaulttimeout(_IDLE_SECONDS)
     try:
         listener, _ = start_http_server(port, host, registry)
     except OSError as error:
@@ -87,9 +95,13 @@ def serve(address: tuple[str, int], look: Callable[[], Report], say: Callable[[s
             f"cannot listen on {shown}:{port}, from --listen ({error.strerror}); name a free port, and an address"
             " of this host"
         ) from None
+    # A client that went silent or away is no error of ours, and must not fill the log.
+    listener.handle_error = lambda *_: None  # type: ignore[method-assign]
+    threading.Thread(target=shared.sample_for_ever, daemon=True).start()
     say(f"numalaunch: serving http://{shown}:{listener.server_port}/metrics")
+    # The kernel may give a signal to any thread, but Python handles it only here, and only once this thread wakes.
     while True:
-        shared.sample_when_asked()
+        time.sleep(_SIGNAL_SECONDS)
 
 
 def _about_the_sample(ended: float, seconds: float) -> list[Gauge]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from .observation import Server
 
-CODES = (
+# Causes stand before their effects, which is the order of a report.
+Code = Literal[
     "cpuset-changed",
     "outside-plan",
     "threads-stacked",
@@ -16,21 +18,21 @@ CODES = (
     "idle-cores",
     "throttled",
     "remote-pages",
-)
-STATUSES = ("healthy", "idle", "warning")
-NEIGHBOUR = "waits-for-neighbour"
+]
+CODES: tuple[Code, ...] = get_args(Code)
+Status = Literal["healthy", "idle", "warning"]
+STATUSES: tuple[Status, ...] = get_args(Status)
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`pids` are the servers that it is about."""
+    """A fault of the servers with these `pids`."""
 
-    code: str
+    code: Code
     pids: tuple[int, ...]
     message: str
     evidence: Mapping[str, object]
     remedy: str
-    level: str = "warning"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Remark:
 
     code: str
     message: str
+    # Whether it tells of something that could not be seen. Otherwise it tells of a neighbour.
+    is_gap: bool = True
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Report:
     servers: tuple[Server, ...]
     findings: tuple[Finding, ...]
     interval: float
-    codes: tuple[str, ...] = CODES
+    codes: tuple[Code, ...] = CODES
     # Each with its server's PID.
     notes: tuple[tuple[int, Remark], ...] = ()
     # Why a server has no row, by its PID.
@@ -56,20 +60,22 @@ class Report:
     def all_notes(self) -> list[tuple[int, Remark]]:
         return [*self.notes, *((pid, Remark("unseen", reason)) for pid, reason in self.unseen.items())]
 
-    def status_of(self, server: Server) -> str:
+    def status_of(self, server: Server) -> Status:
         if any(server.pid in finding.pids for finding in self.findings):
             return "warning"
         return "idle" if server.is_idle else "healthy"
 
     @property
-    def status(self) -> str:
+    def status(self) -> Status:
         statuses = set(map(self.status_of, self.servers))
-        return next((status for status in ("warning", "healthy") if status in statuses), "idle")
+        if "warning" in statuses:
+            return "warning"
+        return "healthy" if "healthy" in statuses else "idle"
 
     @property
     def proven(self) -> bool:
-        """Every server was seen at work, in full, and nothing was found."""
-        seen_in_full = all(note.code == NEIGHBOUR for _, note in self.all_notes)
+        """Whether every server was seen at work, in full, and nothing was found."""
+        seen_in_full = not any(note.is_gap for _, note in self.all_notes)
         return seen_in_full and set(map(self.status_of, self.servers)) == {"healthy"}
 
     def exit_status(self, strict: bool) -> int:

@@ -15,6 +15,7 @@ from .plan import Binding, Cache, EnforcedBy, Memory, MemoryUse, OwnList, Plan, 
 T = TypeVar("T")
 
 SCHEMA = 1
+_BYTES_PER_ID = 64
 _RANK_LISTS = ("cpus", "reserved", "store", "nodes")
 # The keys of a stored workload, which never change, and the field that each holds.
 _WORKLOAD_KEYS = {
@@ -49,6 +50,23 @@ _WORKLOAD_KEYS = {
 }
 
 
+class MemoryBudget:
+    """The bytes that decoded values may take. It is needed because seven characters can list 65,536 CPUs."""
+
+    def __init__(self, limit: int = 8 << 20) -> None:
+        self.limit, self.spent = limit, 0
+
+    def spend(self, size: int) -> None:
+        if self.spent + size > self.limit:
+            raise ValueError("it would take too much memory")
+        self.spent += size
+
+    def parse_ids(self, text: str) -> CpuSet:
+        ids = CpuSet.parse(text)
+        self.spend(_BYTES_PER_ID * len(ids))
+        return ids
+
+
 def plan_document(plan: Plan) -> dict[str, object]:
     """The fields that cannot hold a secret: all but the command and the notes."""
     return {
@@ -69,14 +87,14 @@ def plan_document(plan: Plan) -> dict[str, object]:
     }
 
 
-def plan_from(document: object) -> Plan:
+def plan_from(document: object, budget: MemoryBudget) -> Plan:
     replica, memory = field(document, "replica", dict), field(document, "memory", dict)
     plan = Plan(
         pinned=field(document, "pinned", bool),
-        allowed=ids_field(document, "allowed"),
-        affinity=ids_field(document, "affinity"),
-        ranks=tuple(map(_rank_from, field(document, "ranks", list))),
-        memory=Memory(choice_field(memory, "policy", get_args(Policy)), ids_field(memory, "nodes")),
+        allowed=ids_field(document, "allowed", budget),
+        affinity=ids_field(document, "affinity", budget),
+        ranks=tuple(_rank_from(rank, budget) for rank in field(document, "ranks", list)),
+        memory=Memory(choice_field(memory, "policy", get_args(Policy)), ids_field(memory, "nodes", budget)),
         engine=field(document, "engine", str),
         enforced_by=choice_field(document, "enforced_by", get_args(EnforcedBy)),
         replica=(field(replica, "index", int), field(replica, "count", int)),
@@ -105,17 +123,17 @@ def workload_document(workload: Workload) -> dict[str, object]:
     }
 
 
-def workload_from(document: dict[str, Any]) -> Workload:
-    """A field that an earlier release did not write keeps its default, and a later release's is passed over."""
+def workload_from(document: dict[str, Any], budget: MemoryBudget) -> Workload:
+    """Read a stored workload. A field that it lacks keeps its default, and an unknown one is skipped."""
     groups: dict[str, dict[str, Any]] = defaultdict(dict)
     for key in _WORKLOAD_KEYS.keys() & document.keys():
         default = attrgetter(_WORKLOAD_KEYS[key])(Workload())
         group, _, name = _WORKLOAD_KEYS[key].rpartition(".")
         groups[group][name] = field(document, key, type(default))
     if document.get("only_nodes"):
-        groups["binding"]["only_nodes"] = ids_field(document, "only_nodes")
+        groups["binding"]["only_nodes"] = ids_field(document, "only_nodes", budget)
     if own := document.get("own_list"):
-        lists = tuple(CpuSet.parse(str(group)) for group in field(own, "groups", list))
+        lists = tuple(budget.parse_ids(str(group)) for group in field(own, "groups", list))
         groups["binding"]["own_list"] = OwnList(lists, Given("|".join(map(str, lists)), field(own, "source", str)))
     return Workload(
         **groups[""],
@@ -142,8 +160,8 @@ def field(document: object, name: str, kind: type[T]) -> T:
     return value
 
 
-def ids_field(document: object, name: str) -> CpuSet:
-    return CpuSet.parse(field(document, name, str))
+def ids_field(document: object, name: str, budget: MemoryBudget) -> CpuSet:
+    return budget.parse_ids(field(document, name, str))
 
 
 def variables_field(document: object, name: str) -> dict[str, str | None]:
@@ -156,6 +174,6 @@ def variables_field(document: object, name: str) -> dict[str, str | None]:
     return variables
 
 
-def _rank_from(document: object) -> Rank:
-    cpus, reserved, store, nodes = (ids_field(document, name) for name in _RANK_LISTS)
+def _rank_from(document: object, budget: MemoryBudget) -> Rank:
+    cpus, reserved, store, nodes = (ids_field(document, name, budget) for name in _RANK_LISTS)
     return Rank(field(document, "threads", int), cpus, reserved, store, nodes, field(document, "device", str))

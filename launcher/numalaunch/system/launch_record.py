@@ -2,40 +2,64 @@
 
 It is a file because setproctitle overwrites /proc/PID/environ. Its name holds the PID namespace, the PID and the
 start time, so neither a reused PID nor another container that shares /dev/shm can be mistaken for the server.
+Anyone can write to its folders, so a record is looked up by that name, and counts only if its owner is right.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
-from ..model.codec import plan_document, workload_document
-from ..model.cpuset import CpuSet
+from ..model.codec import (
+    MemoryBudget,
+    choice_field,
+    field,
+    ids_field,
+    plan_document,
+    plan_from,
+    variables_field,
+    workload_document,
+    workload_from,
+)
+from ..model.cpuset import MAX_ID, CpuSet
 from ..model.errors import LaunchError
-from ..model.machine import Device
-from ..model.parsers import natural
-from ..model.plan import Plan, Workload
-from .files import remove, write_whole
+from ..model.machine import UNKNOWN_NODE, Device
+from ..model.options import OPTIONS, SPANS, Given
+from ..model.parsers import clean, natural
+from ..model.plan import Binding, OwnList, Plan, Workload
+from .devices.pci import pci_device
+from .files import owner_among, read_owned, remove, write_whole
 from .reader import LiveReader
-from .record_reader import fields_of
-from .tasks import read_stat
+from .tasks import printable, process_ids, read_stat, users_of
 
 VERSION = 1
 FOLDERS = ("/dev/shm", "/tmp")
 _PREFIX = "numalaunch-plan-"
-_MAX_BYTES = 4 << 20
+_ROOT = 0
+_MAX_BYTES = 1 << 19
+# The memory that a byte of JSON can take once decoded.
+_GROWTH = 14
+# No ordinary record takes more memory than this.
+_ORDINARY_BYTES = (64 << 10) + 512 * (os.cpu_count() or 1)
 _MAX_ANCESTORS = 64
+_MAX_NAMES = 10_000
+_MAX_ENGINE_NAME, _MAX_TEXT = 64, 1024
+_READER = LiveReader()
 
 
 class DamagedRecord(LaunchError):
-    pass
+    """A file of the right owner that no launch could have written."""
 
 
 @dataclass(frozen=True)
 class LaunchRecord:
-    """It holds no secret: no command, and only the variables that the launcher changed."""
+    """What a launch decided. It holds no secret: no command, and only the variables that the launcher changed."""
 
     pid: int
     plan: Plan
@@ -47,7 +71,7 @@ class LaunchRecord:
     affinity_before: CpuSet
     # The options that an inner launcher cannot find in its environment, and what the plan's variables were before.
     flags: tuple[str, ...] = ()
-    env_before: Mapping[str, str | None] = field(default_factory=dict)
+    env_before: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
     quota: float | None = None
     # The record as the launch wrote it, once `repin` has changed the plan.
     at_launch: LaunchRecord | None = None
@@ -55,7 +79,7 @@ class LaunchRecord:
 
     @property
     def original(self) -> LaunchRecord:
-        """A pool that has changed its number of workers has been planned afresh."""
+        """The record of the launch, unless a pool has since been planned afresh for another number of workers."""
         return self.at_launch if self.at_launch and len(self.at_launch.plan.ranks) == len(self.plan.ranks) else self
 
     @property
@@ -65,93 +89,132 @@ class LaunchRecord:
 
 
 def write(record: LaunchRecord) -> str | None:
-    """Return the file's path, or None where nothing can be written, which never stops a launch."""
-    namespace, own_start = _namespace(record.pid), _start_time(record.pid)
-    if not namespace or own_start is None:
+    """Write the record and return its path, or None where nothing can be written, which never stops a launch."""
+    namespace, started = _namespace(record.pid), _start_time(record.pid)
+    if not namespace or started is None:
         return None
     for folder in FOLDERS:
-        for name, pid, started in _entries(folder, namespace):
-            if pid == record.pid or _start_time(pid) != started:
-                remove(f"{folder}/{name}")
-        path = f"{folder}/{_PREFIX}{namespace}-{record.pid}-{own_start}"
-        try:
+        _remove_stale(folder, namespace, record.pid)
+        path = f"{folder}/{_PREFIX}{namespace}-{record.pid}-{started}"
+        with suppress(OSError):
             write_whole(path, encoded(record), 0o644)
-        except OSError:
-            continue
-        return path
+            return path
     return None
 
 
 def update(record: LaunchRecord) -> None:
-    """Rewrite a record that `find` gave. It raises OSError."""
-    write_whole(record.path, encoded(record), 0o644, owner=os.lstat(record.path).st_uid)
+    """Rewrite a record that `find` gave, and keep its owner. It raises OSError."""
+    folder, name = os.path.split(record.path)
+    # The folder may be a container's, whose user could swap it for a link between the look and the write.
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        path = f"/proc/self/fd/{descriptor}/{name}"
+        write_whole(path, encoded(record), 0o644, owner=os.lstat(path).st_uid)
+    finally:
+        os.close(descriptor)
 
 
-def find(pid: int, *, own: bool = False) -> LaunchRecord | None:
-    """The record of a process or of its nearest launched ancestor. `own` says that it is the calling process."""
-    files = files_in_sight(pid, own=own)
-    for _ in range(_MAX_ANCESTORS if files else 0):
-        stat = read_stat(LiveReader(), pid)
-        if stat is None or stat.started < min(started for _, started in files):
-            break  # its ancestors are older still
-        if any(started == stat.started for _, started in files):
-            status = LiveReader().fields(f"/proc/{pid}/status")
-            path = files.get((natural(status.get("NSpid", str(pid)).rpartition("\t")[2]) or pid, stat.started))
-            if path and (record := _read(path, pid, status.get("Uid", "").split())):
-                return record
+def find(pid: int, *, own: bool = False, shared: MemoryBudget | None = None) -> LaunchRecord | None:
+    """The record of a process or of its nearest launched ancestor. The arguments are those of `record_of`.
+
+    An ancestor's record counts only if it is root's or this process's user's, so that none crosses a sudo.
+    """
+    users = users_of(_READER, pid)
+    for _ in range(_MAX_ANCESTORS):
+        stat = read_stat(_READER, pid)
+        if stat is None:
+            break
+        if record := record_of(pid, own=own, shared=shared, users=users):
+            return record
         pid = stat.parent
     return None
 
 
-def files_in_sight(pid: int, *, own: bool = False) -> dict[tuple[int, int], str]:
-    """The records of a process's PID namespace that its folders hold, by the PID in there and the start time."""
-    namespace = _namespace(pid)
-    root = "" if own or not os.access(f"/proc/{pid}/root/", os.X_OK) else f"/proc/{pid}/root"
-    return {
-        (inner_pid, started): f"{root}{folder}/{name}"
-        for folder in (FOLDERS if namespace else ())
-        for name, inner_pid, started in _entries(root + folder, namespace)
-    }
+def record_of(
+    pid: int, *, own: bool = False, shared: MemoryBudget | None = None, users: Collection[int] | None = None
+) -> LaunchRecord | None:
+    """The record of just this process, if root or its own user wrote it. It raises DamagedRecord.
+
+    `own` looks in the caller's folders instead of the process's. A record that is larger than usual also draws on the
+    `shared` budget. `users` narrows the owners, apart from root, that count.
+    """
+    for path in filter(os.path.lexists, _paths(pid, own)):
+        owners = users_of(_READER, pid)
+        if users is not None:
+            owners.intersection_update(users)
+        data = read_owned(path, {_ROOT, *owners}, _MAX_BYTES + 1)
+        try:
+            if data and (record := _decoded(data, pid, path, shared)):
+                return record
+        except ValueError as error:
+            reason = printable(str(error))
+            message = f"the launch record of process {pid} is damaged ({reason}); restart the server, or delete {path}"
+            raise DamagedRecord(message) from None
+    return None
+
+
+def record_owners() -> dict[int, int]:
+    """Who owns the record of each live process of this PID namespace that has one.
+
+    It goes through the processes and not the folders, which anyone can fill with names.
+    """
+    namespace = _namespace(os.getpid())
+    owners: dict[int, int] = {}
+    for pid in process_ids(_READER):
+        name = f"{_PREFIX}{namespace}-{pid}-{_start_time(pid)}"
+        for path in filter(os.path.lexists, (f"{folder}/{name}" for folder in FOLDERS)):
+            owner = owner_among(path, {_ROOT, *users_of(_READER, pid)})
+            if owner is not None:
+                owners.setdefault(pid, owner)
+    return owners
 
 
 def launched_pids() -> list[int]:
-    """The live processes of this PID namespace that have a record."""
-    namespace = _namespace(os.getpid())
-    entries = (entry for folder in FOLDERS for entry in _entries(folder, namespace))
-    return sorted({pid for _, pid, started in entries if _start_time(pid) == started})
+    """The live processes whose record is root's or the caller's. No other user's file may delay or refuse a launch."""
+    return [pid for pid, owner in record_owners().items() if owner in (_ROOT, os.geteuid())]
 
 
-def _entries(folder: str, namespace: int | None) -> Iterator[tuple[str, int, int]]:
+def _paths(pid: int, own: bool) -> list[str]:
+    """Where the record of a process would be, named by its PID in its own namespace."""
+    namespace, started, inner_pid = _namespace(pid), _start_time(pid), str(pid)
+    if not namespace or started is None:
+        return []
+    if namespace != _namespace(os.getpid()):
+        inner_pid = _READER.fields(f"/proc/{pid}/status").get("NSpid", inner_pid).split()[-1]
+    root = "" if own or not os.access(f"/proc/{pid}/root/", os.X_OK) else f"/proc/{pid}/root"
+    return [f"{root}{folder}/{_PREFIX}{namespace}-{inner_pid}-{started}" for folder in FOLDERS]
+
+
+def _remove_stale(folder: str, namespace: int, own_pid: int) -> None:
+    """Remove this user's records of ended processes. It gives up on a crowded folder, which must not delay a launch."""
+    prefix, user = f"{_PREFIX}{namespace}-", [os.geteuid()]
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in itertools.islice(entries, _MAX_NAMES):
+            if entry.name.startswith(prefix) and owner_among(entry.path, user) is not None:
+                pid_text, _, start_text = entry.name.removeprefix(prefix).partition("-")
+                pid, started = natural(pid_text), natural(start_text)
+                if pid and started is not None and (pid == own_pid or _start_time(pid) != started):
+                    remove(entry.path)
+
+
+def _decoded(data: bytes, pid: int, path: str, shared: MemoryBudget | None) -> LaunchRecord | None:
+    """The record in a file, or None if that is no JSON of this version. It raises ValueError."""
+    if len(data) > _MAX_BYTES:
+        raise ValueError(f"it is larger than {_MAX_BYTES >> 10} KiB")
     try:
-        names = os.listdir(folder)
-    except OSError:
-        return
-    prefix = f"{_PREFIX}{namespace}-"
-    for name in names:
-        if name.startswith(prefix):
-            pid, started = map(natural, name[len(prefix) :].partition("-")[::2])
-            if pid and started is not None:
-                yield name, pid, started
-
-
-def _read(path: str, pid: int, uids: Sequence[str]) -> LaunchRecord | None:
-    """Anyone can write to these folders, so only a file of root's or of the process's own user counts."""
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            if str(os.fstat(file.fileno()).st_uid) not in ("0", *uids):
-                return None
-            document = json.loads(file.read(_MAX_BYTES))
-    except (OSError, ValueError, RecursionError):
+        document = json.loads(data)
+    except (ValueError, RecursionError):
         return None
     if not isinstance(document, dict) or document.get("version") != VERSION:
         return None
-    try:
-        first = document.get("at_launch")
-        at_launch = None if first is None else LaunchRecord(pid, **fields_of(first), path=path)
-        return LaunchRecord(pid, **fields_of(document), at_launch=at_launch, path=path)
-    except ValueError as error:
-        message = f"the launch record of process {pid} is damaged ({error}); restart the server, or delete {path}"
-        raise DamagedRecord(message) from None
+    budget = MemoryBudget()
+    budget.spend(_GROWTH * len(data))
+    first = document.get("at_launch")
+    at_launch = None if first is None else LaunchRecord(pid, **fields_of(first, budget), path=path)
+    record = LaunchRecord(pid, **fields_of(document, budget), at_launch=at_launch, path=path)
+    if shared and budget.spent > _ORDINARY_BYTES:
+        shared.spend(budget.spent)
+    return record
 
 
 def _namespace(pid: int) -> int | None:
@@ -164,7 +227,7 @@ def _namespace(pid: int) -> int | None:
 
 
 def _start_time(pid: int) -> int | None:
-    stat = read_stat(LiveReader(), pid)
+    stat = read_stat(_READER, pid)
     return stat.started if stat else None
 
 
@@ -191,3 +254,101 @@ def _document(record: LaunchRecord) -> dict[str, object]:
         "span": workload.span,
         "own_list": workload.binding.own_list is not None and record.plan.pinned,
     }
+
+
+def fields_of(document: Any, budget: MemoryBudget | None = None) -> dict[str, Any]:
+    """The stored fields of a LaunchRecord. It raises ValueError."""
+    budget = budget or MemoryBudget()
+    plan = plan_from(field(document, "plan", dict), budget)
+    options = field(document, "options", dict)
+    if "workload" in document:
+        workload = workload_from(field(document, "workload", dict), budget)
+        devices = tuple(map(_device_from, field(document, "devices", list)))
+    else:
+        devices = tuple(_inferred_devices(plan))
+        workload = _inferred_workload(document, plan, devices)
+    texts = {name: field(options, name, str) for name in options}
+    flags = {name for name in field(document, "flags", list) if isinstance(name, str)} if options else set()
+    _require_sense(plan, workload, texts)
+    _require_plain_names(plan, workload, devices)
+    return {
+        "plan": plan,
+        "workload": workload,
+        "options": texts,
+        "devices": devices,
+        "cpuset": None if document.get("cpuset") is None else ids_field(document, "cpuset", budget),
+        "affinity_before": ids_field(document, "affinity_before", budget),
+        "flags": tuple(name for name in options if name in flags),
+        "env_before": variables_field(document, "env_before"),
+        "quota": _quota(document, plan),
+    }
+
+
+def _require_sense(plan: Plan, workload: Workload, options: dict[str, str]) -> None:
+    """Refuse values of the right types that no launch could have written, since the planner does not expect them."""
+    if workload.span not in SPANS or workload.ranks != len(plan.ranks):
+        raise ValueError("its workload does not fit its plan")
+    if workload.binding.own_list and (
+        len(workload.binding.own_list.groups) != workload.ranks or not all(workload.binding.own_list.groups)
+    ):
+        raise ValueError("its bind list does not fit its ranks")
+    if max(plan.replica[1] * max(1, workload.ranks), workload.reserve) > MAX_ID:
+        raise ValueError("it counts more ranks or cores than there can be")
+    for name in options.keys() & OPTIONS.keys():
+        try:
+            value = OPTIONS[name].parser(clean(options[name]))
+            options[name].encode(errors="surrogateescape")
+        except ValueError:
+            raise ValueError(f"its option {name} is invalid") from None
+        if (name, value) == ("replica", "auto") or "\0" in options[name]:
+            raise ValueError(f"its option {name} is invalid")
+
+
+def _require_plain_names(plan: Plan, workload: Workload, devices: tuple[Device, ...]) -> None:
+    """Refuse a long or unprintable text in any field that a report or a message may show."""
+    texts = [plan.engine, workload.binding.must_pin, workload.cache.variable]
+    texts += [rank.device for rank in plan.ranks] + [device.name for device in devices]
+    if workload.binding.own_list:
+        texts.append(workload.binding.own_list.given.source)
+    if len(plan.engine) > _MAX_ENGINE_NAME or any(text != printable(text, _MAX_TEXT) for text in texts):
+        raise ValueError("a name in its plan is not plain text")
+
+
+def _quota(document: dict[str, Any], plan: Plan) -> float | None:
+    """The CPU quota at the launch. Release 0.1.0 wrote it only in words, among the limits."""
+    if "quota" not in document:
+        worded = (float(limit.value.partition(" ")[0]) for limit in plan.limits if limit.name == "quota")
+        document = {"quota": next(worded, None)}
+    if document["quota"] is None:
+        return None
+    return field(document, "quota", int if isinstance(document["quota"], int) else float)
+
+
+def _device_from(document: Any) -> Device:
+    name = field(document, "name", str)
+    return Device(name) if document.get("node") == UNKNOWN_NODE else Device(name, field(document, "node", int))
+
+
+def _inferred_workload(document: dict[str, Any], plan: Plan, devices: tuple[Device, ...]) -> Workload:
+    """Work out the workload from the plan, since release 0.1.0 did not record it."""
+    groups = tuple(rank.cpus | rank.store | rank.reserved for rank in plan.ranks)
+    return Workload(
+        len(plan.ranks),
+        field(document, "reserve", int),
+        choice_field(document, "span", SPANS),
+        accelerated=bool(devices),
+        binding=Binding(
+            own_list=OwnList(groups, Given("", "the launch")) if field(document, "own_list", bool) else None,
+            uses_all_devices=len(devices) > len(plan.ranks),
+        ),
+    )
+
+
+def _inferred_devices(plan: Plan) -> Iterator[Device]:
+    """The devices of the ranks. One that has no PCI address for a name is taken to be where its rank was put."""
+    for rank in plan.ranks:
+        if rank.device and len(rank.nodes) > 1 and len(plan.ranks) == 1:
+            yield from (Device(rank.device, node) for node in rank.nodes)
+        elif rank.device:
+            known = pci_device(_READER, os.path.basename(rank.device))
+            yield known if known.node != UNKNOWN_NODE else Device(rank.device, min(rank.nodes, default=UNKNOWN_NODE))

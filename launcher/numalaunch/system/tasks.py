@@ -39,7 +39,7 @@ def parse_stat(text: str) -> Stat | None:
     if not head or len(fields) < 37:
         return None
     return Stat(
-        name=_printable(os.fsencode(head.partition("(")[2]).decode(errors="replace")),
+        name=printable(os.fsencode(head.partition("(")[2]).decode(errors="replace")),
         state=fields[0],
         parent=int(fields[1]),
         kernel=bool(int(fields[6]) & _KERNEL_THREAD),
@@ -54,9 +54,18 @@ def thread_ids(reader: Reader, pid: int) -> list[int]:
     return sorted(map(int, reader.names(f"/proc/{pid}/task")))
 
 
+def process_ids(reader: Reader) -> list[int]:
+    return sorted(int(name) for name in reader.names("/proc") if name.isdigit())
+
+
+def users_of(reader: Reader, pid: int) -> set[int]:
+    """The real, effective, saved and filesystem user ids of a process."""
+    return set(map(int, reader.fields(f"/proc/{pid}/status").get("Uid", "").split()))
+
+
 def read_processes(reader: Reader) -> dict[int, Stat]:
     """Every process in sight, in one pass over /proc. A watcher is part of no server, even where PID 1 adopted it."""
-    stats = ((pid, read_stat(reader, pid)) for pid in map(int, filter(str.isdigit, reader.names("/proc"))))
+    stats = ((pid, read_stat(reader, pid)) for pid in process_ids(reader))
     return {pid: stat for pid, stat in stats if stat and stat.name != WATCHER_NAME}
 
 
@@ -67,5 +76,7 @@ def children_by_parent(reader: Reader) -> dict[int, list[int]]:
     return children
 
 
-def _printable(name: str) -> str:
-    return name if name.isprintable() else "".join(letter if letter.isprintable() else "?" for letter in name)
+def printable(text: str, most: int = 200) -> str:
+    """Another process's text, cut to length and with `?` for whatever could start a line or steer a terminal."""
+    text = text if len(text) <= most else text[:most] + "..."
+    return text if text.isprintable() else "".join(letter if letter.isprintable() else "?" for letter in text)

@@ -1,21 +1,24 @@
-"""What must change to put a server on a plan. Pure, and nothing for a server that is on it."""
+"""Which threads and pages must move to put a server on a plan. Pure, and none for a server that is on it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from ...model.cpuset import CpuSet
+from ...model.cpuset import CpuSet, union
 from ...model.machine import nodes_of
 from ...model.phrases import plural
 from ...model.plan import Plan, Rank
-from ..observation import Server
-from ..phrases import cpus_named
-from ..processes import Thread
+from ..formatting import cpus_named, nodes_named
+from ..observation import Process, Server, Thread
 from ..rules.contention import IDLE_CPU, stacked_threads, too_many_threads
-from .pages import PageMove, page_move
-from .replan import compute_threads, have_own_cores
-from .teams import Team, is_unfinished, teams_of
+from ..rules.drift import home_nodes
+from .replan import ENGINES_WITH_HELPERS, compute_threads, have_own_cores, rank_processes
+
+# Under a policy that cannot be changed, a few new pages always land on the old node.
+_WORTH_MOVING_BYTES = 4 << 20
+_WORTH_MOVING_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Moves:
 
 
 def plan_moves(server: Server, plan: Plan, unattended: bool = False) -> Moves:
-    """Unattended, it restores the launch's layout: it pins threads only where the engine did, or to end a stack."""
+    """The moves onto a plan. Unattended, threads are pinned only where the engine had done so, or to end a stack."""
     stacked = {thread.tid for thread in stacked_threads(server)}
     loose = stacked | _held_by_former_plan(server, plan)
     limits: list[str] = []
@@ -38,9 +41,9 @@ def plan_moves(server: Server, plan: Plan, unattended: bool = False) -> Moves:
     # Unattended, a rank gets an area of its own only if the launch gave it one.
     only_a_mask = unattended and server.launch and plan.enforced_by != "engine" and not stacked
     if plan.pinned and not server.accelerated and not only_a_mask:
-        teams = teams_of(server, plan, bool(stacked), unattended)
-        awaits_load |= unattended and is_unfinished(server, plan, teams)
-        masks = _masks_by_rank(server, plan, teams, loose, limits)
+        ranks = _threads_by_rank(server, plan, bool(stacked), unattended)
+        awaits_load |= unattended and _is_unfinished(server, plan, ranks)
+        masks = _masks_by_rank(server, plan, ranks, loose, limits)
     else:
         limits += [f"cannot change a thread count: {finding.message}" for finding in too_many_threads(server)]
         loosened = loose - (_settled_workers(server) if stacked else set())
@@ -50,12 +53,12 @@ def plan_moves(server: Server, plan: Plan, unattended: bool = False) -> Moves:
     elif awaits_load and server.launch:
         limits.append("its computing threads get their cores once they are at work")
     changed = {t.tid: masks[t.tid] for t in server.threads if masks.get(t.tid, t.mask) != t.mask}
-    pages = [move for process in server.processes for move in page_move(server, process, changed, limits)]
+    pages = [move for process in server.processes for move in _page_move(server, process, changed, limits)]
     return Moves(changed, tuple(pages), tuple(limits), awaits_load)
 
 
 def _held_by_former_plan(server: Server, plan: Plan) -> set[int]:
-    """From Linux 6.2 a mask outlasts a change of the cpuset, so one that the last plan gave would not grow."""
+    """The threads that still have a mask of the last plan. From Linux 6.2 it would not grow with the cpuset."""
     former = server.plan
     if former is None or former is plan:
         return set()
@@ -82,17 +85,17 @@ def _general_limits(server: Server, plan: Plan) -> Iterator[str]:
 
 
 def _settled_workers(server: Server) -> set[int]:
-    """A worker that has a core keeps it, and the helpers stacked on it move away."""
+    """The workers' threads, if each has a core. They keep it, and the helpers that are stacked on it move away."""
     threads = compute_threads(server.titled_workers)
     return {thread.tid for thread in threads} if have_own_cores(server, threads) else set()
 
 
 def _masks_by_rank(
-    server: Server, plan: Plan, teams: Sequence[Team], loose: set[int], limits: list[str]
+    server: Server, plan: Plan, ranks: Sequence[RankThreads], loose: set[int], limits: list[str]
 ) -> dict[int, CpuSet]:
-    """Helper processes get the whole mask, as at launch. A rank's other threads stay put while they are on its CPUs."""
+    """A mask for each thread. Helpers get the whole, and a rank's other threads stay put while on its CPUs."""
     masks = dict.fromkeys((thread.tid for thread in server.threads), plan.affinity)
-    for rank, processes, threads in teams:
+    for rank, processes, threads in ranks:
         area = _area(server, plan, rank)
         for thread in (thread for process in processes for thread in process.threads):
             masks[thread.tid] = thread.mask if thread.mask <= area and thread.tid not in loose else area & plan.affinity
@@ -110,7 +113,7 @@ def _masks_by_rank(
 
 
 def _one_each(server: Server, threads: Sequence[Thread], slots: CpuSet, first_choice: CpuSet) -> dict[int, CpuSet]:
-    """Move as few as possible: a thread keeps the core that it is pinned to, or else the one it is on."""
+    """Give each thread a CPU. So that few move, one keeps the core that it is pinned to, or else the one it is on."""
     free, masks = set(slots), {}
     waiting = []
     for thread in sorted(threads, key=lambda thread: (len(thread.mask), thread.mask.isdisjoint(slots), thread.tid)):
@@ -133,3 +136,83 @@ def _one_each(server: Server, threads: Sequence[Thread], slots: CpuSet, first_ch
     for thread, slot in zip(sorted(waiting, key=lambda thread: thread.tid), sorted(free, key=preference), strict=False):
         masks[thread.tid] = CpuSet([slot])
     return masks
+
+
+class RankThreads(NamedTuple):
+    """The processes of one rank, and those of their threads that get a core each."""
+
+    rank: Rank
+    processes: list[Process]
+    pinned: list[Thread]
+
+
+def _threads_by_rank(server: Server, plan: Plan, stacked: bool, unattended: bool) -> list[RankThreads]:
+    """Choose the threads to pin. Those of a pool's worker float, as do those of an engine told not to pin them."""
+    ranks = [RankThreads(rank, processes, compute_threads(processes)) for rank, processes in _matched(server, plan)]
+    if server.launch is None or (stacked and not server.is_worker_pool):
+        return ranks
+    has_helpers = plan.engine in ENGINES_WITH_HELPERS
+    if server.is_worker_pool or (plan.enforced_by != "engine" and has_helpers):
+        return [each._replace(pinned=[]) for each in ranks]
+    if not unattended:
+        return ranks
+    # A server that is loading is busy too, and the workers that it starts would inherit what its helpers were given.
+    known = (each for each in ranks if not has_helpers or len(each.pinned) > 1 or each.processes[0].titled_worker)
+    return [each if len(each.pinned) >= each.rank.threads else each._replace(pinned=[]) for each in known]
+
+
+def _is_unfinished(server: Server, plan: Plan, ranks: Sequence[RankThreads]) -> bool:
+    """Whether the engine had pinned threads that this sample did not show at work."""
+    pins_threads = plan.enforced_by == "engine" and not server.is_worker_pool
+    return pins_threads and sum(bool(each.pinned) for each in ranks) < len(plan.ranks)
+
+
+def _matched(server: Server, plan: Plan) -> list[tuple[Rank, list[Process]]]:
+    """Give each worker the rank whose CPUs it is on, or else whose nodes hold its pages."""
+    groups = server.pool_workers or rank_processes(server, plan.engine, len(plan.ranks))
+
+    def fit(pair: tuple[int, int]) -> tuple[float, float]:
+        rank, processes = plan.ranks[pair[0]], groups[pair[1]]
+        masks = union(thread.mask for process in processes for thread in process.busy or process.threads)
+        pages = [item for process in processes if process.pages for item in process.pages.private.items()]
+        near = sum(size for node, size in pages if node in rank.nodes) / max(1, sum(size for _, size in pages))
+        return round(len(masks & rank.cpus) / len(masks)), round(near)
+
+    pairs = [(rank, group) for rank in range(len(plan.ranks)) for group in range(len(groups))]
+    chosen: dict[int, int] = {}
+    for rank, group in sorted(pairs, key=fit, reverse=True):
+        if rank not in chosen and group not in chosen.values():
+            chosen[rank] = group
+    # During a reload, a pool's old and new workers hold the same shares.
+    spare = sorted(set(range(len(groups))) - set(chosen.values())) if plan.ranks else []
+    doubled = [max(((rank, group) for rank in range(len(plan.ranks))), key=fit) for group in spare]
+    return [(plan.ranks[rank], groups[group]) for rank, group in [*sorted(chosen.items()), *doubled]]
+
+
+@dataclass(frozen=True)
+class PageMove:
+    process: Process
+    source: CpuSet
+    target: CpuSet
+    size: int
+
+
+def _page_move(server: Server, process: Process, masks: Mapping[int, CpuSet], limits: list[str]) -> Iterator[PageMove]:
+    """The pages that must follow a process's threads to their new masks. `limits` receives what cannot follow."""
+    threads = tuple(replace(thread, mask=masks.get(thread.tid, thread.mask)) for thread in process.threads)
+    home = home_nodes(server, replace(process, threads=threads))
+    if not process.pages or not home:
+        return
+    pages, usable = process.pages, home & server.machine.usable_nodes
+    target = usable & server.named_nodes or usable
+    far = {node: size for node, size in pages.movable.items() if node not in home}
+    if sum(far.values()) >= max(_WORTH_MOVING_BYTES, _WORTH_MOVING_SHARE * sum(pages.movable.values())):
+        if target:
+            yield PageMove(process, CpuSet(far), target, sum(far.values()))
+        else:
+            limits.append(f"cannot move the pages of process {process.pid}: its cpuset.mems lacks {nodes_named(home)}")
+    if target and pages.policy_nodes and pages.policy_nodes.isdisjoint(home):
+        limits.append(
+            f"cannot change the memory policy of process {process.pid}: its new pages will still come from"
+            f" {nodes_named(pages.policy_nodes)} until it is restarted"
+        )

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+from numalaunch_native import Numa
 
 from ...model.cpuset import CpuSet
 from ...model.errors import LaunchError
@@ -16,16 +20,11 @@ from ...system import launch_record
 from ...system.launch_record import LaunchRecord
 from ...system.reader import LiveReader
 from ...system.tasks import read_stat
-from ..observation import Server
-from ..phrases import size
-from ..processes import Thread
-from ..sampling.counters import read_mask
-from ..sampling.reading import read_pages
-from ..sampling.sampler import sample
-from ..sampling.trees import ProcessTree, sole_tree
-from .migrate import migrate_private_pages
-from .moves import Moves, plan_moves
-from .pages import PageMove
+from ..formatting import size
+from ..observation import Server, Thread
+from ..sampling.discovery import ProcessTree, sole_tree
+from ..sampling.sampler import read_mask, read_pages, sample
+from .moves import Moves, PageMove, plan_moves
 from .replan import record_after, replan
 
 _READER = LiveReader()
@@ -38,6 +37,10 @@ _PAGE_REMEDIES = {
     errno.EPERM: "Docker's default seccomp profile refuses it even with SYS_NICE, so run repin on the host",
     errno.ENOMEM: "the node has too little free memory",
 }
+_CAPABILITY_VERSION = 0x20080522
+_SYS_NICE = 1 << 23
+_Header = ctypes.c_uint32 * 2  # the version, and 0 for this thread
+_Sets = ctypes.c_uint32 * 6  # effective, permitted and inheritable: the low words, then the high
 
 
 @dataclass
@@ -112,7 +115,7 @@ def _set_masks(outcome: Outcome) -> None:
 
 
 def _is_same(thread: Thread) -> bool:
-    """Its id may have gone to a stranger since the sample."""
+    """Whether a thread is still the one that was sampled, since its id may have gone to a stranger."""
     stat = read_stat(_READER, thread.pid, thread.tid)
     return stat is not None and stat.started == thread.started
 
@@ -122,7 +125,7 @@ def _migrate(outcome: Outcome, move: PageMove) -> None:
     if not any(map(_is_same, move.process.threads)):
         return
     try:
-        migrate_private_pages(pid, move.source, move.target)
+        _migrate_private_pages(pid, move.source, move.target)
     except ProcessLookupError:
         return
     except OSError as error:
@@ -157,3 +160,31 @@ def _record(outcome: Outcome) -> None:
                 f"cannot write {record.path} ({error.strerror}), so check still compares with the old plan;"
                 " run as the server's user"
             )
+
+
+def _migrate_private_pages(pid: int, source: CpuSet, target: CpuSet) -> None:
+    """Move a process's own pages. CAP_SYS_NICE is put aside, or the kernel would also move those that others map."""
+    with _without_sys_nice():
+        Numa().migrate_pages(pid, source, target)
+
+
+@contextmanager
+def _without_sys_nice() -> Iterator[None]:
+    held = _Sets()
+    _call("capget", held)
+    if not held[0] & _SYS_NICE:
+        yield
+        return
+    _call("capset", _Sets(held[0] & ~_SYS_NICE, *held[1:]))
+    try:
+        yield
+    finally:
+        _call("capset", held)
+
+
+def _call(name: str, sets: ctypes.Array[ctypes.c_uint32]) -> None:
+    function = ctypes.CDLL(None, use_errno=True)[name]
+    function.argtypes, function.restype = [ctypes.POINTER(ctypes.c_uint32)] * 2, ctypes.c_int
+    if function(_Header(_CAPABILITY_VERSION, 0), sets):
+        code = ctypes.get_errno()
+        raise OSError(code, f"{name}: {os.strerror(code)}")

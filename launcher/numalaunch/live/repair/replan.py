@@ -1,25 +1,29 @@
-"""The plan that a running server should be on now. Pure: the planner decides, and this file puts the question."""
+"""The plan that a running server should be on now, and whether it needs another thread count. Pure."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from ...engines.registry import all_engines, engine_named
 from ...model.cpuset import CpuSet, union
 from ...model.errors import LaunchError
 from ...model.machine import Machine, nodes_of
 from ...model.options import OPTIONS, Given, Options
+from ...model.phrases import plural
 from ...model.plan import Memory, Plan
-from ...resolve.planning import Job, make_plan
+from ...resolve.planning import Job, make_plan, refuse_if_strict
 from ...system.launch_record import LaunchRecord
-from ..observation import Server
-from ..phrases import cpus_named
-from ..processes import Process, Thread, peers
+from ..formatting import cpus_named
+from ..observation import Process, Server, Thread, peers
 from ..rules.contention import stacked_threads
+from ..rules.drift import quota_shrank
 
 # Their API server and scheduler are processes of their own, which do not compute.
 ENGINES_WITH_HELPERS = {engine.name: engine for engine in all_engines() if engine.process_title}
+# A restart interrupts the service, which a few more threads do not repay.
+_WORTH_GROWING = 1.25
 
 
 def replan(server: Server) -> Plan:
@@ -46,10 +50,10 @@ def replan(server: Server) -> Plan:
         if len(server.cores_in(home)) >= max(1, sum(rank.threads for rank in first.ranks)):
             job = replace(job, options=replace(job.options, cpus=home))
     try:
-        new = _roomy_plan(machine, job, max(threads, counted))
+        new = _plan_for_threads(machine, job, max(threads, counted))
     except LaunchError:  # what is left cannot give what the user set aside, and the server must go somewhere
         modest = replace(job.options, reserve=0, store_cores=0, mem_nodes=None)
-        new = _roomy_plan(machine, replace(job, options=modest), max(threads, counted))
+        new = _plan_for_threads(machine, replace(job, options=modest), max(threads, counted))
     return replace(
         first,
         pinned=new.pinned,
@@ -82,11 +86,15 @@ def record_after(launch: LaunchRecord, plan: Plan, machine: Machine) -> LaunchRe
     return replace(first, plan=plan, cpuset=machine.cpuset, affinity_before=before, at_launch=first)
 
 
-def job_of(launch: LaunchRecord, machine: Machine) -> Job:
-    """The question that the launch put to the planner, for the CPUs that are left."""
+def options_of(launch: LaunchRecord) -> Options:
     source = f"the launch of process {launch.pid}"
     given = {name: Given(text, f"--{name} at {source}") for name, text in launch.options.items() if name in OPTIONS}
-    options = Options().filled_from(given)
+    return Options().filled_from(given)
+
+
+def job_of(launch: LaunchRecord, machine: Machine) -> Job:
+    """The question that the launch put to the planner, for the CPUs that are left."""
+    options = options_of(launch)
     cpus = _share_of_cpuset(machine, launch, options)
     # A launch can be refused, but a server that runs must go somewhere.
     workload = replace(launch.workload, lockstep=False)
@@ -103,13 +111,13 @@ def rank_processes(server: Server, engine: str, ranks: int) -> list[list[Process
 
 
 def compute_threads(processes: Sequence[Process]) -> list[Thread]:
-    """Under a light load no thread is busy, and those at work stand in."""
+    """The busy threads or, under a load so light that none is, those at work."""
     busy = [thread for process in processes for thread in process.busy]
     return peers(busy or [thread for process in processes for thread in process.active])
 
 
 def _first_plan(server: Server) -> Plan:
-    """Whoever placed a server by hand may have had other replicas in mind, so only a stack overrides their masks."""
+    """Plan for a server without a record. Only a stack overrides its masks, which may make room for other replicas."""
     titled = (e for e in ENGINES_WITH_HELPERS.values() for p in server.processes if p.name.startswith(e.process_title))
     engine = next(titled, engine_named("generic"))
     ranks = max(1, len(server.titled_workers))
@@ -122,7 +130,7 @@ def _first_plan(server: Server) -> Plan:
     if server.accelerated or not threads or have_own_cores(server, threads):
         return as_it_is
     most = _most_threads(server, engine.name, ranks)
-    plan = _roomy_plan(server.machine, Job(engine.plain_workload(ranks), Options(cpus=cpus)), most)
+    plan = _plan_for_threads(server.machine, Job(engine.plain_workload(ranks), Options(cpus=cpus)), most)
     if plan.pinned and not stacked and not fits(plan, most):
         return as_it_is
     return replace(plan, engine=engine.name, memory=Memory())
@@ -137,8 +145,8 @@ def _most_threads(server: Server, engine: str, ranks: int) -> int:
     return max((len(compute_threads(group)) for group in rank_processes(server, engine, ranks)), default=0)
 
 
-def _roomy_plan(machine: Machine, job: Job, threads: int) -> Plan:
-    """The thread count is fixed and a stack is worst of all, so a default span, then a default reserve, is given up."""
+def _plan_for_threads(machine: Machine, job: Job, threads: int) -> Plan:
+    """Plan a core for each thread, giving up a default span and then a default reserve, since a stack is worse."""
     wider = replace(job.workload, span="all")
     candidates = [
         make_plan(machine, replace(job, workload=workload))
@@ -166,9 +174,36 @@ def _share_of_cpuset(machine: Machine, record: LaunchRecord, options: Options) -
 
 
 def _policy_in_force(server: Server, memory: Memory) -> Memory:
-    """No one else can change a process's policy, but the kernel maps it onto the nodes that the cpuset has left."""
+    """The launch's memory policy, as the kernel has mapped it onto the nodes that the cpuset has left."""
     usable = server.machine.usable_nodes
     if memory.nodes <= usable:
         return memory
     pages = server.processes[0].pages
     return Memory(memory.policy, (pages and pages.policy_nodes & usable) or usable)
+
+
+class Recount(NamedTuple):
+    message: str
+    restart_helps: bool
+
+
+def recount(server: Server, plan: Plan) -> Recount | None:
+    """Advice, if a server that has been moved onto this plan needs a thread count that only a restart can give."""
+    launch, machine = server.launch and server.launch.original, server.machine
+    if not launch or not plan.ranks or (machine.cpuset, machine.quota) == (launch.cpuset, launch.quota):
+        return None
+    job = replace(job_of(launch, machine), workload=launch.workload)
+    try:
+        fresh = make_plan(machine, job)
+        refuse_if_strict(fresh.notes, job.options)
+    except LaunchError as error:
+        return Recount(f"a new launch would now be refused, so do not restart: {' '.join(str(error).split())}", False)
+    running, fitting = (max(rank.threads for rank in each.ranks) for each in (plan, fresh))
+    housed = plan.pinned and fits(plan, running) and not quota_shrank(server)
+    if not (fitting < running and not housed) and fitting < _WORTH_GROWING * running:
+        return None
+    problem = f"only a new thread count can help: the server has {plural(running, 'thread')} and room for {fitting}"
+    preset = launch.workload.threads.preset
+    if preset > fitting and str(preset) not in launch.env_before.values():
+        return Recount(f"{problem}; take the count out of its command and restart it", False)
+    return Recount(f"{problem}; restart it", True)

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from ...model.phrases import plural
 from ...render.terminal import paragraph, styled, table
 from ..findings import CODES
-from ..phrases import cpus_named, nodes_named, plan_line, size
-from ..processes import Thread
-from ..rules.gaps import gaps_in
+from ..formatting import cpus_named, nodes_named, plan_line, size
+from ..observation import Thread
+from ..rules.judge import gaps_in
 from .repin import Outcome
 
 

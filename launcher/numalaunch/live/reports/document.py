@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from ...model.codec import plan_document
 from ...model.plan import Plan
 from ..findings import Finding, Report
-from ..observation import Server
-from ..processes import Pages, Process, Thread
+from ..observation import Pages, Process, Server, Thread
 
 SCHEMA = 1
 # A report holds no variable, and no path of the launch.
@@ -31,7 +30,7 @@ def as_document(report: Report) -> dict[str, object]:
 def _finding(finding: Finding) -> dict[str, object]:
     return {
         "code": finding.code,
-        "level": finding.level,
+        "level": "warning",
         "message": finding.message,
         "pids": list(finding.pids),
         "evidence": dict(finding.evidence),

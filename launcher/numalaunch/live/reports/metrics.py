@@ -65,8 +65,8 @@ def _samples(report: Report, server: Server, notes: list[str]) -> Iterator[tuple
     found = {finding.code for finding in report.findings if server.pid in finding.pids}
     for code in report.codes:
         yield "finding", {"code": code}, int(code in found)
-    for code in notes:
-        yield "note", {"code": code}, 1
+    for note in notes:
+        yield "note", {"code": note}, 1
     if server.launch or server.record_seen:
         yield "launched", {}, int(server.launch is not None)
     yield "threads", {}, len(server.threads)

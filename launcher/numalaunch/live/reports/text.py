@@ -1,4 +1,4 @@
-"""A report for people: the findings, each server's map, threads and pages, and the verdict."""
+"""A report for people: the findings, then each server in detail or as one row, then the verdict."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from ...model.machine import Core
 from ...model.phrases import plural
 from ...render.cpumap import IDLE, Mark, draw_map
 from ...render.terminal import paragraph, styled, table
-from ..findings import NEIGHBOUR, Finding, Report
-from ..observation import Server
-from ..phrases import cpus_named, grid, plan_line, size
-from ..processes import Pages, Process, Thread
+from ..findings import Code, Finding, Report
+from ..formatting import cpus_named, grid, plan_line, size
+from ..observation import Pages, Process, Server, Thread
 
 _MOST_ROWS = 16
 _NOTABLE_WAIT = 0.05
@@ -28,20 +27,24 @@ _LEGEND = (
     (IDLE, "unused"),
     (_OTHERS, "not in the plan"),
 )
-_CONTENTION = ("threads-stacked", "too-many-threads", "replicas-overlap")
+_CONTENTION: tuple[Code, ...] = ("threads-stacked", "too-many-threads", "replicas-overlap")
 _VERDICTS = {
     "healthy": ("healthy: no finding under load", "green"),
     "idle": ("idle: no thread was at work, so the placement is not proven; check again under load", "yellow"),
 }
+_OVERVIEW_HEADER = ("PID", "engine", "container", "launched", "CPUs", "used", "waited", "status")
 
 
 def as_text(report: Report, *, strict: bool = False, colour: bool = False) -> str:
     sections = [section for server in report.servers for section in _server(report, server, colour)]
-    return framed(report, sections, strict, colour)
+    return _framed(report, sections, strict, colour)
 
 
-def framed(report: Report, sections: list[list[str]], strict: bool, colour: bool) -> str:
-    """The findings come first and each is one line, since a Kubernetes event shows only a probe's first."""
+def _framed(report: Report, sections: list[list[str]], strict: bool, colour: bool) -> str:
+    """Put the findings before the sections, and the notes and the verdict after them.
+
+    Each finding is one line, since a Kubernetes event shows only a probe's first.
+    """
     names = {server.pid: server.container for server in report.servers if server.container}
     findings = [
         [styled(_headline(finding, names), "yellow", colour), paragraph(f"remedy: {finding.remedy}", "  ")]
@@ -55,7 +58,8 @@ def framed(report: Report, sections: list[list[str]], strict: bool, colour: bool
 def _headline(finding: Finding, names: dict[int, str]) -> str:
     about = f"server {finding.pids[0]}: " if len(finding.pids) == 1 else ""
     containers = ", ".join(names[pid] for pid in finding.pids if pid in names)
-    return f"warning: {containers and f'{containers}: '}{about}{finding.message} [{finding.code}]"
+    where = f"{containers}: " if containers else ""
+    return f"warning: {where}{about}{finding.message} [{finding.code}]"
 
 
 def _verdict(report: Report, strict: bool) -> tuple[str, str]:
@@ -65,7 +69,7 @@ def _verdict(report: Report, strict: bool) -> tuple[str, str]:
         return "found no inference server; in a container, this needs the host's PID namespace", "yellow"
     if strict and report.status == "healthy" and not report.proven:
         return "not proven: no finding, but a server was idle or only partly seen", "yellow"
-    if any(note.code == NEIGHBOUR for _, note in report.notes):
+    if not all(note.is_gap for _, note in report.notes):
         return "no finding under load, but a server waits for a neighbour", "yellow"
     return _VERDICTS[report.status]
 
@@ -110,7 +114,7 @@ def _map(report: Report, server: Server, colour: bool) -> list[str]:
             return _STACKED
         if count := sum(working[cpu] for cpu in core.cpus):
             return _BUSY if count == 1 else _SHARED
-        if server.room.isdisjoint(core.cpus):
+        if server.own_cpus.isdisjoint(core.cpus):
             return _OTHERS
         return IDLE if reserved.isdisjoint(core.cpus) else _RESERVED
 
@@ -150,3 +154,24 @@ def _pages(pages: Pages) -> Iterator[str]:
     )
     if text := "; ".join(kinds):
         yield paragraph(f"pages: {text}", "  ")
+
+
+def as_overview(report: Report, *, strict: bool = False, colour: bool = False) -> str:
+    rows = [_overview_row(report, server) for server in report.servers]
+    title = f"{plural(len(rows), 'inference server')} in sight"
+    return _framed(report, [[title, *table(_OVERVIEW_HEADER, rows, colour, "  ")]] if rows else [], strict, colour)
+
+
+def _overview_row(report: Report, server: Server) -> tuple[str, ...]:
+    codes = [finding.code for finding in report.findings if server.pid in finding.pids]
+    quota = f", quota {server.machine.quota:g}" if server.machine.quota else ""
+    return (
+        str(server.pid),
+        server.identity.engine if server.identity else "",
+        server.container or "-",
+        "yes" if server.launch else "no" if server.record_seen else "?",
+        server.machine.allowed.brief() + quota,
+        f"{server.used:.2f}",
+        f"{server.waited:.2f}",
+        " ".join(dict.fromkeys(codes)) or report.status_of(server),
+    )

@@ -1,21 +1,21 @@
-"""Findings about CPU time: threads that wait, and cores that go unused. Pure functions of a sample."""
+"""Findings about CPU time: threads that wait, for each other or for a neighbour, and cores that go unused."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...model.cpuset import CpuSet, union
 from ...model.machine import cpus_of
 from ...model.phrases import plural
-from ..findings import Finding
-from ..observation import Server
-from ..phrases import cpus_named, prevention, through_launcher
-from ..processes import Thread
-from .crowding import by_mask, crowded, mean_wait, waiting
+from ..findings import Finding, Remark
+from ..formatting import cpus_named, prevention, through_launcher
+from ..observation import Server, Thread
 
+# In CPUs: how much more than its CPUs a group must ask for, and how long it must wait in all.
+CROWDED_BY = 0.25
 IDLE_CPU = 0.7
 SATURATED = 0.8
 LARGE_CPUSET = 4
@@ -23,6 +23,32 @@ LARGE_CPUSET = 4
 HELPERS_PER_RANK = 2
 THROTTLED_PERIODS = 0.2
 THROTTLED_TIME = 0.1
+LONG_WAIT = 0.25
+
+
+def _crowded(threads: Sequence[Thread], cpus: int) -> bool:
+    """Whether the threads would wait for each other even with these CPUs to themselves, so no neighbour is to blame."""
+    demand, wait = sum(thread.demand for thread in threads), sum(thread.wait for thread in threads)
+    return demand >= cpus + CROWDED_BY and wait >= CROWDED_BY
+
+
+def _by_mask(threads: Iterable[Thread]) -> dict[CpuSet, list[Thread]]:
+    groups = defaultdict(list)
+    for thread in threads:
+        groups[thread.mask].append(thread)
+    return groups
+
+
+def _mean_wait(threads: Sequence[Thread]) -> str:
+    return f"{sum(thread.wait for thread in threads) / len(threads):.0%}"
+
+
+def _wait_evidence(threads: Sequence[Thread]) -> dict[str, object]:
+    return {
+        "tids": sorted(thread.tid for thread in threads),
+        "run": round(sum(thread.run for thread in threads), 3),
+        "wait": round(sum(thread.wait for thread in threads), 3),
+    }
 
 
 class _Stack(NamedTuple):
@@ -38,9 +64,9 @@ def threads_stacked(server: Server) -> Iterator[Finding]:
         yield Finding(
             "threads-stacked",
             (server.pid,),
-            f"{len(threads)} busy threads share {cpus_named(cpus)} and wait {mean_wait(threads)} of the time,"
+            f"{len(threads)} busy threads share {cpus_named(cpus)} and wait {_mean_wait(threads)} of the time,"
             f" while the server leaves {cpus_named(spare)} unused",
-            {"cpus": str(cpus), "unused_cpus": str(spare), **waiting(threads)},
+            {"cpus": str(cpus), "unused_cpus": str(spare), **_wait_evidence(threads)},
             f"run `numalaunch repin {server.pid}`; {prevention(server)}",
         )
 
@@ -59,26 +85,27 @@ def _stacked_by_masks(server: Server) -> Iterator[_Stack]:
     pooled = {thread.tid for thread in server.pooled}
     computing = {thread.tid for thread in server.computing}
     taken = CpuSet(thread.cpu for thread in server.pooled)
-    free_cores, free_cpus = server.compute_room - server.with_siblings(taken), server.compute_room - taken
+    free_cores, free_cpus = server.compute_cpus - server.with_siblings(taken), server.compute_cpus - taken
     for cpus, threads in _confined_groups(server.busy):
         if _is_one_workers_share(server, cpus, threads):
             continue
         own = [thread for thread in threads if thread.tid in pooled]
         on_reserve = server.plan is not None and cpus <= server.plan.reserved
-        if crowded(own, len(cpus)):
+        if _crowded(own, len(cpus)):
             # A pool on too few CPUs is wrong even while a neighbour happens to fill the others.
             if spare := free_cores - cpus or free_cpus - cpus:
                 yield _Stack(cpus, threads, spare)
             continue
         # On one core the helpers starve the worker. On several they are only sharing what was left for them.
         workers = [thread for thread in threads if thread.tid in computing]
-        too_tight = workers if len(server.cores_in(cpus)) == 1 else crowded(workers, len(cpus) + HELPERS_PER_RANK)
-        if too_tight and not on_reserve and (spare := _idle_cores(server, server.room - server.with_siblings(cpus))):
+        too_tight = workers if len(server.cores_in(cpus)) == 1 else _crowded(workers, len(cpus) + HELPERS_PER_RANK)
+        elsewhere = server.own_cpus - server.with_siblings(cpus)
+        if too_tight and not on_reserve and (spare := _idle_cores(server, elsewhere)):
             yield _Stack(cpus, threads, spare)
 
 
 def _is_one_workers_share(server: Server, cpus: CpuSet, threads: Sequence[Thread]) -> bool:
-    """In a worker pool the other cores are the other workers', however idle."""
+    """Whether one worker of a pool only fills its share. The other cores are the other workers', however idle."""
     pids = {thread.pid for thread in threads}
     alone = any(pids <= {process.pid for process in group} for group in server.pool_workers)
     return alone and server.plan is not None and any(rank.cpus <= cpus for rank in server.plan.ranks)
@@ -86,17 +113,17 @@ def _is_one_workers_share(server: Server, cpus: CpuSet, threads: Sequence[Thread
 
 def _confined_groups(threads: Sequence[Thread]) -> Iterator[tuple[CpuSet, list[Thread]]]:
     """The smallest masks that hold more demand than CPUs, with the threads that cannot leave them."""
-    left = by_mask(threads)
+    left = _by_mask(threads)
     for cpus in sorted(left, key=len):
         inner = [mask for mask in left if mask <= cpus]
         members = [thread for mask in inner for thread in left[mask]]
-        if crowded(members, len(cpus)):
+        if _crowded(members, len(cpus)):
             yield cpus, members
             left = {mask: group for mask, group in left.items() if mask not in inner}
 
 
 def _stacked_by_scheduler(server: Server, threads: list[Thread]) -> Iterator[_Stack]:
-    """Free to move but never moved, as on isolated CPUs, where the kernel balances no load."""
+    """Threads that are free to move but never moved, as on isolated CPUs, where the kernel balances no load."""
     if server.throttling and server.throttling.throttled:
         return
     idle = _idle_cpus(server)
@@ -105,27 +132,28 @@ def _stacked_by_scheduler(server: Server, threads: list[Thread]) -> Iterator[_St
         if not thread.moved and not idle.isdisjoint(thread.mask):
             by_cpu[thread.cpu].append(thread)
     for cpu, group in by_cpu.items():
-        if crowded(group, 1):
+        if _crowded(group, 1):
             yield _Stack(CpuSet([cpu]), group, idle & union(thread.mask for thread in group))
 
 
 def too_many_threads(server: Server) -> Iterator[Finding]:
     # Threads that may leave the plan's CPUs do not compete for those alone.
-    quota, cpus = server.machine.quota, server.compute_room | union(t.mask for t in server.pooled or server.computing)
+    cpus = server.compute_cpus | union(thread.mask for thread in server.pooled or server.computing)
+    quota = server.machine.quota
     capacity = min(len(cpus), math.ceil(quota or len(cpus)))
     ranks = max(1, len(server.plan.ranks) if server.plan else 0)
     threads = server.pooled
     # Each worker of a pool has an event loop beside its computing threads.
-    if not crowded(threads, capacity + (ranks if server.is_worker_pool else 0)):
+    if not _crowded(threads, capacity + (ranks if server.is_worker_pool else 0)):
         threads = server.computing
-        if not crowded(threads, capacity + HELPERS_PER_RANK * ranks):
+        if not _crowded(threads, capacity + HELPERS_PER_RANK * ranks):
             return
     limit = f"a quota of {plural(quota, 'CPU')}" if quota and capacity < len(cpus) else plural(capacity, "CPU")
     yield Finding(
         "too-many-threads",
         (server.pid,),
-        f"{len(threads)} busy threads compete for {limit} and wait {mean_wait(threads)} of the time",
-        {"cpus": str(cpus), "quota": quota, "capacity": capacity, **waiting(threads)},
+        f"{len(threads)} busy threads compete for {limit} and wait {_mean_wait(threads)} of the time",
+        {"cpus": str(cpus), "quota": quota, "capacity": capacity, **_wait_evidence(threads)},
         f"restart with at most {plural(capacity, 'compute thread')}, or{through_launcher(server)} with no thread count"
         " in the command; a running server's count cannot be changed",
     )
@@ -151,18 +179,18 @@ def idle_cores(server: Server) -> Iterator[Finding]:
             (server.pid,),
             f"the server computes with {plural(len(threads), 'thread')} while {len(server.cores_in(idle))} of its"
             f" {cores} cores are idle",
-            {"cpus": str(given), "idle_cpus": str(idle), "cores": cores, **waiting(threads)},
+            {"cpus": str(given), "idle_cpus": str(idle), "cores": cores, **_wait_evidence(threads)},
             f"if it is still loading, check again later; otherwise restart it{through_launcher(server)}"
             " with no thread count or bind list of your own",
         )
 
 
 def _given_cpus(server: Server) -> CpuSet:
-    """Without a plan or a cpuset of its own, a server has no claim on CPUs outside its masks."""
+    """The CPUs that a server was given. Without a plan or a cpuset of its own, those are only its masks."""
     host = union(node.cpus for node in server.machine.nodes.values()) | CpuSet(server.idle)
-    if server.launch or server.room < host:
-        return server.room
-    return server.room & union(thread.mask for thread in server.threads)
+    if server.launch or server.own_cpus < host:
+        return server.own_cpus
+    return server.own_cpus & union(thread.mask for thread in server.threads)
 
 
 def throttled(server: Server) -> Iterator[Finding]:
@@ -198,3 +226,51 @@ def _idle_cpus(server: Server) -> CpuSet:
 def _idle_cores(server: Server, cpus: CpuSet) -> CpuSet:
     idle = _idle_cpus(server)
     return cpus & cpus_of(core for core in server.cores_in(cpus) if idle.issuperset(core.cpus))
+
+
+def waits_for_neighbour(server: Server) -> Iterator[Remark]:
+    """A note if its threads wait, and others use enough of their CPUs to explain at least half of that."""
+    threads = server.computing
+    wait = sum(thread.wait for thread in threads)
+    if not threads or wait < LONG_WAIT * len(threads) or (server.throttling and server.throttling.throttled):
+        return
+    cpus = union(thread.mask for thread in threads)
+    own = sum(thread.run for thread in server.threads if not cpus.isdisjoint(thread.mask))
+    others = sum(1 - server.idle.get(cpu, 1) for cpu in cpus) - own
+    if others >= max(CROWDED_BY, min(wait, len(cpus)) / 2):
+        yield Remark(
+            "waits-for-neighbour",
+            f"its computing threads wait {_mean_wait(threads)} of the time while other processes take {others:.1f} of"
+            f" {cpus_named(cpus)}; give it CPUs of its own",
+            is_gap=False,
+        )
+
+
+def replicas_overlap(servers: Sequence[Server]) -> Iterator[Finding]:
+    owners = {thread.tid: server.pid for server in servers for thread in server.computing}
+    contested: dict[tuple[int, ...], list[Thread]] = defaultdict(list)
+    for cpus, threads in _connected_groups(thread for server in servers for thread in server.computing):
+        pids = tuple(sorted({owners[thread.tid] for thread in threads}))
+        if len(pids) > 1 and _crowded(threads, len(cpus)):
+            contested[pids] += threads
+    for pids, threads in contested.items():
+        claims = (union(thread.mask for thread in threads if owners[thread.tid] == pid) for pid in pids)
+        shared = CpuSet(cpu for cpu, count in Counter(cpu for claim in claims for cpu in claim).items() if count > 1)
+        yield Finding(
+            "replicas-overlap",
+            pids,
+            f"servers {', '.join(map(str, pids))} compute on the same {cpus_named(shared)},"
+            f" where {len(threads)} busy threads wait {_mean_wait(threads)} of the time",
+            {"cpus": str(shared), **_wait_evidence(threads)},
+            f"restart each through `numalaunch --replica I/{len(pids)}`, or give each a cpuset of its own",
+        )
+
+
+def _connected_groups(threads: Iterable[Thread]) -> list[tuple[CpuSet, list[Thread]]]:
+    """Threads whose masks overlap, directly or through others."""
+    groups: list[tuple[CpuSet, list[Thread]]] = []
+    for mask, members in _by_mask(threads).items():
+        joined = [(mask, members), *(group for group in groups if not mask.isdisjoint(group[0]))]
+        groups = [group for group in groups if mask.isdisjoint(group[0])]
+        groups.append((union(cpus for cpus, _ in joined), [thread for _, group in joined for thread in group]))
+    return groups

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from ...model.cpuset import CpuSet, union
-from ..processes import Pages
+from ..observation import Pages
 
 _NODE_PAGES = re.compile(r" N(\d+)=(\d+)")
 _FIELDS = re.compile(r" (anon|mapmax|kernelpagesize_kB)=(\d+)")

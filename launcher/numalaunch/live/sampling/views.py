@@ -17,7 +17,7 @@ _UNIFIED_ROOT = re.compile(r"^(\d+ \d+ \S+ )(/\S*)(?= .* - cgroup2 )", re.MULTIL
 
 
 class OneLook(LiveReader):
-    """It reads the topology and the mounts once, however many servers ask.
+    """Reads the topology and the mounts once, however many servers ask.
 
     In a container that has the node's cgroups mounted, it also gives their paths as the node knows them.
     """
@@ -54,7 +54,7 @@ def _own_namespace_root(reader: Reader) -> str:
 
 
 class _ThroughItsRoot(LiveReader):
-    """It reads cgroup files where a process has them mounted."""
+    """Reads cgroup files where a process has them mounted. Only regular ones, since it may have mounted anything."""
 
     def __init__(self, reader: Reader, pid: int) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class _ThroughItsRoot(LiveReader):
             path = f"/proc/{self._pid}/mountinfo"
         elif path.startswith(_CGROUP_FOLDER):
             path = f"/proc/{self._pid}/root{path}"
-        return self._reader.text(path)
+        return self._reader.text(path) if os.path.isfile(path) else None
 
 
 def view_of(reader: Reader, pid: int) -> Reader:

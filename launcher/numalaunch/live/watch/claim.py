@@ -1,24 +1,52 @@
-"""One watcher for each server. The lock is on a folder of its /proc, so it needs no file and cannot go stale."""
+"""One watcher for each server, by locks on the `fd` folders of its /proc.
+
+They need no file and cannot go stale. Only root and the process's own user can open them, so nobody else can hold one.
+Each function raises OSError for a process that has ended.
+"""
 
 from __future__ import annotations
 
 import fcntl
 import os
+import time
+from contextlib import ExitStack
+
+# Another watcher holds a lock for an instant when it only looks.
+_TRIES, _PAUSE = 5, 0.05
 
 
-def claim(pid: int) -> int | None:
-    """A descriptor that holds the claim until it is closed, or None if another watcher has it. It raises OSError."""
-    descriptor = os.open(f"/proc/{pid}/task", os.O_RDONLY)  # the folder above is the lock of a pool's workers
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        return None
-    return descriptor
+def claim(pid: int, held: ExitStack) -> bool:
+    """Become the watcher of a process until `held` closes. False if it has one."""
+    return _lock(f"/proc/{pid}/fd", fcntl.LOCK_EX, held)
 
 
 def is_claimed(pid: int) -> bool:
-    descriptor = claim(pid)
-    if descriptor is not None:
-        os.close(descriptor)
-    return descriptor is None
+    with ExitStack() as held:
+        return not claim(pid, held)
+
+
+def relieve(pid: int, held: ExitStack) -> None:
+    """Tell the watcher of a wrapper, until `held` closes, that a server below it has a watcher of its own."""
+    _lock(f"/proc/{pid}/task/{pid}/fd", fcntl.LOCK_SH, held)
+
+
+def is_relieved(pid: int) -> bool:
+    with ExitStack() as held:
+        return not _lock(f"/proc/{pid}/task/{pid}/fd", fcntl.LOCK_EX, held)
+
+
+def _lock(path: str, kind: int, held: ExitStack) -> bool:
+    """False if another holds the lock. A folder that we may not open counts as free: two watchers beat none."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:
+        return True
+    held.callback(os.close, descriptor)
+    for _ in range(_TRIES):
+        try:
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(_PAUSE)
+        else:
+            return True
+    return False

@@ -32,7 +32,7 @@ class Limits(NamedTuple):
 
 
 class LimitReader:
-    """It finds the cgroup's folders again only when the server has moved to another."""
+    """Reads a server's limits. It finds the cgroup's folders again only when the server has moved to another."""
 
     def __init__(self, pid: int) -> None:
         self._pid, self._reader = pid, LiveReader()
@@ -50,9 +50,9 @@ class LimitReader:
         return Limits(cpus[0] if cpus else None, nodes[0] if nodes else None, quota[0] if quota else None)
 
     def mark(self, cpus: CpuSet | None) -> None:
-        """Before Linux 6.2 any change of a cpuset wipes the masks in it, also one that is undone between two reads.
+        """Leave one CPU out of the watcher's own mask, if it is in the server's cpuset.
 
-        A watcher in the server's cpuset sees that on its own mask, from which it leaves out one CPU.
+        Before Linux 6.2 any change of a cpuset wipes the masks in it, so this shows one that is undone between reads.
         """
         self._marker = None
         if cpus and len(cpus) > 1 and cgroups_of(self._reader, os.getpid()) == self._membership:
@@ -69,7 +69,7 @@ class LimitReader:
 
 
 def cpu_seconds(pids: Iterable[int]) -> float:
-    """From each process's CPU clock, whose id is what clock_getcpuclockid(3) gives."""
+    """The CPU time of these processes, from the clocks whose ids clock_getcpuclockid(3) would give."""
     total = 0.0
     for pid in pids:
         with suppress(OSError):

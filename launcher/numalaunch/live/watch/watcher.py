@@ -1,4 +1,4 @@
-"""`repin --watch`: wait for a server's limits to change, and repair it. While it waits it has loaded little."""
+"""`repin --watch`: wait for a server's limits to change, and repair it."""
 
 from __future__ import annotations
 
@@ -7,55 +7,108 @@ import select
 import signal
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from ...model.errors import LaunchError
+from ...system import launch_record
 from ...system.reader import LiveReader
-from ...system.tasks import WATCHER_NAME
-from ..sampling.trees import ProcessTree, sole_tree, tree_of
-from .claim import claim
-from .errand import repair_in_child
+from ...system.tasks import WATCHER_NAME, read_stat, users_of
+from ..repair.replan import options_of
+from ..sampling.discovery import ProcessTree, sole_tree, tree_of
+from .claim import claim, is_claimed, is_relieved, relieve
 from .limits import LimitReader, cpu_seconds
-from .restarts import History
-from .result import Result
-from .schedule import Schedule
+from .repair import History, RepairResult, repair_in_child
 
 _TICK = 1.0
 _READER = LiveReader()
+SETTLE_SECONDS = 1.5
+# Limits that never hold still are followed at this pace.
+LONGEST_WAIT = 10.0
+AT_WORK = 0.1
+_FIRST_RETRY, _LAST_RETRY = 1.0, 300.0
 
 
 def watch(
     pids: Sequence[int], interval: float, say: Callable[[str], None], *, restart: bool, quiet: bool, from_launch: bool
 ) -> None:
-    """Return when the server has ended. A launch may end at once, or be wrapped twice, and neither is an error."""
+    """Watch a server, and return when it has ended."""
     with suppress(OSError), open("/proc/self/comm", "w") as name:
         name.write(WATCHER_NAME)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    try:
-        tree = tree_of(_READER, pids[0]) if from_launch else sole_tree(_READER, pids)
-        _claim(tree.pid)
-    except LaunchError:
-        if from_launch:
-            return
-        raise
-    if restart and not tree.record and not from_launch:
-        raise LaunchError(
-            f"--restart cannot change the thread count of process {tree.pid}, which numalaunch did not start;"
-            " leave it out, or start the server with numalaunch --watch restart"
-        )
-    watcher = _Watcher(tree, interval, restart, lambda line: say(f"numalaunch: watcher: {line}"))
-    watcher.run(quiet, look_first=not from_launch)
+
+    def log(line: str) -> None:
+        say(f"numalaunch: watcher: {line}")
+
+    if from_launch:
+        _watch_launch(pids[0], interval, log, restart, quiet)
+        return
+    tree = sole_tree(_READER, pids)
+    with ExitStack() as held:
+        _claim_whole_server(tree, held)
+        if restart and not tree.record:
+            raise LaunchError(
+                f"--restart cannot change the thread count of process {tree.pid}, which numalaunch did not start;"
+                " leave it out, or start the server with numalaunch --watch restart"
+            )
+        Watcher(tree, interval, restart, log).run(quiet, from_launch=False)
 
 
-def _claim(pid: int) -> None:
+def _claim_whole_server(tree: ProcessTree, held: ExitStack) -> None:
+    """Claim a process, unless it or the launched server that it is a part of has a watcher."""
+    server = tree.record.pid if tree.record else tree.pid
     try:
-        if claim(pid) is None:
-            raise LaunchError(f"process {pid} has a watcher already; end that one first (its name is {WATCHER_NAME})")
+        if (server != tree.pid and is_claimed(server)) or not claim(tree.pid, held):
+            raise LaunchError(
+                f"process {tree.pid} has a watcher already; end that one first (its name is {WATCHER_NAME})"
+            )
     except OSError as error:
-        raise LaunchError(f"cannot watch process {pid} ({error.strerror}); name a running server") from None
+        raise LaunchError(f"cannot watch process {tree.pid} ({error.strerror}); name a running server") from None
 
 
-class _Watcher:
+def _watch_launch(pid: int, interval: float, say: Callable[[str], None], restart: bool, quiet: bool) -> None:
+    """Watch a launch in place of the watchers of the launches around it, and take their work up again when it ends.
+
+    A launch may end at once, or be wrapped twice, and neither is an error.
+    """
+    try:
+        launches = [tree_of(_READER, pid)]
+    except LaunchError:
+        return
+    launches += _watched_ancestors(pid)
+    while launches:
+        tree = launches.pop(0)
+        with ExitStack() as held:
+            try:
+                if not tree.is_alive(_READER):
+                    continue
+                if not claim(tree.pid, held) or is_relieved(tree.pid):
+                    return
+            except OSError:
+                continue
+            for outer in launches:
+                with suppress(OSError):
+                    relieve(outer.pid, held)
+            if tree.pid != pid and tree.record:
+                restart, quiet = options_of(tree.record).watch == "restart", True
+            Watcher(tree, interval, restart, say).run(quiet, from_launch=True)
+            if tree.is_alive(_READER):
+                return  # a watcher further down has taken over
+
+
+def _watched_ancestors(pid: int) -> list[ProcessTree]:
+    """This user's launches around a process that asked for a watcher, nearest first."""
+    found = []
+    with suppress(LaunchError):
+        while (stat := read_stat(_READER, pid)) and (record := launch_record.find(stat.parent)):
+            pid = record.pid
+            if options_of(record).watch != "never" and os.geteuid() in users_of(_READER, pid):
+                found.append(tree_of(_READER, pid))
+    return found
+
+
+class Watcher:
+    """Follows the limits of one process tree."""
+
     def __init__(self, tree: ProcessTree, interval: float, restart: bool, say: Callable[[str], None]) -> None:
         self.tree, self.interval, self.restart, self.say = tree, interval, restart, say
         self.limits = LimitReader(tree.pid)
@@ -63,27 +116,37 @@ class _Watcher:
             raise LaunchError(f"cannot watch process {tree.pid}, whose cgroup is not visible; mount /sys/fs/cgroup")
         self.seen = self.limits.read()
         self.schedule = Schedule(time.monotonic())
-        self.last = Result()
+        self.last = RepairResult()
         self.restart_at: dict[tuple[int, int, str], float] = {}
         self.exit_notice: list[int] = []
         with suppress(OSError, AttributeError):  # without a pidfd, the end is noticed at the next tick
             self.exit_notice.append(os.pidfd_open(tree.pid))
 
-    def run(self, quiet: bool, look_first: bool) -> None:
+    def run(self, quiet: bool, from_launch: bool) -> None:
+        """Watch until the process ends or, for a launch's watcher, until a server below it has its own."""
         self.limits.mark(self.seen.cpus)
         if not quiet:
             self.say(f"watching process {self.tree.pid}: {self.seen}")
-        if self.tree.record and (look_first or not self.seen.are_those_of(self.tree.record)):
+        if self.tree.record and (not from_launch or not self.seen.are_those_of(self.tree.record)):
             self.schedule.changed(time.monotonic())
-        while self._is_alive():
+        while self._is_alive() and not (from_launch and self._is_relieved()):
             used = cpu_seconds(self.last.awaited)
             if select.select(self.exit_notice, [], [], _TICK)[0]:
                 return
-            self._notice_changes()
-            if self.schedule.repair_is_due(time.monotonic(), (cpu_seconds(self.last.awaited) - used) / _TICK):
-                self._repair()
-            elif self.restart_at and not self.schedule.is_settling:
-                self._restart_those_due()
+            self.tick((cpu_seconds(self.last.awaited) - used) / _TICK)
+
+    def tick(self, used_cpus: float) -> None:
+        """Read the limits, and repair or restart if that is due. No restart comes between a change and its repair."""
+        self._notice_changes()
+        if self.schedule.repair_is_due(time.monotonic(), used_cpus):
+            self._repair()
+        elif not self.schedule.is_settling:
+            self._restart_those_due()
+
+    def _is_relieved(self) -> bool:
+        with suppress(OSError):
+            return is_relieved(self.tree.pid)
+        return False
 
     def _is_alive(self) -> bool:
         return bool(self.exit_notice) or self.tree.is_alive(_READER)
@@ -128,3 +191,33 @@ class _Watcher:
                 os.kill(pid, signal.SIGTERM)
             except OSError as error:
                 self.say(f"warning: cannot stop server {pid} ({error.strerror}); run the watcher as its user")
+
+
+class Schedule:
+    """When the watcher repairs. Pure: it is told the time and what was read."""
+
+    def __init__(self, now: float) -> None:
+        self.changed_at = now
+        self._unrepaired_since: float | None = None
+        self._retry_at: float | None = None
+        self._pause = _FIRST_RETRY
+
+    @property
+    def is_settling(self) -> bool:
+        return self._unrepaired_since is not None
+
+    def changed(self, now: float) -> None:
+        if self._unrepaired_since is None:
+            self._unrepaired_since = now
+        self.changed_at, self._pause = now, _FIRST_RETRY
+
+    def repair_is_due(self, now: float, used_cpus: float) -> bool:
+        if self._unrepaired_since is not None:
+            return now - self.changed_at >= SETTLE_SECONDS or now - self._unrepaired_since >= LONGEST_WAIT
+        return self._retry_at is not None and now >= self._retry_at and used_cpus >= AT_WORK
+
+    def repaired(self, now: float, finished: bool) -> None:
+        """Note a repair. An unfinished one is tried again when the server works, and ever more rarely."""
+        self._unrepaired_since = None
+        self._retry_at = None if finished else now + self._pause
+        self._pause = min(2 * self._pause, _LAST_RETRY)

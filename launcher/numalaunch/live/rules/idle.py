@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from ...engines.registry import all_engines
 from ...model.cpuset import NO_CPUS, CpuSet, union
 from ..findings import Finding
-from ..observation import Server
-from ..phrases import cpus_named, prevention
-from ..processes import Process, Thread
+from ..formatting import cpus_named, prevention
+from ..observation import Process, Server, Thread
 from .contention import LARGE_CPUSET
 
 # They size their pools to their masks, and a healthy worker with one core keeps dozens of sleeping threads on it.
@@ -50,17 +49,17 @@ def _wants_several_cores(server: Server) -> bool:
 
 
 def _confined_pool(server: Server) -> tuple[list[Thread], CpuSet]:
-    """Most threads of a process are on one core, and no thread of the server is pinned to another."""
+    """The threads and spare CPUs, if most of a process is on one core and no thread is pinned to another."""
     cpus = _cpus(_pinned(server, server.threads))
     for process in server.processes if len(server.cores_in(cpus)) == 1 else ():
         pinned = _pinned(server, process.threads)
         if len(pinned) > max(len(cpus), len(process.threads) / 2):
-            return pinned, server.room - server.with_siblings(cpus)
+            return pinned, server.own_cpus - server.with_siblings(cpus)
     return [], NO_CPUS
 
 
 def _confined_workers(server: Server, servers: Sequence[Server]) -> tuple[list[Thread], CpuSet]:
-    """The whole server is on one core, or each worker is although there are several cores for each."""
+    """The threads and spare CPUs, if the whole server is on one core, or each worker is although it could have more."""
     workers = server.titled_workers
     if len(server.threads) > 1 and _on_one_core(server, server.processes):
         threads, least_spare = server.threads, 1
@@ -69,8 +68,9 @@ def _confined_workers(server: Server, servers: Sequence[Server]) -> tuple[list[T
         least_spare = 1 if server.plan else (LARGE_CPUSET - 1) * len(workers)
     else:
         return [], NO_CPUS
-    others = (t.mask for other in servers if other is not server for t in other.threads if not server.room <= t.mask)
-    spare = server.room - server.with_siblings(_cpus(threads) | union(others))
+    masks = {thread.mask for other in servers if other is not server for thread in other.threads}
+    others = (mask for mask in masks if not server.own_cpus <= mask)
+    spare = server.own_cpus - server.with_siblings(_cpus(threads) | union(others))
     return threads, spare if len(server.cores_in(spare)) >= least_spare else NO_CPUS
 
 
