@@ -158,3 +158,8 @@ def test_a_script_may_override_the_layers_of_the_variable():
 def test_a_replica_of_a_router_gets_its_share_and_no_strict_policy():
     got = plan(TWO_NODES, "--replica 1/2 llama-server --models-dir /models")
     assert (got["affinity"], got.memory) == ("16-31", "none")
+
+
+def test_a_router_that_isolates_gets_the_threads_of_one_node():
+    got = plan(TWO_NODES, "llama-server --models-dir /models --numa isolate")
+    assert (got["affinity"], got["env"]) == ("0-15", {THREADS: "16"})
