@@ -1,12 +1,16 @@
 """The /proc files of kernels other than this one, and the rates that two readings give."""
 
 import os
+import subprocess
 
 import pytest
 
 from numalaunch.live.sampling import procfs
+from numalaunch.live.sampling.discovery import tree_of
 from numalaunch.live.sampling.procfs import Schedule
-from numalaunch.live.sampling.sampler import Reading, Task, idle_between, rates, throttling_between
+from numalaunch.live.sampling.sampler import Reading, Task, idle_between, rates, read_server, throttling_between
+from numalaunch.model.errors import LaunchError
+from numalaunch.system.reader import LiveReader
 from numalaunch.system.tasks import Stat, parse_stat
 
 KIB = 1 << 10
@@ -75,3 +79,13 @@ def test_the_worst_throttled_ancestor_counts():
     last = Reading(2, {}, {"own": (20, 1, 0.1), "parent": (25, 15, 4), "root": (0, 0, 0)})
     found = throttling_between(first, last)
     assert (found.source, found.periods, found.throttled, found.stalled) == ("parent", 20, 10, 1.5)
+
+
+def test_a_cgroup_that_the_server_entered_during_the_sample_is_passed_over():
+    assert throttling_between(Reading(0, {}, {"old": (0, 0, 0)}), Reading(1, {}, {"new": (20, 20, 1)})) is None
+
+
+def test_a_live_process_whose_sampled_threads_have_all_ended_is_named():
+    reader, nothing = LiveReader(), Reading(0, {}, {})
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process, pytest.raises(LaunchError, match="every thread"):
+        read_server(reader, tree_of(reader, process.pid), nothing, nothing, {}, with_pages=False)

@@ -83,6 +83,8 @@ def read_server(
     masks = union(thread.mask for threads in by_pid.values() for thread in threads)
     machine = _machine(reader, tree.pid, masks, cgroup_seen)
     tree.require_alive(reader, "while it was being sampled")
+    if not processes:
+        raise LaunchError(f"every thread of process {tree.pid} ended while it was being sampled; try again")
     return Server(
         tree.pid,
         processes,
@@ -193,10 +195,11 @@ def rates(first: Task, last: Task, throttled: bool = False) -> tuple[float, floa
 
 
 def throttling_between(first: Reading, last: Reading) -> Throttling | None:
-    """The worst among the cgroup and its ancestors."""
+    """The worst throttling among the cgroup and its ancestors."""
     found = []
     for path, totals in last.quotas.items():
-        periods, throttled, seconds = (new - old for new, old in zip(totals, first.quotas[path], strict=True))
+        earlier = first.quotas.get(path, totals)  # the server may have moved to another cgroup meanwhile
+        periods, throttled, seconds = (new - old for new, old in zip(totals, earlier, strict=True))
         if periods > 0:
             found.append(Throttling(int(periods), int(throttled), seconds / (last.at - first.at), path))
     return max(found, key=lambda throttling: throttling.stalled, default=None)
