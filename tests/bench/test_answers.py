@@ -8,10 +8,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from numalaunch.bench.load import Client, first_model, open_session
-from numalaunch.bench.prompts import make_prompts
-from numalaunch.bench.samples import Load
-from numalaunch.bench.stats import summarize
+from numalaunch.bench.load.client import Client, first_model, open_session
+from numalaunch.bench.load.generate import Load, make_prompts
+from numalaunch.bench.results.stats import summarize
 
 TEXT = json.dumps({"choices": [{"text": "a"}]})
 DEEP = "[" * 200_000 + "]" * 200_000
@@ -49,7 +48,7 @@ def streaming(events, then_for_ever=None):
 def send(handler, count=1, **load):
     async def job(session, url):
         samples, asked = [], Load(output_tokens=(8, 8), **load)
-        await Client(session, url, asked, "m").send_round(make_prompts(asked, "", count), samples, lambda: None)
+        await Client(session, url, asked, "m").send_round(make_prompts(asked, "", count), samples)
         return samples
 
     return ask(handler, job)

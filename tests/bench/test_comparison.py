@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from numalaunch.bench.comparison import Precision, compare, compare_paired, percent_of
-from numalaunch.bench.phrases import headline, verdict
+from numalaunch.bench.results.stats import Precision, compare, compare_paired, percent_of
+from numalaunch.bench.results.wording import headline, verdict
 
 RUNS = 1000
 

@@ -1,5 +1,5 @@
-from numalaunch.bench.coremap import core_map
-from numalaunch.bench.seating import spare_cpus
+from numalaunch.bench.arms.resources import spare_cpus
+from numalaunch.bench.results.report import core_map
 from numalaunch.model.machine import Core
 
 HOST = {"cpus": "0-7", "topology": [{"node": 0, "cores": ["0,4", "1,5"]}, {"node": 1, "cores": ["2,6", "3,7"]}]}

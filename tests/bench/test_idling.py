@@ -4,7 +4,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from numalaunch.bench import idling
+from numalaunch.bench.arms import resources
 
 # A worker that polls on several threads for the given seconds, below a parent that only waits.
 POLLER = """
@@ -36,14 +36,14 @@ def has_stopped(server):
 
 
 def test_it_waits_for_a_worker_that_still_polls(monkeypatch):
-    monkeypatch.setattr(idling, "_MOST_SECONDS", 600)
+    monkeypatch.setattr(resources, "_LONGEST_IDLE_WAIT", 600)
     with polling(0.6) as server:
-        asyncio.run(idling.until_idle([server.pid]))
+        asyncio.run(resources.until_idle([server.pid]))
         assert has_stopped(server)
 
 
 def test_it_gives_up_on_a_worker_that_polls_for_ever(monkeypatch):
-    monkeypatch.setattr(idling, "_MOST_SECONDS", 0.2)
+    monkeypatch.setattr(resources, "_LONGEST_IDLE_WAIT", 0.2)
     with polling(600) as server:
-        asyncio.run(idling.until_idle([server.pid]))
+        asyncio.run(resources.until_idle([server.pid]))
         assert not has_stopped(server)

@@ -1,10 +1,8 @@
 import pytest
 
-from numalaunch.bench.comparison import compare
-from numalaunch.bench.phrases import verdicts
-from numalaunch.bench.prompts import make_prompts
-from numalaunch.bench.samples import Load, Sample
-from numalaunch.bench.stats import busy_seconds, percentiles, summarize
+from numalaunch.bench.load.generate import Load, Sample, make_prompts
+from numalaunch.bench.results.stats import busy_seconds, compare, percentiles, summarize
+from numalaunch.bench.results.wording import verdicts
 
 
 def served(replica, started, ended, tokens=10, chunks=None):

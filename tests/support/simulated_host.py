@@ -5,12 +5,11 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from numalaunch.bench.autotune.duels import Failed, Referee
-from numalaunch.bench.autotune.judging import Goal, Score
-from numalaunch.bench.autotune.layouts import Layout, Planner
+from numalaunch.bench.arms.resources import FreeMemory
+from numalaunch.bench.autotune.layouts import Layout, LayoutPlanner
 from numalaunch.bench.autotune.search import Search
 from numalaunch.bench.autotune.space import Space
-from numalaunch.bench.memory import Room
+from numalaunch.bench.autotune.trials import Goal, LayoutFailed, Score, TrialRunner
 from numalaunch.model.options import Given
 from numalaunch.system.probe import probe
 from support.machines import Shape
@@ -28,10 +27,10 @@ START_SECONDS, ROUND_SECONDS = 60, 10
 def space_on(shape, command=VLLM, env=None, concurrency=64, replicas=None, **options):
     reader = shape.reader()
     machine = probe(reader)
-    room = Room(sum(node.available for node in machine.nodes.values()), len(machine.nodes))
+    memory = FreeMemory(sum(node.available for node in machine.nodes.values()), len(machine.nodes))
     flags = {name.replace("_", "-"): Given(str(value), name) for name, value in {"device": "cpu", **options}.items()}
     env = {"VLLM_CPU_KVCACHE_SPACE": "4"} if env is None else env
-    planner = Planner(machine, reader, room, flags, command, env, concurrency, Layout(replicas or 1))
+    planner = LayoutPlanner(machine, reader, memory, flags, command, env, concurrency, Layout(replicas or 1))
     return Space(planner, fixed_replicas=bool(replicas))
 
 
@@ -104,10 +103,10 @@ class SimulatedHost:
     def _crash_if_due(self, candidate):
         if self.crashes(candidate):
             self.loaded = [each for each in self.loaded if each is not candidate]
-            raise Failed(candidate, "it was ended by signal 9")
+            raise LayoutFailed(candidate, "it was ended by signal 9")
 
 
 def search_on(space, host, goal=None, seconds=1e6, most_starts=12, earlier=()):
     """With the defaults of the command. The winner, and the search."""
-    search = Search(space, Referee(host, goal or Goal(), 5), most_starts, seconds, earlier)
+    search = Search(space, TrialRunner(host, goal or Goal(), 5), most_starts, seconds, earlier)
     return asyncio.run(search.run()), search

@@ -16,11 +16,11 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interrupted(LaunchError):
-    pass
+    """A signal ended the run."""
 
 
 def run_to_end(job: Callable[[], Awaitable[None]]) -> LaunchError | None:
-    """What cut the job short, if anything did. A signal cancels it, so that it can stop what it has started."""
+    """Run the job, and return what cut it short. A signal cancels it, so that it can stop what it has started."""
     received: list[signal.Signals] = []
 
     async def run() -> None:
@@ -45,18 +45,14 @@ def run_to_end(job: Callable[[], Awaitable[None]]) -> LaunchError | None:
     return None
 
 
-def status_after(failure: LaunchError | None) -> str:
-    return "complete" if not failure else "interrupted" if isinstance(failure, Interrupted) else "failed"
-
-
 def in_turn(items: Sequence[T], number: int) -> list[T]:
-    """Each goes first in turn, so that a drift in the machine's speed favours none."""
+    """Rotate the items so that each goes first in turn, and a drift in the machine's speed favours none."""
     first = number % len(items)
     return [*items[first:], *items[:first]]
 
 
 async def run_all(jobs: Iterable[Awaitable[T]]) -> list[T]:
-    """The first failure cancels the rest."""
+    """Run the jobs at once. The first failure cancels the rest."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         return await asyncio.gather(*tasks)
@@ -64,16 +60,14 @@ async def run_all(jobs: Iterable[Awaitable[T]]) -> list[T]:
         await _cancel(tasks)
 
 
-async def run_beside(job: Awaitable[T], *companions: Awaitable[None]) -> T:
-    """Run a job beside endless companions, any of which can end it by raising."""
-    main = asyncio.ensure_future(job)
-    others = [asyncio.ensure_future(companion) for companion in companions]
-    tasks: list[asyncio.Future[Any]] = [*others, main]
+async def run_beside(job: Awaitable[T], watcher: Awaitable[None]) -> T:
+    """Run a job beside an endless watcher, which can end it by raising."""
+    main, watching = asyncio.ensure_future(job), asyncio.ensure_future(watcher)
+    tasks: list[asyncio.Future[Any]] = [watching, main]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for other in others:
-            if other.done():
-                other.result()
+        if watching.done():
+            watching.result()
         return main.result()
     finally:
         await _cancel(tasks)
@@ -96,7 +90,7 @@ async def run_program(command: Sequence[str], seconds: float) -> tuple[int | Non
     return process.returncode, output.decode(errors="replace"), errors.decode(errors="replace")
 
 
-async def _cancel(tasks: list[asyncio.Future[Any]] | list[asyncio.Task[Any]]) -> None:
+async def _cancel(tasks: Sequence[asyncio.Future[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -4,13 +4,12 @@ from typing import Any
 
 import click
 
-from ..bench.values import latency
 from ..launch.process import true_environment
 from ..model.options import OPTIONS, Given
 from ..model.parsers import whole
 from ..replicas import values
 from .common import TAKES_COMMAND, launch_options, option
-from .measuring import measuring_options, require_extra, take_load
+from .measuring import latency, measuring_options, require_extra, take_load
 
 _EPILOG = """\b
 Examples:
@@ -39,8 +38,8 @@ It exits 0 with settings, 1 when they miss the latency bound, and 125 when no la
 def command(flags: dict[str, Given], out: str, force: bool, dry_run: bool, as_json: bool, **given: Any) -> int:
     """Search for the fastest layout of COMMAND under a load; {port} and {ranks} are filled in."""
     require_extra("autotune")
-    from ..bench.autotune import session, setup
+    from ..bench.autotune import session  # only now, since it needs the extra
 
     load = take_load(given)
-    request = setup.TuneRequest(given.pop("server"), flags, true_environment(), load, **given)
+    request = session.TuneRequest(given.pop("server"), flags, true_environment(), load, **given)
     return session.tune(request, out, force, dry_run, as_json)

@@ -4,8 +4,7 @@ from typing import Any
 
 import click
 
-from ..bench.samples import Load
-from ..bench.values import percent
+from ..bench.load.generate import Load
 from ..launch.process import true_environment
 from ..model.errors import LaunchError
 from ..model.options import OPTIONS, Given
@@ -13,7 +12,7 @@ from ..model.parsers import whole
 from ..replicas import values
 from ..replicas.count import count_or_auto
 from .common import TAKES_COMMAND, launch_options, option
-from .measuring import measuring_options, require_extra, take_load
+from .measuring import measuring_options, percent, require_extra, take_load
 
 _EPILOG = """\b
 Examples:
@@ -55,7 +54,7 @@ def command(
 ) -> int:
     """Measure replicas behind nginx: the engine's default against the planned placement."""
     require_extra("bench")
-    from ..bench import session, setup
+    from ..bench import session, setup  # only now, since it needs the extra
 
     if saved is not None:
         if given["server"] or any(given[name] for name in ("replicas", "compose", "url")):

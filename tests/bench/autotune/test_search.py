@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from numalaunch.bench.autotune.judging import CONFIRMATION, Goal
-from numalaunch.bench.autotune.local_host import LocalHost
 from numalaunch.bench.autotune.result import settings_of
+from numalaunch.bench.autotune.servers import LocalServers
+from numalaunch.bench.autotune.trials import Goal
 from support.machines import GPU_HOST, LAPTOP, SMT_VM, TWO_NODES
 from support.simulated_host import CORES_256, VLLM, Optimum, SimulatedHost, search_on, space_on
 
@@ -59,13 +59,13 @@ def test_where_all_layouts_are_equal_the_plain_plan_stays(small):
 def test_a_lucky_trial_is_not_confirmed(small):
     host = SimulatedHost(lambda each: 200 if len(each.plans) == 4 and len(host.rounds) < 7 else 100)
     winner, search = search_on(small, host)
-    last = search.referee.duels[-1]
-    assert (winner, last.kind, last.won, len(last.scores[small.plain.name])) == (small.plain, CONFIRMATION, False, 10)
+    last = search.runner.trials[-1]
+    assert (winner, last.kind, last.won, len(last.scores[small.plain.name])) == (small.plain, "confirmation", False, 10)
 
 
 def test_a_weak_layout_gets_one_round_and_a_close_one_all(small):
     _, search = search_on(small, SimulatedHost(lambda each: 30 if len(each.plans) > 1 else 100, noise=0.001))
-    rounds = {duel.challenger: len(duel.scores[duel.challenger]) for duel in search.referee.duels}
+    rounds = {trial.challenger: len(trial.scores[trial.challenger]) for trial in search.runner.trials}
     assert (rounds["2 replicas"], rounds["1 replica, reserve 2"]) == (1, 5)
 
 
@@ -90,14 +90,14 @@ def test_at_a_fixed_rate_the_quickest_requests_win(small):
 def test_a_layout_that_crashes_is_a_result(small):
     winner, search = search_on(small, SimulatedHost(best_at(8), crashes=lambda each: len(each.plans) == 8))
     assert len(winner.plans) == 4
-    assert {"8 replicas": "it was ended by signal 9"} in [duel.failures for duel in search.referee.duels]
+    assert {"8 replicas": "it was ended by signal 9"} in [trial.failures for trial in search.runner.trials]
 
 
 @pytest.mark.parametrize("after", range(3, 40, 4))
 def test_a_leader_that_crashes_later_is_not_chosen(small, after):
     host = SimulatedHost(best_at(4), crashes=lambda each: each.name == "4 replicas" and len(host.rounds) > after)
     winner, search = search_on(small, host)
-    failed = {name for duel in search.referee.duels for name in duel.failures}
+    failed = {name for trial in search.runner.trials for name in trial.failures}
     assert winner.name not in failed and len(winner.plans) > 1
 
 
@@ -111,11 +111,12 @@ def test_the_time_budget_leaves_room_for_the_confirmation_and_a_second_run_goes_
     best = Optimum(32, threads_per_core=2)
     first = SimulatedHost(best.speed)
     winner, search = search_on(large, first, seconds=600)
-    assert (search.stopped_by, search.referee.duels[-1].kind, first.clock <= 600) == ("time-budget", CONFIRMATION, True)
+    assert (search.stopped_by, search.runner.trials[-1].kind) == ("time-budget", "confirmation")
+    assert first.clock <= 600
     second = SimulatedHost(best.speed)
-    later, resumed = search_on(large, second, earlier=search.referee.duels)
+    later, resumed = search_on(large, second, earlier=search.runner.trials)
     assert best.speed(later) > best.speed(winner)
-    assert resumed.referee.duels[: len(search.tried)] == search.referee.duels[:-1]
+    assert resumed.runner.trials[: len(search.tried)] == search.runner.trials[:-1]
     assert not {each for each, _ in second.rounds} & set(search.tried) - {winner, large.plain}
 
 
@@ -141,6 +142,20 @@ def test_layouts_that_cannot_work_are_dropped_with_the_reason():
     assert max(len(each.plans) for each in space.every()) == 2 and "busy" in space.planner.dropped["4 replicas"]
 
 
+def test_a_warning_that_the_plain_plan_has_too_drops_no_layout():
+    command = [*VLLM[:-2], "-tp", "2", "--distributed-executor-backend", "ray"]
+    space = space_on(LAPTOP, command, reserve=0)
+    assert "binding-bypassed" in [note.code for note in space.plain.plans[0].notes]
+    assert "2 replicas" in names(space)
+
+
+def test_a_layout_whose_ranks_the_engine_would_not_keep_apart_is_dropped():
+    env = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    space = space_on(LAPTOP, [*VLLM[:-2], "-dp", "{ranks}"], env, replicas=1, reserve=0)
+    assert {each.layout.ranks for each in space.every()} == {1}
+    assert "its own part of the bind list" in space.planner.dropped["1 replica of 2 ranks"]
+
+
 def test_ranks_must_divide_the_heads_only_where_they_split_tensors(tmp_path):
     (tmp_path / "config.json").write_text('{"num_attention_heads": 6}')
     (tmp_path / "model.safetensors").write_text("weights")
@@ -164,7 +179,7 @@ def test_the_environment_beats_a_switch_and_an_unknown_one_is_ignored():
 def test_layouts_that_size_their_own_caches_fit_alone_but_not_in_pairs():
     space = space_on(TWO_NODES, VLLM[:-2], env={}, reserve=1, span="node")
     four = next(each for each in space.every() if each.workers == 4)
-    host = LocalHost(None, space.planner.room, None)
+    host = LocalServers(None, space.planner.memory, None)
     assert four.plans[0].cache_gib and not host.fit_together(space.plain, four)
     plain, second, *_ = space_on(TWO_NODES, VLLM[:-2], reserve=1, span="node").every()
     assert host.fit_together(plain, second)

@@ -10,22 +10,20 @@ from ...model.errors import LaunchError
 from ...model.machine import Machine
 from ...model.options import Given
 from ...model.phrases import plural
-from ...model.plan import Plan
+from ...model.plan import Harm, Plan
 from ...replicas.shares import overlap_of, plan_replicas, read_replicas
 from ...resolve.planning import Job
 from ...resolve.resolution import read_job
 from ...system.reader import Reader
-from ..memory import Need, Room
+from ..arms.resources import FreeMemory, MemoryNeed
 
 RANKS = "{ranks}"
-_NO_ROOM = "memory-does-not-fit"
-_FATAL_NOTES = {"too-few-cores", "binding-bypassed"}
 _TENSOR_RANKS = re.compile(r"-(tp|tensor)[\w-]*[ =]\{ranks\}")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """None leaves a choice to the plan. A `reserve` between 0 and 1 is that part of each rank's cores."""
+    """One way to divide the host. None leaves a choice to the plan, and a `reserve` below 1 is a part of each rank."""
 
     replicas: int = 1
     ranks: int = 1
@@ -45,7 +43,7 @@ class Candidate:
     command: Sequence[str]
     job: Job
     plans: Sequence[Plan]
-    need: Need
+    need: MemoryNeed
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
@@ -56,17 +54,17 @@ class Candidate:
 
     @property
     def threads(self) -> int:
-        """Of each rank."""
+        """The threads of each rank."""
         return min((rank.threads for rank in self.plans[0].ranks), default=0)
 
 
 @dataclass
-class Planner:
-    """Layouts that come to the same plans are one candidate. `dropped` has the first layout for each objection."""
+class LayoutPlanner:
+    """Turns layouts into candidates, one for all with the same plans. `dropped` has each objection's first layout."""
 
     machine: Machine
     reader: Reader
-    room: Room
+    memory: FreeMemory
     flags: Mapping[str, Given]
     command: Sequence[str]
     env: Mapping[str, str]
@@ -119,34 +117,44 @@ class Planner:
             subjects = read_replicas(flags, command, self.env, layout.replicas, self.reader.live)
         plans = plan_replicas(self.machine, subjects, lambda subject: read_job(subject, self.reader))
         job = read_job(subjects[0], self.reader)
-        need = Need.of(_with_cache_of(plan, job) for plan in plans)
+        need = MemoryNeed.of(_with_cache_of(plan, job) for plan in plans)
         return Candidate(self._name(layout), layout, flags, command, job, plans, need)
 
     def _require_workable(self, found: Candidate) -> None:
-        """What the plain plan is warned of too is the command's own trouble, and no mark against a layout."""
-        fatal = _FATAL_NOTES - {note.code for note in self.plain.plans[0].notes if note.level == "warning"}
-        if not found.need.mapped:  # the plan counts a copy of mapped weights for each replica
-            fatal.add(_NO_ROOM)
-        for note in (note for plan in found.plans for note in plan.notes if note.code in fatal):
-            if note.level == "warning":
-                raise LaunchError(note.message)
+        """Raise the first objection to a layout, if there is one."""
+        for plan in found.plans:
+            for note in plan.notes:
+                if note.level == "warning" and self._rules_out(note.harm, plan, found.need):
+                    raise LaunchError(note.message)
         heads = found.job.workload.heads
         if heads % found.layout.ranks and _TENSOR_RANKS.search(" ".join(self.command)):
             raise LaunchError(f"the model's {heads} attention heads do not divide by {found.layout.ranks}")
-        if shortage := self.room.shortage(found.need):
+        if shortage := self.memory.shortage(found.need):
             raise LaunchError(f"the memory is too small: {shortage}")
         if overlap := overlap_of(rank.cpus for plan in found.plans for rank in plan.ranks):
             raise LaunchError(f"several ranks would compute on CPUs {overlap.brief()}")
 
+    def _rules_out(self, harm: Harm | None, plan: Plan, need: MemoryNeed) -> bool:
+        if harm is Harm.OUT_OF_MEMORY:
+            return not need.mapped  # the plan counts a copy of mapped weights for each replica
+        if harm is Harm.RANKS_NOT_APART:
+            # What the plain plan is warned of too is the command's own trouble, unless the layout also loses its pins.
+            plain = self.plain.plans[0]
+            has_it_too = any(note.harm is harm and note.level == "warning" for note in plain.notes)
+            return not has_it_too or (plain.pinned and not plan.pinned)
+        return False
+
     def _name(self, layout: Layout) -> str:
-        parts = [
-            plural(layout.replicas, "replica") + (f" of {plural(layout.ranks, 'rank')}" if self.varies_ranks else ""),
-            layout.threads_per_core and f"{plural(layout.threads_per_core, 'thread')} a core",
-            layout.reserve is not None and f"reserve {layout.reserve}",
-            layout.span and f"span {layout.span}",
-            *map("=".join, layout.switches),
-        ]
-        return ", ".join(str(part) for part in parts if part)
+        parts = [plural(layout.replicas, "replica")]
+        if self.varies_ranks:
+            parts[0] += f" of {plural(layout.ranks, 'rank')}"
+        if layout.threads_per_core:
+            parts.append(f"{plural(layout.threads_per_core, 'thread')} a core")
+        if layout.reserve is not None:
+            parts.append(f"reserve {layout.reserve}")
+        if layout.span:
+            parts.append(f"span {layout.span}")
+        return ", ".join([*parts, *map("=".join, layout.switches)])
 
 
 def _with_cache_of(plan: Plan, job: Job) -> Job:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import yaml
 
@@ -18,22 +19,26 @@ from ...model.options import OPTIONS
 from ...model.parsers import clean, natural
 from ...model.phrases import quoted
 from ...model.redact import redact_command
-from ...replicas.shares import replica_name
-from .judging import CONFIRMATION, Duel, Score
+from ...replicas.shares import as_words, replica_name
+from ..load.generate import Load
+from ..results.stored import HostFacts
 from .layouts import Candidate
 from .search import Search
+from .space import Space
+from .trials import Goal, Score, Trial, TrialKind
 
 SCHEMA = 1
 KIND = "numalaunch-autotune"
 SETTINGS = "settings.yaml"
 Document = dict[str, Any]
 _FIGURES = ("tokens_per_second", "first_token", "between_tokens", "request_seconds")
+_ABOUT_OUTPUT = ("quiet", "verbose")
 _START_OVER = "name another folder, or pass --force to start over"
 
 
 def settings_of(candidate: Candidate) -> dict[str, int | str]:
-    """With the user's own options, since the layout was measured with them."""
-    names = [name for name in OPTIONS if name in candidate.flags and name not in ("quiet", "verbose")]
+    """A layout's settings, with the user's own options, since it was measured with them."""
+    names = [name for name in OPTIONS if name in candidate.flags and name not in _ABOUT_OUTPUT]
     texts = {name: clean(candidate.flags[name].text) for name in names}
     values = {name: text if natural(text) is None else int(text) for name, text in texts.items()}
     return {"replicas": len(candidate.plans), **values}
@@ -57,39 +62,51 @@ def describe(candidate: Candidate) -> Document:
 
 def outcome(search: Search, winner: Candidate | None) -> Document:
     """The part of the JSON that the search fills in."""
-    goal, duels = search.referee.goal, search.referee.duels
+    goal, trials = search.runner.goal, search.runner.trials
     confirmation = None
-    if duels and duels[-1].kind == CONFIRMATION and not duels[-1].failures:
-        comparison, measure, confirmed = goal.confirmation(duels[-1])
-        confirmation = {**comparison, "measure": measure, "paired": duels[-1].paired, "confirmed": confirmed}
+    if trials and trials[-1].kind == "confirmation" and not trials[-1].failures:
+        confirmation = goal.confirmation(trials[-1])
     plans = {replica_name(index): plan_document(plan) for index, plan in enumerate(winner.plans if winner else ())}
     return {
         "stopped_by": search.stopped_by,
-        "starts": sum(duel.starts for duel in duels),
-        "seconds": sum(duel.seconds for duel in duels),
+        "starts": sum(trial.starts for trial in trials),
+        "seconds": sum(trial.seconds for trial in trials),
         "plain": search.space.plain.name,
         "winner": winner and {**_measured(winner, search), "plans": plans},
         "confirmation": confirmation,
         "layouts": [_measured(candidate, search) for candidate in search.tried],
         "dropped": dict(search.space.planner.dropped),
-        "duels": [asdict(duel) for duel in duels],
+        "duels": [asdict(trial) for trial in trials],
     }
 
 
 def _measured(candidate: Candidate, search: Search) -> Document:
-    scores = search.referee.scores_of(candidate.name)
-    failures = (duel.failures.get(candidate.name) for duel in search.referee.duels)
+    scores = search.runner.scores_of(candidate.name)
+    failures = (trial.failures.get(candidate.name) for trial in search.runner.trials)
     return {
         **describe(candidate),
         "rounds": len(scores),
         **{name: fmean(getattr(score, name) for score in scores) if scores else None for name in _FIGURES},
-        "within_bounds": not search.referee.goal.misses(scores) if scores else None,
+        "within_bounds": not search.runner.goal.misses(scores) if scores else None,
         "error": next(filter(None, failures), None),
     }
 
 
-def read_duels(path: Path, fingerprint: str) -> list[Duel]:
-    """Those of an earlier run of the same search. If nothing ran then, the cause may have been mended since."""
+def fingerprint_of(space: Space, replicas: int | None, load: Load, goal: Goal, host: HostFacts) -> str:
+    """Hash what a resumed search must match. The hash is a slow one, since the command may hold a short secret.
+
+    Stored results hold it, so a new field of Load or Goal must stay out of it while it has its default.
+    """
+    planner, plain = space.planner, space.plain
+    options = as_words({name: given for name, given in planner.flags.items() if name not in _ABOUT_OUTPUT})
+    measured = {name: value for name, value in asdict(load).items() if name != "stall_timeout"}
+    parts = [planner.command, options, replicas, measured, goal, host["cpus"], host["topology"]]
+    parts += [plain.threads, plain.job.workload.cache.size, list(space.lines)]
+    return hashlib.pbkdf2_hmac("sha256", ascii(parts).encode(), KIND.encode(), 100_000).hex()[:16]
+
+
+def read_trials(path: Path, fingerprint: str) -> list[Trial]:
+    """The trials of an earlier run of the same search. None count if nothing ran: the cause may be fixed by now."""
     origin = f"{quoted(str(path))} from --out"
     try:
         document = json.loads(path.read_bytes())
@@ -97,29 +114,39 @@ def read_duels(path: Path, fingerprint: str) -> list[Duel]:
             raise ValueError
         if field(document, "schema", int) > SCHEMA:
             raise LaunchError(f"{origin} has schema {document['schema']}, which is too new; upgrade numalaunch")
-        duels = [_duel_from(entry) for entry in field(document, "duels", list)]
-        if not any(duel.won for duel in duels):
+        trials = [_trial_from(entry) for entry in field(document, "duels", list)]
+        if not any(trial.won for trial in trials):
             return []
         if field(document, "fingerprint", str) != fingerprint:
             raise LaunchError(f"{origin} is a search with another command, load, options or machine; {_START_OVER}")
-        return duels
+        return trials
     except OSError as error:
         raise LaunchError(f"cannot read {origin}: {error.strerror}; {_START_OVER}") from None
     except (ValueError, LookupError, TypeError, RecursionError):
         raise LaunchError(f"{origin} is not a whole autotune result; {_START_OVER}") from None
 
 
-def _duel_from(entry: Any) -> Duel:
-    scores = {name: list(map(_score_from, rounds)) for name, rounds in field(entry, "scores", dict).items()}
-    failures = {name: str(why) for name, why in field(entry, "failures", dict).items()}
-    sides = field(entry, "kind", str), field(entry, "challenger", str), entry["holder"] and field(entry, "holder", str)
-    outcome = field(entry, "won", bool), field(entry, "starts", int), field(entry, "seconds", float)
-    duel = Duel(*sides, field(entry, "paired", bool), scores, failures, *outcome)
-    needs_holder = duel.paired or duel.kind == CONFIRMATION
-    counts = [len(scores[name]) for name in (duel.challenger, duel.holder)[: 1 + needs_holder]] if not failures else [1]
-    if not min(counts) or (duel.paired and len(set(counts)) > 1) or not failures.keys() <= set(sides):
-        raise ValueError("a duel lacks rounds")
-    return duel
+def _trial_from(entry: Any) -> Trial:
+    trial = Trial(
+        kind=cast(TrialKind, field(entry, "kind", str)),
+        challenger=field(entry, "challenger", str),
+        holder=entry["holder"] and field(entry, "holder", str),
+        paired=field(entry, "paired", bool),
+        scores={name: list(map(_score_from, rounds)) for name, rounds in field(entry, "scores", dict).items()},
+        failures={name: str(why) for name, why in field(entry, "failures", dict).items()},
+        won=field(entry, "won", bool),
+        starts=field(entry, "starts", int),
+        seconds=field(entry, "seconds", float),
+    )
+    if not trial.failures.keys() <= {trial.challenger, trial.holder}:
+        raise ValueError("a failure is of neither side")
+    if not trial.failures:
+        both_ran = trial.paired or trial.kind == "confirmation"
+        sides = [trial.challenger, entry["holder"]] if both_ran else [trial.challenger]
+        counts = {len(trial.scores[name]) for name in sides}
+        if 0 in counts or (trial.paired and len(counts) > 1):
+            raise ValueError("a trial lacks rounds")
+    return trial
 
 
 def _score_from(entry: Any) -> Score:

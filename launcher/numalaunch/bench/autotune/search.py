@@ -1,4 +1,4 @@
-"""Choose which layout to try next, and when to stop. It starts and reads nothing itself: a Host does.
+"""Choose which layout to try next, and when to stop. It starts and reads nothing itself: its Servers do.
 
 The best layout so far is varied in one choice at a time. Along each line speed is taken to rise to one peak, so a
 layout that loses rules out all beyond it. The winner then meets the plain plan again, on fresh rounds.
@@ -9,35 +9,36 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Literal
 
-from .duels import OutOfTime, Referee
-from .judging import CONFIRMATION, TRIAL, Duel
 from .layouts import Candidate
 from .space import Space
+from .trials import OutOfTime, Trial, TrialKind, TrialRunner
 
-ENDED, OUT_OF_STARTS, OUT_OF_TIME, NOTHING_RUNS = "no-better-neighbour", "max-starts", "time-budget", "nothing-runs"
+StopReason = Literal["no-better-neighbour", "max-starts", "time-budget", "nothing-runs"]
 _GOLDEN_SECTION = 0.382
 _MOST_FAILURES_WITHOUT_A_SUCCESS = 3
 
 
 class _Stop(Exception):
-    pass
+    def __init__(self, reason: StopReason) -> None:
+        self.reason = reason
 
 
 @dataclass
 class Search:
-    """A duel in `earlier` is not held again. The same results lead to the same choices, so a search can resume."""
+    """One search. The same results lead to the same choices, so it resumes by not running `earlier` trials again."""
 
     space: Space
-    referee: Referee
+    runner: TrialRunner
     most_starts: int
     seconds: float
-    earlier: Sequence[Duel] = ()
-    on_duel: Callable[[Duel], None] = lambda _: None
+    earlier: Sequence[Trial] = ()
+    on_trial: Callable[[Trial], None] = lambda _: None
     tried: list[Candidate] = field(default_factory=list)
     # Each has beaten the one before it.
     holders: list[Candidate] = field(default_factory=list)
-    stopped_by: str | None = None
+    stopped_by: StopReason | None = None
 
     async def run(self) -> Candidate | None:
         """The layout to use, or None if none runs."""
@@ -46,32 +47,32 @@ class Search:
             self.stopped_by = await self._explore()
             if len(self.holders) < 2 or plain not in self.holders:
                 return self.holders[-1] if self.holders else None
-            duel = await self._duel(CONFIRMATION, self.holders[-1], plain, self.seconds)
-            if not duel.failures:
-                return self.holders[-1] if duel.won else plain
+            trial = await self._trial("confirmation", self.holders[-1], plain, self.seconds)
+            if not trial.failures:
+                return self.holders[-1] if trial.won else plain
 
-    async def _explore(self) -> str:
-        """Why it ended."""
+    async def _explore(self) -> StopReason:
+        """Try layouts until something ends the search, and return what did."""
         try:
             if not self.tried:
                 await self._challenge(self.space.plain)
             await self._climb()
         except _Stop as stop:
-            return str(stop)
+            return stop.reason
         except OutOfTime:
-            return OUT_OF_TIME
-        return ENDED if self.holders else NOTHING_RUNS
+            return "time-budget"
+        return "no-better-neighbour" if self.holders else "nothing-runs"
 
     async def _climb(self) -> None:
-        """The first pass takes long strides. Later ones ask whether its changes have moved a peak by a step."""
+        """Walk each line from the best layout: first in long strides, then in single steps, as a peak may move."""
         stride = _GOLDEN_SECTION
         while True:
-            before = len(self.referee.duels)
+            before = len(self.runner.trials)
             for line in self.space.lines.values():
                 candidates = self.space.along(line, self._best())
                 while challenger := _next_on(candidates, self._best(), self._settled(), stride):
                     await self._challenge(challenger)
-            if len(self.referee.duels) == before:
+            if len(self.runner.trials) == before:
                 return
             stride = 0
 
@@ -79,64 +80,65 @@ class Search:
         return self.holders[-1] if self.holders else self.space.plain
 
     def _settled(self) -> list[Candidate]:
-        """A layout that lost to one that has failed since gets another chance."""
-        duels = self.referee.duels
-        failed = {name for duel in duels for name in duel.failures}
-        names = failed | {duel.challenger for duel in duels if duel.holder not in failed}
+        """The layouts that need no more trials. One that lost to a layout that has failed since gets another chance."""
+        trials = self.runner.trials
+        failed = {name for trial in trials for name in trial.failures}
+        names = failed | {trial.challenger for trial in trials if trial.holder not in failed}
         return [each for each in self.tried if each.name in names]
 
     async def _challenge(self, challenger: Candidate) -> None:
         # The confirmation starts the plain plan again, and the winner too if it had to make room.
-        confirming = 1 if all(duel.paired for duel in self.referee.duels if duel.holder) else 2
-        if self.tried and len(self.referee.duels) + 1 + confirming > self.most_starts:
-            raise _Stop(OUT_OF_STARTS)
+        confirming = 1 if all(trial.paired for trial in self.runner.trials if trial.holder) else 2
+        if self.tried and len(self.runner.trials) + 1 + confirming > self.most_starts:
+            raise _Stop("max-starts")
         if not self.holders and len(self.tried) >= _MOST_FAILURES_WITHOUT_A_SUCCESS:
-            raise _Stop(NOTHING_RUNS)
+            raise _Stop("nothing-runs")
         holder = self.holders[-1] if self.holders else None
-        start, each_round = pace_of(self.referee.duels) or (0, 0)
-        confirmation = start + 4 * self.referee.rounds * each_round
+        start, each_round = pace_of(self.runner.trials) or (0, 0)
+        confirmation = start + 4 * self.runner.rounds * each_round
         deadline = self.seconds - min(confirmation, self.seconds / 2)
-        duel = await self._duel(TRIAL, challenger, holder, deadline, expected=start + 2 * each_round)
+        trial = await self._trial("trial", challenger, holder, deadline, expected=start + 2 * each_round)
         if challenger not in self.tried:
             self.tried.append(challenger)
-        if duel.won:
+        if trial.won:
             self.holders.append(challenger)
 
-    async def _duel(
-        self, kind: str, challenger: Candidate, holder: Candidate | None, deadline: float, expected: float = 0
-    ) -> Duel:
+    async def _trial(
+        self, kind: TrialKind, challenger: Candidate, holder: Candidate | None, deadline: float, expected: float = 0
+    ) -> Trial:
         sides = kind, challenger.name, holder.name if holder else None
-        duel = next((each for each in self.earlier if (each.kind, each.challenger, each.holder) == sides), None)
-        if duel is None:
-            if kind == TRIAL and self.referee.host.seconds() + expected > deadline:
+        trial = next((each for each in self.earlier if (each.kind, each.challenger, each.holder) == sides), None)
+        if trial is None:
+            if kind == "trial" and self.runner.servers.seconds() + expected > deadline:
                 raise OutOfTime
-            duel = await self.referee.hold(kind, challenger, holder, deadline)
-        self.referee.duels.append(duel)
-        self.holders = [each for each in self.holders if each.name not in duel.failures]
-        self.on_duel(duel)
-        return duel
+            trial = await self.runner.run(kind, challenger, holder, deadline)
+        self.runner.trials.append(trial)
+        self.holders = [each for each in self.holders if each.name not in trial.failures]
+        self.on_trial(trial)
+        return trial
 
 
-def pace_of(duels: Sequence[Duel]) -> tuple[float, float] | None:
+def pace_of(trials: Sequence[Trial]) -> tuple[float, float] | None:
     """The seconds that a start and a round have taken, once there has been a round."""
-    rounds = [score.seconds for duel in duels for scores in duel.scores.values() for score in scores]
-    starts = sum(duel.starts for duel in duels)
+    rounds = [score.seconds for trial in trials for scores in trial.scores.values() for score in scores]
+    starts = sum(trial.starts for trial in trials)
     if not rounds or not starts:
         return None
-    return max(0, sum(duel.seconds for duel in duels) - sum(rounds)) / starts, fmean(rounds)
+    return max(0, sum(trial.seconds for trial in trials) - sum(rounds)) / starts, fmean(rounds)
 
 
 def _next_on(
     line: Sequence[Candidate], best: Candidate, settled: Sequence[Candidate], stride: float
 ) -> Candidate | None:
-    """In the wider of the two gaps between the best and what has lost on either side of it."""
+    """The next layout to try: in the wider of the two gaps between the best and what has lost on either side."""
     if best not in line:
         return None
     at = line.index(best)
     walls = [-1, *(index for index, each in enumerate(line) if each in settled and each is not best), len(line)]
-    below, above = max(wall for wall in walls if wall < at) - at, min(wall for wall in walls if wall > at) - at
-    gap = above if above >= -below else below
-    if abs(gap) < 2:
+    below = at - max(wall for wall in walls if wall < at)
+    above = min(wall for wall in walls if wall > at) - at
+    gap = max(below, above)
+    if gap < 2:
         return None
-    step = max(1, round(abs(gap) * stride))
-    return line[at + step if gap > 0 else at - step]
+    step = max(1, round(gap * stride))
+    return line[at + step if above >= below else at - step]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from ...model.machine import nodes_of
-from .layouts import Candidate, Layout, Planner
+from .layouts import Candidate, Layout, LayoutPlanner
 
 Line = Callable[[Layout], Iterable[Layout]]
 _RANKS = (1, 2, 4, 8)
@@ -15,14 +15,15 @@ _PARTS_OF_A_SHARE = (0.25, 0.5)
 
 
 class Space:
-    """What the user has set stays as it is. The lines stand in the order of how much they usually matter."""
+    """The lines of a search, in the order of how much they usually matter. What the user has set is not varied."""
 
-    def __init__(self, planner: Planner, fixed_replicas: bool) -> None:
+    def __init__(self, planner: LayoutPlanner, fixed_replicas: bool) -> None:
         self.planner, self.plain, self._fixed_replicas = planner, planner.plain, fixed_replicas
         job, cores = self.plain.job, self.plain.plans[0].cores
         given = job.options.filled_from(job.workload.implied).given
         self._nodes = len(nodes_of(cores)) if self.plain.plans[0].pinned else 1
-        self._cores = max(1, min(len(cores), int(job.options.num_cpus or planner.machine.quota or len(cores))))
+        limit = job.options.num_cpus or planner.machine.quota or len(cores)
+        self._cores = max(1, min(len(cores), int(limit)))
         self._siblings = max((len(core.cpus) for core in cores), default=1)
         self._ranks = [self.plain.layout.ranks]
         if planner.varies_ranks and "ranks" not in planner.flags:
@@ -37,9 +38,10 @@ class Space:
             self.lines["threads a core"] = self._widths
         if "reserve" not in given:
             self.lines["reserve"] = self._reserves
-        for name, values in job.engine.switches.items() if job.engine else ():
-            if job.engine and not job.engine.is_set(name):
-                self.lines[name] = partial(_switched, name, values)
+        if job.engine:
+            for name, values in job.engine.switches.items():
+                if not job.engine.is_set(name):
+                    self.lines[name] = partial(_switched, name, values)
         if self._nodes > 1 and "span" not in given:
             self.lines["span"] = lambda layout: (replace(layout, span=span) for span in (None, "all"))
 

@@ -1,0 +1,165 @@
+"""Arms that are the containers of a `compose` folder: as it is written, and with its placement taken out."""
+
+from __future__ import annotations
+
+import copy
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import psutil
+import yaml
+
+from ...deploy import compose_file
+from ...deploy.compose_file import COMPOSE, MARK, Document
+from ...model.errors import LaunchError
+from ...model.phrases import quoted
+from ...replicas import nginx
+from ...replicas.ports import require_free
+from ...replicas.secrets import scrub
+from ...system.reader import LiveReader
+from ..results.stored import DEFAULT
+from ..results.terminal import Progress
+from ..tasks import run_all, run_program
+from .base import NGINX, Arm, write_scratch
+
+_DOCKER_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Project:
+    """A folder that `compose` wrote. `command` and `env` are a replica's, and `compose` is how to run Compose here."""
+
+    folder: Path
+    document: Document
+    health_path: str
+    command: list[str]
+    env: dict[str, str]
+    compose: list[str]
+
+    @classmethod
+    def read(cls, given: Path, env: Mapping[str, str]) -> Project:
+        path = given if given.is_file() else given / COMPOSE
+        origin = f"{quoted(str(path))} from --compose"
+        try:
+            document = yaml.safe_load(path.read_bytes())
+            mark, services = document[MARK], document["services"]
+            if mark["schema"] > compose_file.SCHEMA:
+                raise LaunchError(f"{origin} has schema {mark['schema']}, which is too new; upgrade numalaunch")
+            if mark["placement"] == DEFAULT:
+                raise LaunchError(f"{origin} has no placement to compare; name a planned folder, which gives both arms")
+            replica, command = next(iter(commands_of(document).items()))
+            own = {name: _unescaped(value) for name, value in services[replica]["environment"].items() if value}
+            services[NGINX]["ports"] = []
+            health_path = _unescaped(mark["health-path"])
+        except OSError as error:
+            raise LaunchError(f"cannot read {origin}: {error.strerror}; make it with numalaunch compose") from None
+        except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError, StopIteration):
+            raise LaunchError(f"{origin} is not as numalaunch compose writes it; generate it again") from None
+        return cls(path.parent.resolve(), document, health_path, command, {**env, **own}, _find_compose())
+
+    def for_arm(self, arm: str, port: int) -> Document:
+        """The arm's Compose file: on a port of its own, and without restarts, which would hide a crash."""
+        document = copy.deepcopy(self.document)
+        for name, service in document["services"].items():
+            for key in ("restart", "container_name"):
+                service.pop(key, None)
+            if name == NGINX:
+                service["ports"] = [f"127.0.0.1:{port}:{nginx.CONTAINER_PORT}"]
+            elif arm == DEFAULT and MARK in service:
+                compose_file.unplace(service)
+        return document
+
+
+@dataclass(kw_only=True)
+class ComposeArm(Arm):
+    """An arm of containers. Each runs attached, so it has a log and an exit status like a local replica."""
+
+    project: Project
+    document: Document
+    port: int
+    containers: dict[str, str] = field(default_factory=dict)
+
+    async def start(self, session: aiohttp.ClientSession, progress: Progress) -> None:
+        require_free(self.port)
+        with progress.step(f"creating the containers of the {self.name} arm"):
+            await self._create()
+        start = self.supervisor.start
+        others = [name for name in self.containers if name != NGINX]
+        started = {name: start(name, ["docker", "start", "--attach", self.containers[name]]) for name in others}
+        await run_all(self.wait_until(partial(self._healthy, n), started[n], progress) for n in self.commands)
+        proxy = start(NGINX, ["docker", "start", "--attach", self.containers[NGINX]])
+        await self.wait_until(partial(self.healthy, session, self.url), proxy, progress)
+
+    async def pids(self) -> dict[str, int] | str:
+        found = {name: int(await self._inspect(name, "{{.State.Pid}}")) for name in self.commands}
+        for name, pid in found.items():
+            if self.containers[name] not in (LiveReader().text(f"/proc/{pid}/cgroup") or ""):
+                return "the containers' processes are not visible from here; run numalaunch check in each"
+        return {name: _under_init(pid) for name, pid in found.items()}
+
+    async def proxy_pids(self) -> list[int]:
+        return [int(await self._inspect(NGINX, "{{.State.Pid}}"))]
+
+    async def _create(self) -> None:
+        """Create the containers as a project of their own, so that a stack from the same folder is left alone."""
+        name = f"numalaunch-bench-{os.urandom(4).hex()}"
+        path = self.supervisor.scratch() / COMPOSE
+        write_scratch(path, compose_file.dump(self.document))
+        compose = [*self.project.compose, "--project-name", name]
+        self.supervisor.start(name, (), cleanup=[*compose, "down", "--timeout", "10"])
+        compose += ["--project-directory", str(self.project.folder), "--file", str(path)]
+        await self._run([*compose, "create"], self.start_timeout)
+        for service in self.document["services"]:
+            if found := (await self._run([*compose, "ps", "--all", "--quiet", service], _DOCKER_SECONDS)).split():
+                self.containers[service] = found[0]
+
+    async def _healthy(self, name: str) -> bool:
+        return await self._inspect(name, "{{if .State.Health}}{{.State.Health.Status}}{{end}}") == "healthy"
+
+    async def _inspect(self, name: str, template: str) -> str:
+        command = ["docker", "inspect", "--format", template, self.containers[name]]
+        return (await self._run(command, _DOCKER_SECONDS)).strip()
+
+    async def _run(self, command: list[str], seconds: float) -> str:
+        status, output, errors = await run_program(command, seconds)
+        if status != 0:
+            ending = "\n    ".join(scrub(errors, self.supervisor.secrets).splitlines()[-20:])
+            raise LaunchError(f"{shlex.join(command)} failed:\n    {ending}")
+        return output
+
+
+def commands_of(document: Document) -> dict[str, list[str]]:
+    return {
+        name: [_unescaped(word) for word in service["entrypoint"] + service["command"]]
+        for name, service in document["services"].items()
+        if MARK in service
+    }
+
+
+def _under_init(pid: int) -> int:
+    """The server, where a container's first process is Docker's or Podman's init."""
+    try:
+        first = psutil.Process(pid)
+        return min(first.children(), key=psutil.Process.create_time).pid if first.name().endswith("init") else pid
+    except (psutil.Error, ValueError):
+        return pid
+
+
+def _unescaped(value: Any) -> str:
+    return str(value).replace("$$", "$")
+
+
+def _find_compose() -> list[str]:
+    if shutil.which("docker"):
+        for command in (["docker", "compose"], ["docker-compose"]):
+            if shutil.which(command[0]) and not subprocess.run([*command, "version"], capture_output=True).returncode:
+                return command
+    raise LaunchError("--compose needs docker and Docker Compose on PATH; install them, or use --replicas N -- COMMAND")

@@ -1,0 +1,153 @@
+"""The memory and CPUs that servers need and use, so that arms fit and keep out of each other's way."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import psutil
+
+from ...model.cpuset import NO_CPUS, CpuSet, union
+from ...model.machine import Core, Machine, cpus_of
+from ...model.phrases import gibibytes
+from ...resolve.planning import Job
+from ..results.stored import ReplicaCpus
+
+# vLLM polls for a second after its last request. A server that polls for ever slows every round alike.
+_LONGEST_IDLE_WAIT = 2
+_WINDOW_SECONDS, _IDLE_CPU_SECONDS = 0.1, 0.015
+
+
+@dataclass(frozen=True)
+class MemoryNeed:
+    """The least that some servers take. `nodes` counts workers that size their cache as a part of a node."""
+
+    private: int = 0
+    mapped: int = 0
+    nodes: float = 0
+
+    @classmethod
+    def of(cls, jobs: Iterable[Job]) -> MemoryNeed:
+        """The need of several servers, from one job for each."""
+        needs = []
+        for job in jobs:
+            load = job.workload
+            mapped = load.memory.weight_bytes if job.engine and job.engine.maps_weights else 0
+            private = load.cache.size + load.memory.weight_bytes - mapped
+            needs.append(cls(load.ranks * private, mapped, load.ranks * load.cache.node_fraction))
+        return cls.together(needs)
+
+    @classmethod
+    def together(cls, needs: Sequence[MemoryNeed]) -> MemoryNeed:
+        """Add needs up. Servers that map the same weights share one copy."""
+        return cls(sum(n.private for n in needs), max(n.mapped for n in needs), sum(n.nodes for n in needs))
+
+
+@dataclass(frozen=True)
+class FreeMemory:
+    size: int
+    nodes: int
+
+    @classmethod
+    def on(cls, machine: Machine) -> FreeMemory:
+        """What this machine has free or can reclaim now, within the cgroup's limit and the allowed nodes."""
+        totals = [machine.nodes[node].total or 0 for node in machine.usable_nodes]
+        bounds = (psutil.virtual_memory().available, machine.memory_limit, sum(totals))
+        return cls(min(bound for bound in bounds if bound), max(1, len(totals)))
+
+    def shortage(self, need: MemoryNeed) -> str | None:
+        if (size := need.private + need.mapped) > self.size:
+            return f"weights and caches take at least {gibibytes(size)}, and {gibibytes(self.size)} is free"
+        if need.nodes > self.nodes:
+            return f"with no cache size set, the servers take {need.nodes / self.nodes:.0%} of it"
+        return None
+
+
+def held_by(pids: Iterable[int]) -> int:
+    """The memory of these process trees that a copy of them would need again."""
+    total = 0
+    for process in trees_of(pids):
+        with contextlib.suppress(psutil.Error):
+            sizes = process.memory_info()
+            total += sizes.rss - getattr(sizes, "shared", 0)
+    return total
+
+
+def trees_of(pids: Iterable[int]) -> list[psutil.Process]:
+    found = []
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            root = psutil.Process(pid)
+            found += [root, *root.children(recursive=True)]
+    return found
+
+
+def replica_cpus(pids: Mapping[str, int], cores: Sequence[Core]) -> dict[str, ReplicaCpus]:
+    """Each replica's CPUs, from its threads' masks, so that it also holds for an arm that numalaunch did not place."""
+    siblings = {cpu: core.cpus for core in cores for cpu in core.cpus}
+    found: dict[str, ReplicaCpus] = {}
+    for name, pid in pids.items():
+        masks = set(_thread_masks(pid))
+        pinned = [mask for mask in masks if mask.issubset(siblings.get(min(mask), ()))]
+        found[name] = {"allowed": str(union(masks)), "pinned": str(union(pinned))}
+    return found
+
+
+def spare_cpus(replicas: Iterable[ReplicaCpus], cores: Sequence[Core]) -> CpuSet:
+    """The CPUs of the cores that no replica uses. Only whole cores count, since an SMT sibling takes from its core."""
+    used = union(CpuSet.parse(replica["allowed"]) for replica in replicas)
+    return cpus_of(core for core in cores if used.isdisjoint(core.cpus)) if used else NO_CPUS
+
+
+def move_to_cpus(pids: Iterable[int], cpus: CpuSet) -> None:
+    """Move process trees to these CPUs. A container's nginx may be another user's, and then stays where it is."""
+    for process in trees_of(pids):
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(process.pid, cpus)
+
+
+@contextlib.contextmanager
+def running_on(cpus: CpuSet) -> Iterator[None]:
+    """Hold this process to the CPUs for one round. A server that is started later must inherit the whole mask."""
+    if not cpus:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def _thread_masks(pid: int) -> Iterator[CpuSet]:
+    for process in trees_of([pid]) if hasattr(os, "sched_getaffinity") else ():
+        with contextlib.suppress(psutil.Error):
+            for thread in process.threads():
+                with contextlib.suppress(OSError):
+                    yield CpuSet(os.sched_getaffinity(thread.id))
+
+
+async def until_idle(pids: Iterable[int]) -> None:
+    """Wait for loaded servers to fall idle, so that they take no CPU from another arm's round."""
+    processes = trees_of(pids)
+    deadline = time.monotonic() + _LONGEST_IDLE_WAIT
+    while processes and time.monotonic() < deadline:
+        before = _cpu_seconds(processes)
+        await asyncio.sleep(_WINDOW_SECONDS)
+        if all(used - before.get(pid, 0) < _IDLE_CPU_SECONDS for pid, used in _cpu_seconds(processes).items()):
+            return
+
+
+def _cpu_seconds(processes: Iterable[psutil.Process]) -> dict[int, float]:
+    used = {}
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            used[process.pid] = times.user + times.system
+    return used

@@ -1,0 +1,166 @@
+"""Start processes that cannot outlive the bench, and say how one of them ended."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+import numalaunch
+
+from ...model.errors import LaunchError
+from ..results.wording import printable
+
+_TAIL_LINES, _TAIL_BYTES = 20, 16384
+_REMOVE_FOLDER = "import shutil, sys; shutil.rmtree(sys.argv[1])"
+
+
+@dataclass
+class KeptProcess:
+    """A command under a keeper."""
+
+    label: str
+    log: Path
+    keeper: subprocess.Popen[bytes]
+    pid: int = 0
+    ending: str | None = None
+
+    def ended(self) -> str | None:
+        """How it ended, or None while it runs."""
+        assert self.keeper.stdout
+        if self.ending is None and select.select([self.keeper.stdout], [], [], 0)[0]:
+            self.ending = _describe(self.read_number())
+        return self.ending
+
+    def read_number(self) -> int | None:
+        assert self.keeper.stdout
+        line = self.keeper.stdout.readline()
+        return int(line) if line else None
+
+    def tail(self, count: int = _TAIL_LINES) -> list[str]:
+        try:
+            with self.log.open("rb") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+                text = file.read().decode(errors="replace")
+        except OSError:
+            return []
+        return [line[:400] for line in printable(text).splitlines() if line.strip()][-count:]
+
+    def log_ending(self) -> str:
+        lines = self.tail()
+        return "\n    ".join([f"The end of {self.log}:", *lines]) if lines else f"Its log, {self.log}, is empty."
+
+
+@dataclass
+class Supervisor:
+    """The processes of one arm. `cpus` confines them all."""
+
+    arm: str
+    logs: Path
+    env: Mapping[str, str]
+    secrets: Sequence[str]
+    cpus: Iterable[int] = ()
+    processes: dict[str, KeptProcess] = field(default_factory=dict)
+
+    def start(self, name: str, command: Sequence[str], cleanup: Sequence[str] = ()) -> KeptProcess:
+        """Start a command under a keeper. `cleanup` runs at the end, however that comes, even with no command."""
+        keeper = subprocess.Popen(
+            module_command(f"{__package__}.keeper"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
+        )
+        log = self.logs / f"{slug(self.arm)}-{slug(name)}.log"
+        process = self.processes[name] = KeptProcess(f"{name} of the {self.arm} arm", log, keeper)
+        job = {
+            "command": list(command),
+            "cleanup": list(cleanup),
+            "env": dict(self.env),
+            "cpus": list(self.cpus),
+            "secrets": list(self.secrets),
+            "log": str(log),
+        }
+        assert keeper.stdin
+        with contextlib.suppress(BrokenPipeError), open(keeper.stdin.fileno(), "w", closefd=False) as pipe:
+            print(json.dumps(job), file=pipe)
+        process.pid = process.read_number() or 0
+        return process
+
+    def scratch(self) -> Path:
+        """A private folder that goes when the processes do."""
+        try:
+            folder = tempfile.mkdtemp(prefix="numalaunch-bench-")
+        except OSError as error:
+            raise LaunchError(f"cannot make a temporary folder: {error.strerror}; set TMPDIR to another") from None
+        self.start(folder, (), cleanup=[sys.executable, "-I", "-c", _REMOVE_FOLDER, folder])
+        return Path(folder)
+
+    def raise_if_any_ended(self) -> None:
+        for process in self.processes.values():
+            if ending := process.ended():
+                # Its last words are in the log once the keeper has gone.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.keeper.wait(3)
+                raise LaunchError(f"{process.label} {ending}. {process.log_ending()}")
+
+    async def watch(self) -> None:
+        """Raise once a process has ended. It never returns."""
+        while True:
+            self.raise_if_any_ended()
+            await asyncio.sleep(0.25)
+
+    def begin_stopping(self) -> None:
+        for process in self.processes.values():
+            assert process.keeper.stdin
+            process.keeper.stdin.close()
+
+    def stop(self) -> None:
+        self.begin_stopping()
+        for process in self.processes.values():
+            process.keeper.wait()
+            assert process.keeper.stdout
+            process.keeper.stdout.close()
+        self.processes.clear()
+
+
+def slug(name: str) -> str:
+    return re.sub(r"[\W_]+", "-", name.lower()).strip("-")
+
+
+def _describe(status: int | None) -> str:
+    if status is None:
+        return "lost the process that supervised it"
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = ", which is how the kernel ends a process that runs out of memory" if -status == signal.SIGKILL else ""
+    return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+
+
+def module_command(name: str) -> list[str]:
+    """The command that runs a module of this installation, isolated from the working folder and PYTHONPATH."""
+    if _found_when_isolated():
+        return [sys.executable, "-I", "-m", name]
+    run = f"import sys; sys.path[:] = {sys.path!r}; import runpy; runpy.run_module({name!r}, run_name='__main__')"
+    return [sys.executable, "-I", "-c", run]
+
+
+@functools.cache
+def _found_when_isolated() -> bool:
+    """Whether `python -I` finds this installation. It does not after pip install --user or --target."""
+    ask = "import numalaunch, psutil; print(ascii([numalaunch.__file__, psutil.__file__]))"
+    answer = subprocess.run([sys.executable, "-I", "-c", ask], capture_output=True, text=True, check=False).stdout
+    return answer.strip() == ascii([numalaunch.__file__, psutil.__file__])

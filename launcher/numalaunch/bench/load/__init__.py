@@ -1,0 +1,1 @@
+"""Make requests, send them and read the answers."""

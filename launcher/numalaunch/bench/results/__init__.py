@@ -1,0 +1,1 @@
+"""Turn samples into figures, and store and show them."""

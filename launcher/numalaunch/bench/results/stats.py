@@ -1,0 +1,189 @@
+"""Turn timed requests into rates and percentiles, and two arms' rounds into a ratio with an interval."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean, quantiles, variance
+
+from ..load.generate import Round, Sample
+from .stored import Comparison, Figures, Percentiles, ReplicaFigures, RoundFigures
+
+_SLOW_BELOW = 0.85
+_MOST_ERRORS = 10
+# Student's t for a two-sided 95% interval, by degrees of freedom.
+_T95 = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 8: 2.306, 9: 2.262, 10: 2.228}
+_T95 |= {12: 2.179, 15: 2.131, 20: 2.086, 30: 2.042, 60: 2.0}
+_LEAST_ROUNDS = 6
+_WIDENING_ROUNDS = 6
+
+
+def summarize(rounds: Sequence[Round], expected: Sequence[str] = ()) -> Figures:
+    """The figures of an arm's rounds. The `expected` replicas show even if they served nothing."""
+    samples = [sample for samples in rounds for sample in samples]
+    served = {sample.replica for sample in samples if sample.replica and not sample.error}
+    names = [*expected, *sorted(served - set(expected), key=lambda name: (len(name), name))]
+    replicas = _replicas(names, rounds)
+    rates = [replica["tokens_per_second"] for replica in replicas]
+    per_round = [_round(samples) for samples in rounds]
+    errors = Counter(sample.error for sample in samples if sample.error)
+    return {
+        "tokens_per_second": fmean(each["tokens_per_second"] for each in per_round),
+        "tokens": sum(sample.tokens for sample in samples),
+        "prompt_tokens": sum(sample.prompt_tokens for sample in samples),
+        "requests": len(samples),
+        "failures": errors.total(),
+        "errors": dict(errors.most_common(_MOST_ERRORS)),
+        "spread": 1 - min(rates) / max(rates) if len(rates) > 1 and max(rates) else None,
+        "time_to_first_token": _first_token(samples),
+        "time_between_tokens": _between_tokens(samples),
+        "replicas": replicas,
+        "rounds": per_round,
+    }
+
+
+def _round(samples: Round) -> RoundFigures:
+    seconds = max(sample.ended for sample in samples) - min(sample.started for sample in samples)
+    tokens = sum(sample.tokens for sample in samples)
+    failures = sum(bool(sample.error) for sample in samples)
+    return {"tokens_per_second": _per(tokens, seconds), "tokens": tokens, "seconds": seconds, "failures": failures}
+
+
+def _replicas(names: Sequence[str], rounds: Sequence[Round]) -> list[ReplicaFigures]:
+    served = {name: [sample for samples in rounds for sample in samples if sample.replica == name] for name in names}
+    tokens = {name: sum(sample.tokens for sample in samples) for name, samples in served.items()}
+    rates = {name: _rate_at_full_load(name, rounds) for name in names}
+    per_stream = {name: _per(tokens[name], sum(s.ended - s.started for s in served[name])) for name in served}
+    return [
+        {
+            "name": name,
+            "tokens_per_second": rates[name],
+            "tokens": tokens[name],
+            "requests": len(samples),
+            "failures": sum(bool(sample.error) for sample in samples),
+            # A replica that merely got smaller batches has a lower rate too, but its streams are no slower.
+            "slow": bool(samples) and all(by[name] < _SLOW_BELOW * max(by.values()) for by in (rates, per_stream)),
+            "time_to_first_token": _first_token(samples),
+            "time_between_tokens": _between_tokens(samples),
+        }
+        for name, samples in served.items()
+    ]
+
+
+def _rate_at_full_load(replica: str, rounds: Sequence[Round]) -> float:
+    """A replica's rate until it finishes a request that nothing replaces. After that, luck decides its load."""
+    tokens = seconds = 0.0
+    for samples in rounds:
+        mine = [sample for sample in samples if sample.replica == replica]
+        last_sent = max(sample.started for sample in samples)
+        until = min((sample.ended for sample in mine if sample.tokens and sample.ended > last_sent), default=math.inf)
+        tokens += sum(_tokens_until(sample, until) for sample in mine)
+        seconds += busy_seconds(mine, until)
+    return _per(tokens, seconds)
+
+
+def _tokens_until(sample: Sample, until: float) -> float:
+    if sample.ended <= until:
+        return sample.tokens
+    return sample.tokens * _per(bisect_right(sample.chunk_times, until), len(sample.chunk_times))
+
+
+def busy_seconds(samples: Iterable[Sample], until: float = math.inf) -> float:
+    """The time with at least one of these requests open."""
+    total, covered = 0.0, -math.inf
+    for sample in sorted(samples, key=lambda sample: sample.started):
+        total += max(0, min(sample.ended, until) - max(sample.started, covered))
+        covered = max(covered, sample.ended)
+    return total
+
+
+def _first_token(samples: Iterable[Sample]) -> Percentiles | None:
+    return percentiles([s.chunk_times[0] - s.started for s in samples if s.tokens and s.chunk_times])
+
+
+def _between_tokens(samples: Iterable[Sample]) -> Percentiles | None:
+    """Percentiles of the gaps between tokens. The gap before a chunk of several is divided among them."""
+    return percentiles(
+        [
+            (later - earlier) * min(1, len(sample.chunk_times) / sample.tokens)
+            for sample in samples
+            if sample.tokens
+            for earlier, later in pairwise(sample.chunk_times)
+        ]
+    )
+
+
+def percentiles(values: Sequence[float]) -> Percentiles | None:
+    if not values:
+        return None
+    if len(values) == 1:
+        return {"p50": values[0], "p99": values[0]}
+    cuts = quantiles(values, n=100, method="inclusive")
+    return {"p50": cuts[49], "p99": cuts[98]}
+
+
+def _per(amount: float, divisor: float) -> float:
+    return amount / divisor if divisor > 0 else 0.0
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Add rounds until every interval is within `percent` of its ratio, or for `seconds`."""
+
+    percent: float
+    seconds: float
+
+    def is_reached(self, comparisons: Sequence[Comparison], rounds: int) -> bool:
+        """Whether every interval is narrow enough. To stop on a good ratio would find false differences."""
+        return rounds >= _LEAST_ROUNDS and all(percent_of(each) <= self.percent for each in comparisons)
+
+
+def percent_of(comparison: Comparison) -> float:
+    """How far the interval reaches above the ratio. It reaches a little less far below."""
+    return 100 * (comparison["interval"][1] / comparison["ratio"] - 1) if comparison["interval"] else math.inf
+
+
+def compare(arm: str, rates: Sequence[float], baseline: str, baseline_rates: Sequence[float]) -> Comparison:
+    """The ratio of arms that ran one after another, with Welch's 95% interval. One round gives no interval."""
+    groups = (rates, baseline_rates)
+    ratio = fmean(rates) / fmean(baseline_rates)
+    if min(map(len, groups)) < 2:
+        return _comparison(arm, baseline, ratio, None)
+    parts = [variance(group) / fmean(group) ** 2 / len(group) for group in groups]
+    spread = sum(part**2 / (len(group) - 1) for part, group in zip(parts, groups, strict=True))
+    freedom = sum(parts) ** 2 / spread if spread else 1
+    return _comparison(arm, baseline, ratio, _student(freedom) * math.sqrt(sum(parts)))
+
+
+def compare_paired(
+    arm: str, rates: Sequence[float], baseline: str, baseline_rates: Sequence[float], stops_early: bool = False
+) -> Comparison:
+    """The ratio of arms that took turns, over the rounds that both finished. What slowed both in a round cancels.
+
+    A run that stops once its interval is narrow tends to stop when the rounds happen to agree. `stops_early` widens
+    the interval by what that costs, which tests/bench/test_comparison.py establishes by simulation.
+    """
+    count = min(len(rates), len(baseline_rates))
+    mean, baseline_mean = fmean(rates[:count]), fmean(baseline_rates[:count])
+    if count < 2:
+        return _comparison(arm, baseline, mean / baseline_mean, None)
+    differences = [ours / mean - theirs / baseline_mean for ours, theirs in zip(rates, baseline_rates, strict=False)]
+    widening = math.sqrt(1 + _WIDENING_ROUNDS / count) if stops_early else 1
+    # The differences add up to 0.
+    margin = widening * _student(count - 1) * math.hypot(*differences) / math.sqrt(count * (count - 1))
+    return _comparison(arm, baseline, mean / baseline_mean, margin)
+
+
+def _student(freedom: float) -> float:
+    return _T95[max(known for known in _T95 if known <= max(1, freedom + 1e-9))]
+
+
+def _comparison(arm: str, baseline: str, ratio: float, margin: float | None) -> Comparison:
+    if margin is None:
+        return {"arm": arm, "baseline": baseline, "ratio": ratio, "interval": None, "within_noise": None}
+    low, high = ratio / math.exp(margin), ratio * math.exp(margin)
+    return {"arm": arm, "baseline": baseline, "ratio": ratio, "interval": [low, high], "within_noise": low <= 1 <= high}

@@ -1,0 +1,150 @@
+"""A result in words and cells, shared by the table, the report and the charts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ...model.phrases import plural
+from .stats import percent_of
+from .stored import ArmResult, Comparison, HostFacts, Percentiles, ReplicaFigures, Result
+
+COLUMNS = ("", "tokens/s", "rounds", "spread", "first token p50 / p99", "between tokens p50 / p99", "failed")
+# A shared host's speed can change by this factor within minutes.
+_DRIFT = 1.25
+_UNCLEAR = "no clear difference"
+_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+RowKind = Literal["arm", "replica", "slow", "layout"]
+
+
+@dataclass(frozen=True)
+class Row:
+    kind: RowKind
+    cells: tuple[str, ...]
+    indented: bool = False
+
+
+@dataclass(frozen=True)
+class Remark:
+    text: str
+    warning: bool = False
+
+
+def printable(text: str) -> str:
+    """A server's text without the codes that would steer a terminal, or that no encoding has."""
+    return _CONTROL.sub("", text)
+
+
+def rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    decimals = 1 if seconds < 0.01 else 0
+    return f"{seconds * 1000:.{decimals}f} ms"
+
+
+def shown_replicas(arm: ArmResult) -> list[ReplicaFigures]:
+    """The replicas that get a row of their own. A sole one would repeat its arm's."""
+    return arm["replicas"] if len(arm["replicas"]) > 1 else []
+
+
+def rows(arm: ArmResult) -> list[Row]:
+    rates = [each["tokens_per_second"] for each in arm["rounds"]]
+    span = f"{rate(min(rates))}\N{EN DASH}{rate(max(rates))}" if len(rates) > 1 else ""
+    spread = "" if arm["spread"] is None else f"{arm['spread']:.0%}"
+    found = [Row("arm", (arm["name"], rate(arm["tokens_per_second"]), span, spread, *_last_cells(arm)))]
+    for replica in shown_replicas(arm):
+        cells = (replica["name"], rate(replica["tokens_per_second"]), "", "SLOW" if replica["slow"] else "")
+        found.append(Row("slow" if replica["slow"] else "replica", (*cells, *_last_cells(replica)), indented=True))
+    return found
+
+
+def _last_cells(figures: ArmResult | ReplicaFigures) -> tuple[str, str, str]:
+    failed = f"{figures['failures']}/{figures['requests']}"
+    return p50_and_p99(figures["time_to_first_token"]), p50_and_p99(figures["time_between_tokens"]), failed
+
+
+def p50_and_p99(times: Percentiles | None) -> str:
+    return f"{duration(times['p50'])} / {duration(times['p99'])}" if times else ""
+
+
+def headline(comparison: Comparison) -> str:
+    """The ratio for large type, if its interval excludes 1: anything less would claim too much."""
+    return f"{comparison['ratio']:.2f}\N{MULTIPLICATION SIGN}" if comparison["within_noise"] is False else _UNCLEAR
+
+
+def ratio_cell(comparison: Comparison) -> str:
+    """The ratio and its interval for a table in Markdown, in bold when the interval excludes 1."""
+    bold = "**" if comparison["within_noise"] is False else ""
+    interval = " ({:.2f}\N{EN DASH}{:.2f})".format(*comparison["interval"]) if comparison["interval"] else ""
+    return f"{bold}{comparison['ratio']:.2f}{bold}{interval}"
+
+
+def verdict(comparison: Comparison, measure: str = "throughput") -> str:
+    text = f"{comparison['arm']} gives {comparison['ratio']:.2f} times the {measure} of {comparison['baseline']}"
+    if not comparison["interval"]:
+        return f"{text}; one round cannot tell that from noise."
+    low, high = comparison["interval"]
+    interval = f"the rounds' noise (95% interval {low:.2f} to {high:.2f})"
+    return f"{text}, within {interval}: {_UNCLEAR}." if comparison["within_noise"] else f"{text}, beyond {interval}."
+
+
+def verdicts(result: Result) -> list[str]:
+    load, comparisons = result["load"], result["comparisons"]
+    found = [verdict(comparison) for comparison in comparisons]
+    ratios = [each["ratio"] for each in comparisons if each["interval"] and not each["within_noise"]]
+    if not load["interleave"] and any(1 / _DRIFT < ratio < _DRIFT for ratio in ratios):
+        found.append("The arms ran one after another, so a small difference may be drift; --interleave cancels that.")
+    wanted = load.get("precision")
+    if wanted and result["status"] == "complete" and any(percent_of(each) > wanted for each in comparisons):
+        found.append(f"The time budget ended before a precision of {wanted:g}% was reached; raise --time-budget.")
+    if load.get("rate"):
+        found.append("At a fixed rate all arms that keep up have the same throughput, so judge them by latency.")
+    return found
+
+
+def remarks(arm: ArmResult) -> list[Remark]:
+    fastest = max((replica["tokens_per_second"] for replica in arm["replicas"]), default=0)
+    found = []
+    for replica in arm["replicas"]:
+        if replica["slow"]:
+            share = replica["tokens_per_second"] / fastest
+            text = f"{replica['name']} is slow: it runs at {share:.0%} of the fastest replica."
+            found.append(Remark(text, warning=True))
+        elif not replica["requests"]:
+            found.append(Remark(f"{replica['name']} answered no request.", warning=True))
+    for error, count in arm["errors"].items():
+        found.append(Remark(f"{plural(count, 'request')} failed: {error}", warning=True))
+    if arm["findings"] is None:
+        return [*found, Remark(f"not checked: {arm['not_checked']}.")]
+    for finding in arm["findings"]:
+        where = f" ({', '.join(finding['replicas'])})" if finding["replicas"] else ""
+        text = f"{finding['code']}{where}: {finding['message'].rstrip('.')}. Remedy: {finding['remedy']}"
+        found.append(Remark(text, finding["level"] == "warning"))
+    return found if arm["findings"] else [*found, Remark("check found nothing wrong under load.")]
+
+
+def load_line(result: Result) -> str:
+    rounds = max((len(arm["rounds"]) for arm in result["arms"]), default=result["load"]["rounds"])
+    return f"{plural(rounds, 'round')} of {round_line(result['load'])}"
+
+
+def round_line(load: Mapping[str, Any]) -> str:
+    lengths = " to ".join(map(str, dict.fromkeys(load["output_tokens"])))
+    arriving = f"{load['rate']:g} a second" if load.get("rate") else f"{load['concurrency']} at once"
+    words = plural(load["prompt_words"], "word")
+    return f"{plural(load['requests'], 'request')}, {arriving}, {words} in and {lengths} tokens out"
+
+
+def host_line(host: HostFacts | None) -> str:
+    if not host:
+        return ""
+    quota = f", a quota of {plural(host['quota'], 'CPU')}" if host["quota"] else ""
+    return f"{host['cpu']}, {plural(host['cores'], 'core')}, {plural(host['nodes'], 'NUMA node')}{quota}"

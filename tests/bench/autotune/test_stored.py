@@ -1,0 +1,34 @@
+"""A result of schema 1, as a release saved it, still resumes."""
+
+import json
+
+from numalaunch.bench.autotune.result import fingerprint_of, outcome, read_trials
+from numalaunch.bench.autotune.summary import render_search
+from numalaunch.bench.autotune.trials import Goal
+from numalaunch.bench.load.generate import Load
+from support.lab import ROOT
+from support.machines import LAPTOP
+from support.simulated_host import SimulatedHost, search_on, space_on
+
+PATH = ROOT / "tests/bench/autotune/result-v1.json"
+STORED = json.loads(PATH.read_text())
+
+
+def stored_space():
+    command = tuple(STORED["winner"]["command"])
+    return space_on(LAPTOP.but(cpuset="0-1"), command, env={}, concurrency=4, cpus="0,1", threads_per_core=1)
+
+
+def test_the_same_search_has_the_stored_fingerprint():
+    load = Load(requests=4, concurrency=4, output_tokens=(4, 4), rounds=2)
+    assert fingerprint_of(stored_space(), None, load, Goal(), STORED["host"]) == STORED["fingerprint"]
+
+
+def test_its_trials_give_the_stored_outcome_without_a_start():
+    host = SimulatedHost(speed=None)
+    winner, search = search_on(stored_space(), host, earlier=read_trials(PATH, STORED["fingerprint"]))
+    resumed = json.loads(json.dumps(outcome(search, winner)))
+    assert (host.starts, winner.name) == (0, "2 replicas")
+    for name in ("duels", "layouts", "confirmation", "plain", "stopped_by", "starts"):
+        assert resumed[name] == STORED[name]
+    assert "Use 2 replicas." in render_search(STORED)
