@@ -15,7 +15,7 @@ def main() -> int:
     from .launch import process
 
     process.stop_on_signals()
-    from .config.arguments import parse_run
+    from .config.arguments import parse_run, refuse_misspelt_command
     from .model.errors import LaunchError
 
     try:
@@ -30,6 +30,7 @@ def main() -> int:
             return click_main(sys.argv[1:])
         from .launch.run import run
 
+        refuse_misspelt_command(sys.argv[1:], env)
         run(*parsed, env)
     except LaunchError as error:
         process.say(f"numalaunch: {error}")

@@ -85,7 +85,6 @@ def test_an_engines_file_that_cannot_be_read(check, command, content):
     check(command, content)
 
 
-@pytest.mark.xfail(strict=True, reason="TEMPORARY: Flags.read_config must make FileValues")
 @pytest.mark.parametrize(("command", "key"), [(VLLM, "tensor-parallel-size"), (SGLANG, "tp-size")])
 @pytest.mark.parametrize("content", MISPLACED)
 def test_a_secret_in_place_of_an_engines_count(check, command, key, content):

@@ -42,7 +42,7 @@ def test_numactl_leaves_a_mask_for_a_whole_node_but_not_the_cpuset(cgroup):
 def test_a_device_that_the_cgroup_denies_is_not_granted(tmp_path):
     """As Slurm denies the GPUs of other jobs."""
     ask = (
-        "from numalaunch.system.devices.pci import is_granted; from numalaunch.system.reader import LiveReader; "
+        "from numalaunch.system.accelerators import is_granted; from numalaunch.system.reader import LiveReader; "
         "print([is_granted(LiveReader(), f'/dev/{name}') for name in ('zero', 'full')])"
     )
     subprocess.run(["mount", "-t", "cgroup", "-o", "devices", "none", tmp_path], check=True)

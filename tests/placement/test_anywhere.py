@@ -51,7 +51,6 @@ def test_an_option_still_narrows_it(flags, affinity):
     assert placed(ONE_GPU, **flags)[:2] == (affinity, "preferred:1")
 
 
-@pytest.mark.xfail("may_compute_anywhere" not in workload_document(Workload()), reason="TEMPORARY: the record lacks it")
 def test_a_launch_record_keeps_the_rules_that_a_repin_needs():
     workload = Workload(reserve=4, reserve_is_inherited=True, binding=Binding(may_compute_anywhere=True))
     assert workload_from(workload_document(workload)) == workload

@@ -12,9 +12,8 @@ from ..model.errors import LaunchError
 from ..model.phrases import plural
 from ..model.redact import redact_command, redact_text
 from ..replicas.count import read_flags_and_replicas
-from ..replicas.host import plan_host
 from ..replicas.ports import choose_ports
-from ..replicas.shares import warnings_of, with_ranks
+from ..replicas.shares import plan_host, warnings_of, with_ranks
 from ..resolve.resolution import read_job
 from ..system.probe import probe
 from ..system.reader import LiveReader

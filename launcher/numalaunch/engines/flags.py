@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..command.installation import Installation
+from ..config.settings import FileValue
 from ..model import parsers
 from ..model.cpuset import MAX_ID
 from ..model.errors import LaunchError
@@ -37,7 +38,7 @@ class Flags:
             for key, value in installation.config(path, "--config").items():
                 name = self._name(f"--{key}")
                 if name and name not in self._positions and value is not None:
-                    self._values[name] = Given(_as_argument(value), f"{path}, key {key}")
+                    self._values[name] = FileValue(_as_argument(value), f"{path}, key {key}")
 
     def get(self, name: str) -> Given | None:
         return self._values.get(name)

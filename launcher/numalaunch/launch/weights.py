@@ -10,7 +10,7 @@ from ..model.cpuset import CpuSet, union
 from ..model.machine import Machine
 from ..model.parsers import natural
 from ..model.plan import Plan, Workload, info, warning
-from ..placement.room import holds_a_copy
+from ..placement.allowance import holds_a_copy
 from ..system.reader import LiveReader
 
 _SAMPLES = 32

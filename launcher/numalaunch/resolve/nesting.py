@@ -11,8 +11,7 @@ from ..command.program import Program
 from ..model.cpuset import CpuSet
 from ..model.options import OPTIONS, Given, Options
 from ..system import launch_record
-from ..system.launch_record import LaunchRecord
-from ..system.record_reader import fields_of
+from ..system.launch_record import LaunchRecord, fields_of
 from .hook_variables import RECORD, without_hooks
 
 # Two different values of these ask for a part of a part, so there both launchers act.

@@ -15,8 +15,7 @@ from ..model.machine import Machine
 from ..model.options import OPTIONS, Given, Options
 from ..model.plan import Note, Plan, info
 from ..system.accelerators import find_devices
-from ..system.load import with_load
-from ..system.probe import probe
+from ..system.probe import probe, with_load
 from ..system.reader import Reader
 from .nesting import Before, Delegation, find_outer_launch, leave_to_inner_launcher, options_under
 from .planning import Job, job_for, make_plan, refuse_if_strict, runs_on_cpu

@@ -33,7 +33,7 @@ from ..model.machine import UNKNOWN_NODE, Device
 from ..model.options import OPTIONS, SPANS, Given
 from ..model.parsers import clean, natural
 from ..model.plan import Binding, OwnList, Plan, Workload
-from .devices.pci import pci_device
+from .accelerators import pci_device
 from .files import owner_among, read_owned, remove, write_whole
 from .reader import LiveReader
 from .tasks import printable, process_ids, read_stat, users_of

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from ...model.cpuset import NO_CPUS
 from ...model.machine import Core
 from ...model.phrases import plural
-from ...render.cpumap import IDLE, Mark, draw_map
-from ...render.terminal import paragraph, styled, table
+from ...render.terminal import IDLE, Mark, draw_map, paragraph, styled, table
 from ..findings import Code, Finding, Report
 from ..formatting import cpus_named, grid, plan_line, size
 from ..observation import Pages, Process, Server, Thread

@@ -1,4 +1,0 @@
-# TEMPORARY
-from .shares import plan_host
-
-__all__ = ["plan_host"]

@@ -1,4 +1,0 @@
-# TEMPORARY
-from ..accelerators import pci_device
-
-__all__ = ["pci_device"]

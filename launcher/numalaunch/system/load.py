@@ -1,4 +1,0 @@
-# TEMPORARY
-from .probe import with_load
-
-__all__ = ["with_load"]
