@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from numalaunch.engines.registry import engine_named
-from numalaunch.replicas.nginx import for_loopback
+from numalaunch.replicas.nginx import config
 from support.replicas import SERVER, fetch, listens, request, wait_for
 from support.servers import free_port, serve
 
@@ -28,7 +28,8 @@ def proxied(nginx):
             folder, port = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_port()
             folder.chmod(0o711)
             addresses = {f"replica-{index}": f"127.0.0.1:{server.port}" for index, server in enumerate(servers)}
-            (folder / "nginx.conf").write_text(for_loopback(addresses, engine_named(engine).keeps_connections, port))
+            text = config(addresses, engine_named(engine).keeps_connections, f"127.0.0.1:{port}", workers=1)
+            (folder / "nginx.conf").write_text(text)
             command = [nginx, "-e", "stderr", "-p", f"{folder}/", "-c", "nginx.conf", "-g", "daemon off;"]
             stack.callback(stack.enter_context(subprocess.Popen(command)).terminate)
             wait_for(lambda: listens(port), "nginx")

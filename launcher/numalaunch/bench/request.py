@@ -7,11 +7,12 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ..engines.registry import all_engines
 from ..model.errors import NOT_FOUND, LaunchError
 from ..model.options import OPTIONS, Given
 from ..model.phrases import quoted
 from ..replicas import nginx
-from ..replicas.secrets import secrets_in, server_key
+from ..replicas.secrets import flag_value, secrets_in
 from ..replicas.shares import require_command
 from .load.generate import Load
 
@@ -57,7 +58,9 @@ class Request:
             _allow_connections(load.concurrency, "--concurrency")
 
     def key_for(self, command: Sequence[str], env: Mapping[str, str]) -> str | None:
-        key = self.api_key or server_key(command, env)
+        """The API key to send: the user's, or else the one that a server started like this will ask for."""
+        variables = (env.get(name) for engine in all_engines() for name in engine.key_variables)
+        key = self.api_key or flag_value(command, "--api-key") or next(filter(None, variables), None)
         if key and not (key.isascii() and key.isprintable()):
             raise LaunchError(
                 "the API key holds a line break or a character outside ASCII; give a plain one in --api-key"

@@ -12,7 +12,6 @@ from ..model.errors import LaunchError
 from ..model.phrases import plural
 from ..model.redact import redact_command, redact_text
 from ..replicas.count import read_flags_and_replicas
-from ..replicas.ports import choose_ports
 from ..replicas.shares import plan_host, warnings_of, with_ranks
 from ..resolve.resolution import read_job
 from ..system.probe import probe
@@ -20,6 +19,7 @@ from ..system.reader import LiveReader
 from .arms.base import Arm, base_url, loopback
 from .arms.compose import ComposeArm, Project, commands_of
 from .arms.local import ArmBuilder, arm_prefixes
+from .arms.ports import choose_ports
 from .arms.resources import FreeMemory, MemoryNeed
 from .arms.supervisor import Supervisor
 from .request import Request

@@ -9,7 +9,7 @@ from ..model.options import OPTIONS, Given
 from ..model.parsers import whole
 from ..replicas import values
 from .common import TAKES_COMMAND, launch_options, option
-from .measuring import latency, measuring_options, require_extra, take_load
+from .measuring import latency, measuring_options, require_extra, seconds, take_load
 
 _EPILOG = """\b
 Examples:
@@ -28,7 +28,7 @@ It exits 0 with settings, 1 when they miss the latency bound, and 125 when no la
 @click.option("--json", "as_json", is_flag=True, help="Print the result on stdout, and the table on stderr.")
 @option("--max-first-token", "SECONDS", latency, "A bound on the p99 time to the first token.")
 @option("--max-between-tokens", "SECONDS", latency, "A bound on the p99 time between tokens.")
-@option("--time-budget", "SECONDS", values.seconds, "How long this run may take.", 3600)
+@option("--time-budget", "SECONDS", seconds, "How long this run may take.", 3600)
 @option("--max-starts", "N", whole(1), "How many layouts to start at most, with the confirmation's.", 12)
 @option("--rounds", "N", whole(1), "The most rounds of a trial; the confirmation has twice as many.", 5)
 @option("--replicas", "N", values.replica_count, "Keep this many replicas. Default: search.")

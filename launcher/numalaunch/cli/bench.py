@@ -12,7 +12,7 @@ from ..model.parsers import whole
 from ..replicas import values
 from ..replicas.count import count_or_auto
 from .common import TAKES_COMMAND, launch_options, option
-from .measuring import measuring_options, percent, require_extra, take_load
+from .measuring import measuring_options, percent, require_extra, seconds, take_load
 
 _EPILOG = """\b
 Examples:
@@ -39,7 +39,7 @@ It exits 0 when every request was served, 1 when some failed, and 125 when it co
 @click.option("--without-default", is_flag=True, help="Leave out the default arm, and compare only with each --arm.")
 @click.option("--interleave", is_flag=True, help="Keep all arms loaded and compare paired rounds, to cancel drift.")
 @option("--precision", "PERCENT", percent, "Interleave, and add rounds until each ratio is known within PERCENT.")
-@option("--time-budget", "SECONDS", values.seconds, "How long --precision may go on adding rounds. Default: 600.")
+@option("--time-budget", "SECONDS", seconds, "How long --precision may go on adding rounds. Default: 600.")
 @option("--rounds", "N", whole(1), "Measured rounds of each arm, after the warm-up.", Load.rounds)
 @measuring_options
 @option("--port", "PORT", values.port, "nginx's port, with the replicas after it. Default: free ones.")

@@ -17,7 +17,28 @@ from ..replicas import values
 from .common import Callback, option
 
 _EXTRA = ("aiohttp", "jinja2", "rich")
+_MOST_TOKENS = 1 << 20
+_LONGEST_WAIT = 7 * 24 * 3600
 _OUTPUT_TOKENS = "-".join(map(str, Load.output_tokens))
+
+
+def seed(text: str) -> int:
+    return values.between(text, 0, 2**53)
+
+
+def token_range(text: str) -> tuple[int, int]:
+    first, dash, last = text.partition("-")
+    least, most = natural(first.strip()), natural((last if dash else first).strip())
+    if not least or not most or not least <= most <= _MOST_TOKENS:
+        raise ValueError(f"write a count such as 64, or a range such as 32-96, from 1 to {_MOST_TOKENS}")
+    return least, most
+
+
+def seconds(text: str) -> float:
+    number = text.removesuffix("s")
+    if natural(number.replace(".", "", 1)) is None or not 0 < float(number) <= _LONGEST_WAIT:
+        raise ValueError(f"write seconds above 0 and up to {_LONGEST_WAIT}, such as 90 or 0.5")
+    return float(number)
 
 
 def percent(text: str) -> float:
@@ -55,15 +76,15 @@ _OPTIONS = (
     option("--concurrency", "N", whole(1), "Requests in flight.", Load.concurrency),
     option("--rate", "N", rate, "Send N requests a second, however many are in flight."),
     option("--prompt-words", "N", whole(1), "Words in each prompt, about a token each.", Load.prompt_words),
-    option("--output-tokens", "N[-M]", values.token_range, "Tokens that each request asks for.", _OUTPUT_TOKENS),
-    option("--seed", "N", values.seed, "The seed of the prompts.", Load.seed),
+    option("--output-tokens", "N[-M]", token_range, "Tokens that each request asks for.", _OUTPUT_TOKENS),
+    option("--seed", "N", seed, "The seed of the prompts.", Load.seed),
     click.option("--model", metavar="NAME", help="The model to ask for. Default: the first in /v1/models."),
     click.option("--extra-body", metavar="JSON", help="More fields for each request; null removes one."),
     click.option("--api-key", metavar="KEY", envvar="NUMALAUNCH_API_KEY", help="Default: the key in COMMAND, if any."),
     click.option("--nginx", metavar="PATH", type=click.Path(), help="The nginx program. Default: from PATH."),
     option("--health-path", "PATH", values.url_path, "Answers 200 when ready. Default: the engine's, else /v1/models."),
-    option("--start-timeout", "SECONDS", values.seconds, "How long a replica may take to load.", 1800),
-    option("--stall-timeout", "SECONDS", values.seconds, "How long a stream may be silent.", Load.stall_timeout),
+    option("--start-timeout", "SECONDS", seconds, "How long a replica may take to load.", 1800),
+    option("--stall-timeout", "SECONDS", seconds, "How long a stream may be silent.", Load.stall_timeout),
 )
 
 

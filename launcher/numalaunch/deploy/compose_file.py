@@ -71,14 +71,6 @@ def build(stack: Stack, replicas: Sequence[Replica]) -> Document:
     return {**document, "volumes": volumes} if volumes else document
 
 
-def unplace(service: Document) -> None:
-    """Turn a replica's service into what it would be with the engine's default placement."""
-    service.pop("cpuset", None)
-    service["entrypoint"] = []
-    for name in service[MARK].get("planned-variables", ()):
-        service["environment"].pop(name, None)
-
-
 def _replica(stack: Stack, replica: Replica) -> Document:
     launched = replica.options is not None
     env = {**stack.env, **replica.variables}

@@ -98,20 +98,16 @@ _NO_REUSE = """
 def watched(addresses: Mapping[str, str], keeps_connections: bool, listen: str) -> dict[str, bytes]:
     """The configuration, and the script that keeps it to the replicas that answer."""
     return {
-        CONFIG: _config(addresses, keeps_connections, listen, WORKERS).encode(),
+        CONFIG: config(addresses, keeps_connections, listen, WORKERS).encode(),
         SCRIPT: (resources.files(__package__) / SCRIPT).read_bytes(),
     }
-
-
-def for_loopback(addresses: Mapping[str, str], keeps_connections: bool, port: int) -> str:
-    return _config(addresses, keeps_connections, f"127.0.0.1:{port}", workers=1)
 
 
 def installed() -> str | None:
     return shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin:/usr/local/sbin:/sbin")
 
 
-def _config(addresses: Mapping[str, str], keeps_connections: bool, listen: str, workers: int) -> str:
+def config(addresses: Mapping[str, str], keeps_connections: bool, listen: str, workers: int) -> str:
     names = [f"{address} {name};" for name, address in addresses.items()]
     servers = [f"server {address} max_fails=3 fail_timeout=2s;" for address in addresses.values()]
     return _CONFIG.format(

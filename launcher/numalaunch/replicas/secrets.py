@@ -7,7 +7,6 @@ import re
 from collections.abc import Mapping, Sequence
 from urllib.parse import unquote
 
-from ..engines.registry import all_engines
 from ..model.redact import HIDDEN, Redactor
 
 # A server may print only a part of a value: the token of a header, the password of a URL, one line of several.
@@ -55,15 +54,6 @@ def scrub(text: str, secrets: Sequence[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
     return _LABELLED.sub(lambda match: (match[1] or match[2]) + HIDDEN, text)
-
-
-def server_key(words: Sequence[str], env: Mapping[str, str]) -> str | None:
-    """The API key that a server started like this will ask for."""
-    keys = (
-        flag_value(words, "--api-key"),
-        *(env.get(name) for engine in all_engines() for name in engine.key_variables),
-    )
-    return next((key for key in keys if key), None)
 
 
 def flag_value(words: Sequence[str], flag: str) -> str | None:

@@ -10,42 +10,21 @@ from ..model.parsers import natural
 
 MOST_REPLICAS = 1024
 LAST_PORT = 65535
-_MOST_TOKENS = 1 << 20
-_LONGEST_WAIT = 7 * 24 * 3600
 
 
 def replica_count(text: str) -> int:
-    return _between(text, 1, MOST_REPLICAS)
+    return between(text, 1, MOST_REPLICAS)
 
 
 def port(text: str) -> int:
-    return _between(text, 1, LAST_PORT)
+    return between(text, 1, LAST_PORT)
 
 
-def seed(text: str) -> int:
-    return _between(text, 0, 2**53)
-
-
-def token_range(text: str) -> tuple[int, int]:
-    first, dash, last = text.partition("-")
-    least, most = natural(first.strip()), natural((last if dash else first).strip())
-    if not least or not most or not least <= most <= _MOST_TOKENS:
-        raise ValueError(f"write a count such as 64, or a range such as 32-96, from 1 to {_MOST_TOKENS}")
-    return least, most
-
-
-def _between(text: str, least: int, most: int) -> int:
+def between(text: str, least: int, most: int) -> int:
     number = natural(text)
     if number is None or not least <= number <= most:
         raise ValueError(f"write a whole number from {least} to {most}")
     return number
-
-
-def seconds(text: str) -> float:
-    number = text.removesuffix("s")
-    if natural(number.replace(".", "", 1)) is None or not 0 < float(number) <= _LONGEST_WAIT:
-        raise ValueError(f"write seconds above 0 and up to {_LONGEST_WAIT}, such as 90 or 0.5")
-    return float(number)
 
 
 def url_path(text: str) -> str:

@@ -22,13 +22,13 @@ from ...deploy.compose_file import COMPOSE, MARK, Document
 from ...model.errors import LaunchError
 from ...model.phrases import quoted
 from ...replicas import nginx
-from ...replicas.ports import require_free
 from ...replicas.secrets import scrub
 from ...system.reader import LiveReader
 from ..results.stored import DEFAULT
 from ..results.terminal import Progress
 from ..tasks import run_all, run_program
 from .base import NGINX, Arm, write_scratch
+from .ports import require_free
 
 _DOCKER_SECONDS = 60
 
@@ -74,7 +74,7 @@ class Project:
             if name == NGINX:
                 service["ports"] = [f"127.0.0.1:{port}:{nginx.CONTAINER_PORT}"]
             elif arm == DEFAULT and MARK in service:
-                compose_file.unplace(service)
+                _remove_placement(service)
         return document
 
 
@@ -142,6 +142,14 @@ def commands_of(document: Document) -> dict[str, list[str]]:
         for name, service in document["services"].items()
         if MARK in service
     }
+
+
+def _remove_placement(service: Document) -> None:
+    """Turn a replica's service into what it would be with the engine's default placement."""
+    service.pop("cpuset", None)
+    service["entrypoint"] = []
+    for name in service[MARK].get("planned-variables", ()):
+        service["environment"].pop(name, None)
 
 
 def _under_init(pid: int) -> int:

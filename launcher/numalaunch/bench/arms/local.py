@@ -17,13 +17,13 @@ from ...model.machine import Machine
 from ...model.options import Given
 from ...model.phrases import plural, quoted
 from ...replicas import nginx
-from ...replicas.ports import require_free
 from ...replicas.shares import as_words, fill, replica_name
 from ..request import Request, find_nginx, require_program
 from ..results.stored import DEFAULT, PLANNED
 from ..results.terminal import Progress
 from ..tasks import run_all
 from .base import NGINX, Arm, loopback, write_scratch
+from .ports import require_free
 from .supervisor import Supervisor, module_command, slug
 
 
@@ -57,7 +57,8 @@ class LocalArm(Arm):
         # Started by root, nginx's workers run as nobody, and put large bodies here.
         folder.chmod(0o711)
         addresses = {name: f"127.0.0.1:{port}" for name, port in self.replica_ports.items()}
-        write_scratch(folder / "nginx.conf", nginx.for_loopback(addresses, self.keeps_connections, self.port))
+        config = nginx.config(addresses, self.keeps_connections, f"127.0.0.1:{self.port}", workers=1)
+        write_scratch(folder / "nginx.conf", config)
         return [self.nginx_path, "-e", "stderr", "-p", f"{folder}/", "-c", "nginx.conf", "-g", "daemon off;"]
 
 

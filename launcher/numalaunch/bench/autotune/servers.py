@@ -15,8 +15,8 @@ import aiohttp
 from ...model.errors import LaunchError
 from ...model.options import Given
 from ...model.phrases import plural
-from ...replicas.ports import choose_ports
 from ..arms.local import ArmBuilder, launcher_prefixes
+from ..arms.ports import choose_ports
 from ..arms.resources import FreeMemory, held_by
 from ..arms.run import ArmRun, stop_arms
 from ..load.client import open_session

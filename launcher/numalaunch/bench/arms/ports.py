@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import socket
 
-from ..model.errors import LaunchError
-from .values import LAST_PORT
+from ...model.errors import LaunchError
+from ...replicas.values import LAST_PORT
 
 
 def choose_ports(count: int, first: int | None) -> list[int]:
