@@ -10,7 +10,8 @@ from numalaunch.live.sampling.discovery import tree_of
 from numalaunch.live.sampling.procfs import Schedule
 from numalaunch.live.sampling.sampler import Reading, Task, idle_between, rates, read_server, throttling_between
 from numalaunch.model.errors import LaunchError
-from numalaunch.system.reader import LiveReader
+from numalaunch.system.probe import read_cpu_times
+from numalaunch.system.reader import LiveReader, Reader
 from numalaunch.system.tasks import Stat, parse_stat
 
 KIB = 1 << 10
@@ -49,9 +50,14 @@ def test_pages(line, kind, kib, policy_nodes):
     assert str(pages.policy_nodes) == policy_nodes
 
 
-def test_cpu_ids_survive_an_offline_cpu():
-    first = procfs.parse_cpu_times("cpu 9 9 9 9\ncpu0 0 0 0 0 0 0 0 0 0 0\ncpu2 0 0 0 0 0 0 0 0 0 0\nintr 5")
-    last = procfs.parse_cpu_times("cpu0 80 0 20 0 0 0 0 0 80 0\ncpu2 25 0 0 70 5 0 0 0 0 0\ncpu3 1 1 1 1")
+def test_cpu_ids_survive_an_offline_cpu(tmp_path):
+    def times(text):
+        (tmp_path / "proc/stat").write_text(text)
+        return read_cpu_times(Reader(str(tmp_path)))
+
+    (tmp_path / "proc").mkdir()
+    first = times("cpu 9 9 9 9\ncpu0 0 0 0 0 0 0 0 0 0 0\ncpu2 0 0 0 0 0 0 0 0 0 0\nintr 5")
+    last = times("cpu0 80 0 20 0 0 0 0 0 80 0\ncpu2 25 0 0 70 5 0 0 0 0 0\ncpu3 1 1 1 1")
     assert idle_between(first, last) == {0: 0.0, 2: 0.75}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from ..model import harmless, parsers
+from ..model import parsers, redact
 from ..model.errors import LaunchError
 from ..model.options import OPTIONS, Given, Options, variable
 from ..model.phrases import nearest, quoted
@@ -38,7 +38,7 @@ class FileValue(Given):
 def is_safe_to_show(text: str, expected: Iterable[str]) -> bool:
     """Whether a file's text is a short number, a CPU list, a switch, or one of the expected names but for a typo."""
     name = parsers.name_of(text).removeprefix("--").removeprefix("numalaunch-")
-    return harmless.is_small(text) or nearest(name, expected, cutoff=0.75) is not None
+    return redact.is_small(text) or nearest(name, expected, cutoff=0.75) is not None
 
 
 def read_options(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[Options, list[Note]]:

@@ -1,4 +1,4 @@
-"""Show of a command what is known to be harmless, and hide the rest."""
+"""Show of a command what is known to be harmless, and hide the rest. So a gap in the lists costs only readability."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import json
 import re
 import shlex
 from collections.abc import Sequence
-
-from . import harmless
 
 HIDDEN = "***"
 _ASSIGNMENT = re.compile(r"([A-Z_][A-Z0-9_]*|(?:https?|no|all)_proxy)=([^=].*)", re.DOTALL)
@@ -21,6 +19,44 @@ _SHELL_PIECE = re.compile(
 )
 _REFERENCE = re.compile(r'"?\$([A-Z_]+|\{[A-Z_]+\}|[@*0-9])"?')
 _DEEPEST = 20
+_SHELLS = {"sh", "bash", "dash", "ash", "zsh", "ksh"}
+# The word after one of these is the model or the next program.
+_LEADING = ("--", "serve")
+_COMMAND_WORDS = """
+    vllm sglang llama llama-server llama-cli llama-completion ollama whisper-server ray gunicorn uvicorn granian
+    numalaunch torchrun srun mpirun uv uvx poetry conda micromamba pixi make docker
+    env exec nice nohup setsid stdbuf time timeout taskset numactl chrt ionice tini dumb-init catatonit gosu sudo
+    cd echo printf cat curl wget export unset set source eval sleep wait ulimit umask mkdir command test
+    if then else elif fi for in while until do done serve server run start launch exit pipefail -- - . [ ] { }
+"""
+# The last word of a flag, variable or key whose value is a setting, a size or a place.
+_SETTINGS = """
+    m model tokenizer revision name dtype type format quantization backend backends device devices method mode
+    parser task runner executor connector role policy level class host address bind port url endpoint
+    config file keyfile certfile path dir directory folder home root cache preload pythonpath tmpdir
+    size len length count num tokens threads cpus cores nodes workers seqs layers rank ranks space utilization
+    fraction timeout seed places affinity numa lang term shell hostname
+    engine span pin replica settings hook watch
+"""
+_SECRET_WORD = re.compile(
+    r"(api|access)?keys?|(hf|auth|access)?token|hft|pwd?|sig(nature)?|salt|bearer|cookies?"
+    r"|headers?|.*(secret|passw|passphrase|credential).*|pass|creds?|auth(orization)?"
+)
+_SHORTENED = re.compile(r"--api[-_]ke?|--hf[-_]to?k?e?")
+_FLAG = re.compile(r"--[a-z][a-z0-9]*([-_.][a-z0-9]+)*|-[a-zA-Z]{1,4}\d{0,3}(\.[a-z_]+)?")
+_SMALL = re.compile(
+    r"-?\d{1,5}(\.\d{1,6})?[kmgs]?|\d{1,3}([-,:|]\d{1,3})+|true|false|on|off|yes|no|none|auto|\{(port|replica|ranks)\}|",
+    re.IGNORECASE,
+)
+# A name or a path, without the marks of credentials, a query or a text.
+_PLAIN = re.compile(r"[\w./:,|+~{}\[\]-]*")
+_JSON_KEY = re.compile(r"[a-z_]{1,40}|[A-Z_]{1,40}|[A-Z][a-z]*(-[A-Za-z]+)*")
+_FILE = re.compile(
+    r"@?(\.{0,2}/|~/)?([\w.-]+/)*[\w.-]+\.(py|pyz|sh|gguf|onnx|ya?ml|json|toml|txt|log)|\.{1,2}/[\w./-]+"
+)
+_IN_A_USUAL_FOLDER = re.compile(
+    r"/(app|bin|data|dev|etc|home|mnt|models|opt|root|srv|tmp|usr|var|workspace)(/[\w.-]+)*/?"
+)
 
 
 def redact_command(words: Sequence[str]) -> list[str]:
@@ -64,14 +100,14 @@ class Redactor:
 
     def value(self, name: str, value: str) -> str:
         """The value of a flag, a variable or a JSON key."""
-        if harmless.names_a_secret(name):
-            if value and harmless.is_secret_itself(name):
+        if _names_a_secret(name):
+            if value and _is_secret_itself(name):
                 self.secrets.append(value)
             return self.hide(value)
-        is_setting = harmless.names_a_setting(name)
+        is_setting = _names_a_setting(name)
         if url := _URL.fullmatch(value):
             return self._url(url, is_setting)
-        if harmless.is_small(value) or (is_setting and harmless.is_plain(value)):
+        if is_small(value) or (is_setting and _PLAIN.fullmatch(value)):
             return value
         return self._json(name, value) if value.lstrip().startswith(("{", "[")) else self.hide(value)
 
@@ -86,7 +122,7 @@ class Redactor:
         # What looks like the host may be part of a password, a path or a query.
         if "/" in credentials or "@" in query or not _HOST.fullmatch(host):
             return scheme + self.hide(url[0].removeprefix(scheme))
-        if not (shows_path and harmless.is_plain(path)):
+        if not (shows_path and _PLAIN.fullmatch(path)):
             path = path[:1] + self.hide(path[1:])
         login = self.hide(credentials) + "@" if credentials else ""
         return f"{scheme}{login}{host}{path}{query[:1]}{self.hide(query[1:])}"
@@ -100,12 +136,12 @@ class Redactor:
         return text if shown == document else json.dumps(shown, separators=(",", ":"))
 
     def _json_value(self, name: str, value: object, depth: int) -> object:
-        if depth < _DEEPEST and not harmless.names_a_secret(name):
+        if depth < _DEEPEST and not _names_a_secret(name):
             if isinstance(value, list):
                 return [self._json_value(name, item, depth + 1) for item in value]
             if isinstance(value, dict):
                 return {
-                    key if harmless.is_key(key) else self.hide(key): self._json_value(key, item, depth + 1)
+                    key if _JSON_KEY.fullmatch(key) else self.hide(key): self._json_value(key, item, depth + 1)
                     for key, item in value.items()
                 }
         if isinstance(value, (list, dict)) and depth >= _DEEPEST:
@@ -125,11 +161,11 @@ class _Walk:
 
     def word(self, word: str) -> str:
         previous, self.previous = self.previous, word
-        redactor, under_secret = self.redactor, harmless.names_a_secret(self.flag)
+        redactor, under_secret = self.redactor, _names_a_secret(self.flag)
         name, equals, value = word.partition("=")
         # A key may itself begin with a dash.
-        may_be_key = under_secret and previous == self.flag and not harmless.names_a_setting(name)
-        if word == "--" or (harmless.is_flag(name) and not (may_be_key and harmless.is_secret_itself(self.flag))):
+        may_be_key = under_secret and previous == self.flag and not _names_a_setting(name)
+        if word == "--" or (_FLAG.fullmatch(name) and not (may_be_key and _is_secret_itself(self.flag))):
             self.flag = name
             return f"{name}={redactor.value(name, value)}" if equals else word
         if under_secret:
@@ -138,10 +174,10 @@ class _Walk:
             return redactor.shell_text(word)
         if assignment := _ASSIGNMENT.fullmatch(word):
             return f"{name}={redactor.value(name, assignment[2])}"
-        if harmless.is_known_word(word):
-            self.after_shell |= word.rpartition("/")[2] in harmless.SHELLS
+        if _is_known_word(word):
+            self.after_shell |= word.rpartition("/")[2] in _SHELLS
             return word
-        if previous not in harmless.LEADING:
+        if previous not in _LEADING:
             return redactor.value(self.flag if previous == self.flag else "", word)
         if " " in word and not self.in_text:
             return redactor.shell_text(word, is_command=True)
@@ -161,3 +197,34 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(dict(pairs)) < len(pairs):
         raise ValueError("a key is repeated")
     return dict(pairs)
+
+
+def _words_in(name: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "-", name).lower())
+
+
+def _names_a_secret(name: str) -> bool:
+    """Under such a name not even a number is shown."""
+    return bool(_SHORTENED.fullmatch(name)) or any(map(_SECRET_WORD.fullmatch, _words_in(name)))
+
+
+def _names_a_setting(name: str) -> bool:
+    words = _words_in(name)
+    return bool(words) and words[-1] in _SETTINGS.split() and not _names_a_secret(name)
+
+
+def is_small(value: str) -> bool:
+    """A short number, a CPU list or a switch."""
+    return bool(_SMALL.fullmatch(value))
+
+
+def _is_known_word(word: str) -> bool:
+    """A well-known program or subcommand, or a path that reads as one."""
+    name = word.rpartition("/")[2] if word.startswith("/") and _PLAIN.fullmatch(word) else word
+    is_program = name in (*_SHELLS, *_COMMAND_WORDS.split()) or re.fullmatch(r"python[23]?(\.\d\d?)?", name)
+    return bool(is_program or _FILE.fullmatch(word) or _IN_A_USUAL_FOLDER.fullmatch(word))
+
+
+def _is_secret_itself(name: str) -> bool:
+    """--api-key is one, and --api-key-file or --key-cache-size only has to do with one."""
+    return bool(_SHORTENED.fullmatch(name)) or any(map(_SECRET_WORD.fullmatch, _words_in(name)[-1:]))

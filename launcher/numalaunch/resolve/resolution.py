@@ -114,8 +114,6 @@ def read_machine(job: Job, before: Before, reader: Reader, *, thorough: bool = F
         only=options.cpus,
         sizes=thorough or bool(sized) or workload.memory.has_budget or one_node,
         hidden_limit=bool(workload.cache.node_fraction),
-        distances=bool(job.devices or options.mem_nodes),
-        sockets=(options.span or workload.span) != "node" or replicas > 1,
     )
     if one_node and replicas == 1 and len(machine.nodes) > 1:
         return with_load(reader, machine)

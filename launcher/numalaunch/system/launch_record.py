@@ -90,7 +90,7 @@ class LaunchRecord:
 
 def write(record: LaunchRecord) -> str | None:
     """Write the record and return its path, or None where nothing can be written, which never stops a launch."""
-    namespace, started = _namespace(record.pid), _start_time(record.pid)
+    namespace, started = pid_namespace(record.pid), _start_time(record.pid)
     if not namespace or started is None:
         return None
     for folder in FOLDERS:
@@ -158,7 +158,7 @@ def record_owners() -> dict[int, int]:
 
     It goes through the processes and not the folders, which anyone can fill with names.
     """
-    namespace = _namespace(os.getpid())
+    namespace = pid_namespace(os.getpid())
     owners: dict[int, int] = {}
     for pid in process_ids(_READER):
         name = f"{_PREFIX}{namespace}-{pid}-{_start_time(pid)}"
@@ -176,10 +176,10 @@ def launched_pids() -> list[int]:
 
 def _paths(pid: int, own: bool) -> list[str]:
     """Where the record of a process would be, named by its PID in its own namespace."""
-    namespace, started, inner_pid = _namespace(pid), _start_time(pid), str(pid)
+    namespace, started, inner_pid = pid_namespace(pid), _start_time(pid), str(pid)
     if not namespace or started is None:
         return []
-    if namespace != _namespace(os.getpid()):
+    if namespace != pid_namespace(os.getpid()):
         inner_pid = _READER.fields(f"/proc/{pid}/status").get("NSpid", inner_pid).split()[-1]
     root = "" if own or not os.access(f"/proc/{pid}/root/", os.X_OK) else f"/proc/{pid}/root"
     return [f"{root}{folder}/{_PREFIX}{namespace}-{inner_pid}-{started}" for folder in FOLDERS]
@@ -217,11 +217,11 @@ def _decoded(data: bytes, pid: int, path: str, shared: MemoryBudget | None) -> L
     return record
 
 
-def _namespace(pid: int) -> int | None:
+def pid_namespace(pid: int) -> int | None:
     try:
         return os.stat(f"/proc/{pid}/ns/pid").st_ino
     except PermissionError:  # another user's process is most likely in our own namespace
-        return _namespace(os.getpid()) if pid != os.getpid() else None
+        return pid_namespace(os.getpid()) if pid != os.getpid() else None
     except OSError:
         return None
 

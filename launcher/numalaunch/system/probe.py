@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.errors import LaunchError
-from ..model.machine import Limit, Machine, nodes_of
+from ..model.machine import Limit, Machine
 from ..model.parsers import natural
 from ..model.phrases import gibibytes, plural
 from .cgroup import TOP_MEMORY_LIMITS, Cgroups
 from .reader import Reader, parse_ids
-from .topology import CPU_DIR, read_available, read_cores, read_nodes, with_distances, with_packages, with_sizes
+from .topology import CPU_DIR, read_available, read_cores, read_nodes, with_neighbours, with_sizes
 
 _SAMPLE_SECONDS = 0.1
 
@@ -26,13 +26,11 @@ def probe(
     only: CpuSet | None = None,
     sizes: bool = True,
     hidden_limit: bool = False,
-    distances: bool = True,
-    sockets: bool = True,
 ) -> Machine:
     """Read the machine as a process sees it.
 
-    `affinity` replaces the process's mask. The other arguments skip files that a plan will not need.
-    `hidden_limit` reads the sizes after all if the tightest memory limit is one that engines do not see.
+    `affinity` replaces the process's mask. `only` limits the cores to those CPUs, and `sizes` adds the memory's
+    sizes. `hidden_limit` adds them too if the tightest memory limit is one that engines do not see.
     """
     status_path = f"/proc/{process}/status"
     status = reader.fields(status_path)
@@ -47,13 +45,8 @@ def probe(
     mems = (listed_mems, status_path) if listed_mems else cgroups.cpuset("mems")
     nodes = read_nodes(reader, allowed, mems[0] if mems else None)
     cores = read_cores(reader, allowed & only if only else allowed, nodes)
-    homes = nodes_of(cores)
     if len(nodes) > 1:
-        if sockets and len(homes) > 1:
-            nodes = with_packages(reader, nodes, cores)
-        # A node that has CPUs but no usable memory needs its nearest neighbour in any plan.
-        wanted = [node.id for node in nodes.values() if distances or (node.id in homes and not node.usable)]
-        nodes = with_distances(reader, nodes, wanted)
+        nodes = with_neighbours(reader, nodes, cores)
     memory_limits = cgroups.memory_limits() if sizes or hidden_limit else []
     memory_limit = memory_limits[0] if memory_limits else None
     visible_limit = next((size for size, path in memory_limits if path in TOP_MEMORY_LIMITS), None)
@@ -94,11 +87,11 @@ def with_load(reader: Reader, machine: Machine) -> Machine:
     """
     before: dict[int, tuple[int, int]] = {}
     if reader.live:
-        before = _ticks(reader)
+        before = read_cpu_times(reader)
         time.sleep(_SAMPLE_SECONDS)
         # Pods differ in their host's name, by one within a StatefulSet, and other processes in their id.
         machine = replace(machine, turn=sum(os.fsencode(os.uname().nodename)) + os.getpid())
-    after = _ticks(reader)
+    after = read_cpu_times(reader)
     nodes = {}
     for id, node in machine.nodes.items():
         cpus = [cpu for cpu in node.cpus & machine.allowed if cpu in after]
@@ -108,8 +101,8 @@ def with_load(reader: Reader, machine: Machine) -> Machine:
     return replace(machine, nodes=nodes)
 
 
-def _ticks(reader: Reader) -> dict[int, tuple[int, int]]:
-    """Each CPU's idle time, which includes waiting for a disk, and its whole time."""
+def read_cpu_times(reader: Reader) -> dict[int, tuple[int, int]]:
+    """Each CPU's idle time, which includes waiting for a disk, and its whole time. Offline CPUs are absent."""
     ticks = {}
     for name, line in reader.fields("/proc/stat", None).items():
         if name.startswith("cpu") and (cpu := natural(name[3:])) is not None:

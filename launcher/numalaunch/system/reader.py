@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import subprocess
 from typing import Literal
 
 from ..model.cpuset import CpuSet
@@ -44,12 +43,6 @@ class Reader:
 
     def exists(self, path: str) -> bool:
         return os.path.exists(self._root + path)
-
-    def link(self, path: str) -> str | None:
-        try:
-            return os.readlink(self._root + path)
-        except (OSError, ValueError):
-            return None
 
     def forbids(self, path: str) -> bool:
         """Whether a file is there, but this process may not open it."""
@@ -120,9 +113,7 @@ class LiveReader(Reader):
                 return f"0-{(os.cpu_count() or 1) - 1}"
         if question == "physical-cores":
             return str(_physical_cores() or os.cpu_count() or 1)
-        if question == "npu-addresses":
-            return _npu_addresses()
-        return None
+        return _npu_addresses()
 
 
 def parse_ids(text: str | None) -> CpuSet | None:
@@ -143,6 +134,8 @@ def _physical_cores() -> int | None:
 
 def _npu_addresses() -> str | None:
     """The Bus-Id column of `npu-smi info`, in its order."""
+    import subprocess  # only an Ascend host needs it, and it is slow to load
+
     try:
         done = subprocess.run(
             ["npu-smi", "info"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_NPU_SMI_SECONDS, check=True

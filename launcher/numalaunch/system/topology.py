@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..model.cpuset import NO_CPUS, CpuSet
@@ -57,22 +57,18 @@ def read_cpu(reader: Reader, cpu: int) -> None:
     reader.text(f"{CPU_DIR}/cpu{cpu}/cpu_capacity")
 
 
-def with_packages(reader: Reader, nodes: dict[int, Node], cores: Iterable[Core]) -> dict[int, Node]:
-    packages: dict[int, int | None] = {}
-    for core in cores:
-        if core.node not in packages:
-            packages[core.node] = _package(reader, core.cpus[0])
-    return {id: replace(node, package=packages.get(id)) for id, node in nodes.items()}
-
-
-def with_distances(reader: Reader, nodes: dict[int, Node], wanted: Iterable[int]) -> dict[int, Node]:
-    """Add the distances of the wanted nodes. A file has one column for each online node, whatever its id."""
-    result = dict(nodes)
-    for id in wanted:
+def with_neighbours(reader: Reader, nodes: dict[int, Node], cores: Sequence[Core]) -> dict[int, Node]:
+    """Add each node's socket and distances. A distance file has one column for each online node, whatever its id."""
+    result = {}
+    for id, node in nodes.items():
+        cpu = next((core.cpus[0] for core in cores if core.node == id), None)
         row = [natural(word) for word in (reader.text(f"{NODE_DIR}/node{id}/distance") or "").split()]
-        distances = {node: distance for node, distance in zip(nodes, row, strict=False) if distance is not None}
-        if len(row) == len(nodes) == len(distances):
-            result[id] = replace(nodes[id], distances=distances)
+        distances = {other: distance for other, distance in zip(nodes, row, strict=False) if distance is not None}
+        result[id] = replace(
+            node,
+            package=None if cpu is None else _package(reader, cpu),
+            distances=distances if len(row) == len(nodes) == len(distances) else None,
+        )
     return result
 
 

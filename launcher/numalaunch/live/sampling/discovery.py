@@ -23,7 +23,7 @@ from ...system.tasks import NAME_BYTES, Stat, children_by_parent, read_processes
 from ..observation import Identity
 from .views import cgroups_of
 
-_HOST_PID_NAMESPACE = "pid:[4026531836]"  # fixed in the kernel's ABI
+_HOST_PID_NAMESPACE = 4026531836  # fixed in the kernel's ABI
 
 Children = Mapping[int, Sequence[int]]
 _TITLES = {engine.process_title[:NAME_BYTES]: engine.name for engine in all_engines() if engine.process_title}
@@ -103,7 +103,7 @@ def _noting(unseen: dict[int, str] | None, pid: int) -> Iterator[None]:
 
 def sole_tree(reader: Reader, pids: Sequence[int]) -> ProcessTree:
     """The one server that `repin` may change. With no PID, the caller's own servers come before other users'."""
-    if 1 in pids and not _in_container(reader):
+    if 1 in pids and not _in_container():
         raise LaunchError("process 1 is this host's init, whose tree is the whole system; name the server's PID")
     trees = find_trees(reader, pids or _own_servers(reader))
     if len(trees) > 1:
@@ -121,8 +121,8 @@ def require_proc(reader: Reader) -> None:
         raise LaunchError("there is no /proc to read; check and repin need Linux, with /proc mounted")
 
 
-def _in_container(reader: Reader) -> bool:
-    return reader.link("/proc/self/ns/pid") not in (None, _HOST_PID_NAMESPACE)
+def _in_container() -> bool:
+    return launch_record.pid_namespace(os.getpid()) not in (None, _HOST_PID_NAMESPACE)
 
 
 def _own_servers(reader: Reader) -> list[int]:
@@ -139,7 +139,7 @@ def _default_pids(reader: Reader) -> list[int]:
         return launched
     first = read_stat(reader, 1)
     # In a pod that shares its PID namespace, PID 1 is the sandbox's placeholder.
-    if _in_container(reader) and os.getpid() != 1 and first and first.name not in ("pause", "systemd"):
+    if _in_container() and os.getpid() != 1 and first and first.name not in ("pause", "systemd"):
         return [1]
     raise LaunchError("found no server that numalaunch started, and no container's main process; name a PID")
 

@@ -33,15 +33,6 @@ def parse_schedstat(text: str) -> Schedule | None:
     return Schedule(int(fields[0]) / 1e9, int(fields[1]) / 1e9)
 
 
-def parse_cpu_times(text: str) -> dict[int, tuple[int, int]]:
-    """Idle and total ticks by CPU id. The ids have holes when CPUs are offline."""
-    times = {}
-    for name, *fields in (line.split() for line in text.splitlines() if line[:3] == "cpu" and line[3:4].isdigit()):
-        ticks = [int(field) for field in fields[:8]]
-        times[int(name[3:])] = sum(ticks[3:5]), sum(ticks)
-    return times
-
-
 def parse_numa_maps(text: str, maps_only_gguf: bool = False) -> Pages:
     """The kernel escapes spaces and `=` in file names, so no name can pass for a field."""
     private, interleaved, shared = Counter[int](), Counter[int](), Counter[int]()

@@ -15,7 +15,7 @@ from ...model.errors import LaunchError
 from ...model.machine import Machine
 from ...model.parsers import natural
 from ...system.cgroup import Cgroups
-from ...system.probe import probe
+from ...system.probe import probe, read_cpu_times
 from ...system.reader import Reader
 from ...system.tasks import Stat, children_by_parent, read_stat, thread_ids
 from ...system.topology import CPU_DIR, NODE_DIR
@@ -203,10 +203,6 @@ def throttling_between(first: Reading, last: Reading) -> Throttling | None:
         if periods > 0:
             found.append(Throttling(int(periods), int(throttled), seconds / (last.at - first.at), path))
     return max(found, key=lambda throttling: throttling.stalled, default=None)
-
-
-def read_cpu_times(reader: Reader) -> dict[int, tuple[int, int]]:
-    return procfs.parse_cpu_times(reader.text("/proc/stat") or "")
 
 
 def idle_between(first: dict[int, tuple[int, int]], last: dict[int, tuple[int, int]]) -> dict[int, float]:
