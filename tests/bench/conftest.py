@@ -12,9 +12,9 @@ from support.lab import NUMALAUNCH, clean_env
 WITH_A_BRIEF_CHECK = """
 import sys
 from numalaunch.__main__ import main
-from numalaunch.bench.arms import run as arm_run
-assert arm_run._CHECK_INTERVAL
-arm_run._CHECK_INTERVAL = "0.1"
+from numalaunch.bench.arms import base
+assert base._CHECK_INTERVAL
+base._CHECK_INTERVAL = "0.1"
 sys.exit(main())
 """
 

@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from numalaunch.bench.load.client import Client, first_model, open_session
-from numalaunch.bench.load.generate import Load, make_prompts
+from numalaunch.bench.client import Client, first_model, open_session
+from numalaunch.bench.load import Load, make_prompts
 from numalaunch.bench.results.stats import summarize
 
 TEXT = json.dumps({"choices": [{"text": "a"}]})

@@ -12,9 +12,9 @@ import xml.etree.ElementTree as ElementTree
 import psutil
 import pytest
 
-from numalaunch.bench.arms import run as arm_run
+from numalaunch.bench.arms import base
 from numalaunch.bench.arms.resources import FreeMemory
-from numalaunch.bench.load.generate import Load, make_prompts
+from numalaunch.bench.load import Load, make_prompts
 from numalaunch.model.machine import cpus_of
 from numalaunch.system.probe import probe
 from numalaunch.system.reader import LiveReader
@@ -208,7 +208,7 @@ def test_arms_that_cannot_fit_are_refused_before_any_loads(bench, call, tmp_path
 
 def test_the_size_of_the_first_arm_stops_the_next_from_loading(bench, refusal, monkeypatch):
     monkeypatch.setattr(FreeMemory, "on", lambda _: FreeMemory(1 << 20, 1))
-    monkeypatch.setattr(arm_run, "_CHECK_INTERVAL", "0.1")
+    monkeypatch.setattr(base, "_CHECK_INTERVAL", "0.1")
     assert "the default arm holds" in refusal("--replicas", 1, "--interleave", "--", *SERVER)
     assert not list(bench.out.glob("logs/planned-*"))
 

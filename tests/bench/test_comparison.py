@@ -1,11 +1,10 @@
 """The intervals, on made-up rounds whose true ratio is known."""
 
-import math
 import random
 
 import pytest
 
-from numalaunch.bench.results.stats import Precision, compare, compare_paired, percent_of
+from numalaunch.bench.results.stats import compare, compare_paired, is_precise, percent_of
 from numalaunch.bench.results.wording import headline, verdict
 
 RUNS = 1000
@@ -29,13 +28,13 @@ def test_a_round_that_only_one_arm_finished_is_left_out():
 
 
 def run_identical_arms(chance, noise, stops_early):
-    precision, ours, theirs = Precision(5, math.inf), [], []
+    ours, theirs = [], []
     while True:
         drift = chance.uniform(0.8, 1.2)
         for rates in (ours, theirs):
             rates.append(drift * chance.lognormvariate(0, noise))
         found = compare_paired("a", ours, "b", theirs, stops_early)
-        if precision.is_reached([found], len(ours)):
+        if is_precise([found], len(ours), 5):
             return found
 
 

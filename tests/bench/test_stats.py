@@ -1,6 +1,6 @@
 import pytest
 
-from numalaunch.bench.load.generate import Load, Sample, make_prompts
+from numalaunch.bench.load import Load, Sample, make_prompts
 from numalaunch.bench.results.stats import busy_seconds, compare, percentiles, summarize
 from numalaunch.bench.results.wording import verdicts
 

@@ -6,9 +6,8 @@ import random
 from dataclasses import dataclass, field
 
 from numalaunch.bench.arms.resources import FreeMemory
-from numalaunch.bench.autotune.layouts import Layout, LayoutPlanner
+from numalaunch.bench.autotune.layouts import Layout, LayoutPlanner, Space
 from numalaunch.bench.autotune.search import Search
-from numalaunch.bench.autotune.space import Space
 from numalaunch.bench.autotune.trials import Goal, LayoutFailed, Score, TrialRunner
 from numalaunch.model.options import Given
 from numalaunch.system.probe import probe

@@ -1,23 +1,28 @@
-"""What `bench` and `autotune` are both told, and the checks of it."""
+"""What `bench` and `autotune` are told, and the checks of it that need no plan."""
 
 from __future__ import annotations
 
 import resource
+import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from urllib.parse import urlsplit, urlunsplit
 
 from ..engines.registry import all_engines
 from ..model.errors import NOT_FOUND, LaunchError
 from ..model.options import OPTIONS, Given
 from ..model.phrases import quoted
+from ..model.redact import redact_command, redact_text
 from ..replicas import nginx
-from ..replicas.secrets import flag_value, secrets_in
+from ..replicas.secrets import flag_value
 from ..replicas.shares import require_command
-from .load.generate import Load
+from .load import Load
+from .results.stored import Mode
 
 _MOST_WORDS_IN_A_ROUND = 1 << 24
 _SPARE_FILES = 256
+_TIME_BUDGET = 600
 
 
 @dataclass(frozen=True)
@@ -32,11 +37,18 @@ class Request:
     health_path: str | None
     start_timeout: float
     api_key: str | None
+    force: bool
+    as_json: bool
 
     @property
     def server_env(self) -> dict[str, str]:
         """The servers' environment. It lacks the settings, which go as flags since their file may be a pipe."""
         return {name: value for name, value in self.env.items() if name != OPTIONS["settings"].variable}
+
+    @property
+    def description(self) -> str:
+        """What is measured, without its secrets."""
+        return shlex.join(redact_command(self.command))
 
     def check_command(self) -> None:
         require_command(self.command)
@@ -67,8 +79,98 @@ class Request:
             )
         return key
 
-    def secrets(self, commands: Sequence[Sequence[str]], env: Mapping[str, str]) -> list[str]:
-        return secrets_in([*commands, ["--api-key", self.api_key] if self.api_key else []], env)
+
+@dataclass(frozen=True)
+class TuneRequest(Request):
+    out: str
+    replicas: int | None
+    max_first_token: float | None
+    max_between_tokens: float | None
+    max_starts: int
+    time_budget: float
+
+
+@dataclass(frozen=True)
+class BenchRequest(Request):
+    out: str | None
+    replicas: int | str | None
+    compose: str | None
+    url: str | None
+    own_arms: Sequence[str]
+    without_default: bool
+    interleave: bool
+    precision: float | None
+    time_budget: float | None
+    port: int | None
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.interleave or self.precision is not None
+
+    @property
+    def seconds_for_precision(self) -> float:
+        return self.time_budget or _TIME_BUDGET
+
+    @property
+    def mode(self) -> Mode:
+        if self.url is not None:
+            return "url"
+        return "local" if self.compose is None else "compose"
+
+    @property
+    def description(self) -> str:
+        if self.url is not None:
+            return redact_text(base_url(self.url))
+        return super().description if self.compose is None else self.compose
+
+    def check(self) -> None:
+        self._require_one_target()
+        if self.without_default and not self.own_arms:
+            raise LaunchError("--without-default leaves the plan nothing to be compared with; add an --arm")
+        self.check_load()
+        if self.time_budget and not self.precision:
+            raise LaunchError("--time-budget limits the rounds that --precision adds; give both, or set --rounds")
+
+    def _require_one_target(self) -> None:
+        for_local: dict[str, object] = {
+            "a command": self.command,
+            "--replicas": self.replicas,
+            "--arm": self.own_arms,
+            "--nginx": self.nginx,
+            **{f"--{name}": given.text for name, given in self.flags.items() if name != "quiet"},
+            "--without-default": self.without_default,
+        }
+        for_started = {
+            "--compose": self.compose,
+            "--port": self.port,
+            "--interleave": self.interleave,
+            "--precision": self.precision,
+        }
+        if self.url is not None:
+            chosen, others = "--url", {**for_local, **for_started}
+        elif self.compose is not None:
+            chosen, others = "--compose", for_local
+        elif self.replicas or self.command:
+            return
+        else:
+            raise LaunchError("say what to measure: --replicas N -- COMMAND, --compose DIR or --url URL")
+        if extra := [name for name, value in others.items() if value]:
+            raise LaunchError(f"{chosen} does not go with {' or '.join(extra)}; leave one of them out")
+
+
+def base_url(text: str) -> str:
+    """The server's root, from its root, its /v1 or its completions route."""
+    try:
+        parts = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query
+    except ValueError:
+        valid = False
+    if not valid:
+        raise LaunchError(f"{quoted(redact_text(text))} from --url is not valid: write one like http://127.0.0.1:8080")
+    if parts.username is not None:
+        raise LaunchError("the URL from --url holds a user name; leave it out, and pass the key with --api-key")
+    path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
+    return urlunsplit((parts.scheme, parts.netloc, path, "", ""))
 
 
 def find_nginx(given: str | None) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from jinja2 import TemplateError
@@ -14,12 +13,14 @@ from .. import __version__
 from ..launch.process import say
 from ..model.errors import LaunchError
 from ..model.phrases import gibibytes, quoted
-from .arms.resources import held_by
-from .arms.run import ArmRun, stop_arms
-from .load.client import open_session
+from .arms.base import Arm, Testbed
+from .arms.compose import compose_arms
+from .arms.local import ONE_AT_A_TIME, local_arms
+from .arms.resources import FreeMemory, held_by
+from .request import BenchRequest, base_url
 from .results import charts, wording
 from .results.report import render_bench
-from .results.stats import compare, compare_paired
+from .results.stats import compare, compare_paired, is_precise
 from .results.stored import (
     CHART,
     DEFAULT,
@@ -39,18 +40,19 @@ from .results.stored import (
     read_result,
     status_after,
 )
-from .results.terminal import Progress, print_lines, print_table
-from .setup import ONE_AT_A_TIME, BenchRequest, Target, build_target
-from .tasks import in_turn, run_to_end
+from .results.terminal import print_lines, print_table
+from .tasks import in_turn
 
 _SOME_FAILED = 1
 
 
-def measure(request: BenchRequest, out: str | None, force: bool, as_json: bool) -> int:
-    output = Output.at(out, force)
-    progress = Progress(quiet="quiet" in request.flags)
-    target = build_target(request, output.logs, progress)
-    found, failure = _Bench(request, target, output, progress).run()
+def measure(request: BenchRequest) -> int:
+    output, as_json = Output.at(request.out, request.force), request.as_json
+    request.check()
+    bench = _Bench(request, _arms(request, output))
+    output.open()
+    failure = bench.bed.run(bench.run_arms)
+    found = bench.result(status_after(failure), failure)
     try:
         _save(found, output)
     except LaunchError:
@@ -76,6 +78,16 @@ def show_saved(path: str, out: str | None, force: bool, as_json: bool) -> int:
     return 0
 
 
+def _arms(request: BenchRequest, output: Output) -> list[Arm]:
+    """Build the arms that were asked for. Nothing is started or written here."""
+    if request.url is not None:
+        url = base_url(request.url)
+        return [Arm(Testbed(request, output, request.key_for((), {}), None), "endpoint", url, {}, request.env)]
+    if request.compose is not None:
+        return compose_arms(request, Path(request.compose), output)
+    return local_arms(request, output)
+
+
 def _save(result: Result, output: Output) -> None:
     output.write({RESULT: dumps(result), REPORT: render_bench(result), CHART: charts.throughput(result)})
 
@@ -95,73 +107,59 @@ def _show(result: Result, as_json: bool, output: Output | None) -> None:
         print_json(result)
 
 
-@dataclass
 class _Bench:
-    """Runs the arms, keeps what has finished whatever happens, and stops all that it started."""
+    """Runs the arms, and saves the result after each round, so that what has finished is kept whatever happens."""
 
-    request: BenchRequest
-    target: Target
-    output: Output
-    progress: Progress
-    started: str = field(default_factory=now)
-    runs: list[ArmRun] = field(default_factory=list)
+    def __init__(self, request: BenchRequest, arms: Sequence[Arm]) -> None:
+        self.request, self.arms, self.bed = request, arms, arms[0].bed
+        self.memory = FreeMemory.on(self.bed.machine) if self.bed.machine else None
+        self.started = now()
 
-    def run(self) -> tuple[Result, LaunchError | None]:
-        """Run the arms, and return the result and what cut it short."""
-        self.output.open()
-        with self.progress.shown():
-            failure = run_to_end(self._run)
-        return self._result(status_after(failure), failure), failure
+    async def run_arms(self) -> None:
+        for group in [self.arms] if self.request.takes_turns else [[arm] for arm in self.arms]:
+            for arm in group:
+                await arm.prepare(asks_check=True)
+                self._require_memory(len(group))
+            await self._take_turns(group)
+            self.bed.stop(group)
 
-    async def _run(self) -> None:
-        async with open_session(self.target.api_key) as session:
-            self.runs = [ArmRun(arm, self.request.load, session, self.progress) for arm in self.target.arms]
-            groups = [self.runs] if self.request.takes_turns else [[run] for run in self.runs]
-            for group in groups:
-                try:
-                    for loaded, run in enumerate(group):
-                        await run.prepare()
-                        self._require_memory(group[: loaded + 1], len(group))
-                    await self._take_turns(group)
-                finally:
-                    stop_arms(group)
-
-    def _require_memory(self, loaded: Sequence[ArmRun], arms: int) -> None:
+    def _require_memory(self, arms: int) -> None:
         """Refuse to load arms that cannot fit. A command seldom tells all that it needs, but a loaded arm does."""
-        held = [held_by(run.pids.values()) for run in loaded]
+        loaded, memory = self.bed.loaded, self.memory
+        held = [held_by(arm.pids.values()) for arm in loaded]
         needed = sum(held) + min(held) * (arms - len(loaded))
-        memory = self.target.memory
         if memory and len(loaded) < arms and needed > memory.size:
             raise LaunchError(
-                f"the {loaded[-1].arm.name} arm holds {gibibytes(held[-1])}, so {arms} arms need {gibibytes(needed)} "
+                f"the {loaded[-1].name} arm holds {gibibytes(held[-1])}, so {arms} arms need {gibibytes(needed)} "
                 f"of memory, and {gibibytes(memory.size)} is free; {ONE_AT_A_TIME}"
             )
 
-    async def _take_turns(self, runs: Sequence[ArmRun]) -> None:
+    async def _take_turns(self, arms: Sequence[Arm]) -> None:
         began = time.monotonic()
         for number in itertools.count(1):
             batch = f"round {number}"
             label = batch if self.request.precision else f"{batch} of {self.request.load.rounds}"
-            for run in in_turn(runs, number - 1):
-                await run.measure_round(batch, label, runs)
-                result = self._result("running")
-                self.output.write({RESULT: dumps(result)})
+            for arm in in_turn(arms, number - 1):
+                await arm.measure_round(batch, label)
+                result = self.result("running")
+                self.bed.output.write({RESULT: dumps(result)})
             if self._is_enough(result["comparisons"], number, time.monotonic() - began):
                 return
 
     def _is_enough(self, comparisons: Sequence[Comparison], rounds: int, seconds: float) -> bool:
         has_rounds = rounds >= self.request.load.rounds
-        if not (precision := self.request.wanted_precision):
+        if not self.request.precision:
             return has_rounds
-        out_of_time = seconds + seconds / rounds > precision.seconds
-        return out_of_time or (has_rounds and precision.is_reached(comparisons, rounds))
+        out_of_time = seconds + seconds / rounds > self.request.seconds_for_precision
+        return out_of_time or (has_rounds and is_precise(comparisons, rounds, self.request.precision))
 
-    def _result(self, status: Status, failure: LaunchError | None = None) -> Result:
-        arms = [run.result() for run in self.runs if run.rounds]
+    def result(self, status: Status, failure: LaunchError | None = None) -> Result:
+        request = self.request
+        arms = [arm.result() for arm in self.arms if arm.rounds]
         comparisons = self._comparisons(arms)
-        load = {**self.request.load.stored(), "interleave": self.request.takes_turns}
-        if precision := self.request.wanted_precision:
-            load |= {"precision": precision.percent, "time_budget": precision.seconds}
+        load = {**request.load.stored(), "interleave": request.takes_turns}
+        if request.precision:
+            load |= {"precision": request.precision, "time_budget": request.seconds_for_precision}
         return {
             "schema": SCHEMA,
             "kind": KIND,
@@ -170,9 +168,9 @@ class _Bench:
             "status": status,
             "error": str(failure) if failure else None,
             "ratio": next((each["ratio"] for each in comparisons if each["baseline"] == DEFAULT), None),
-            "mode": self.target.mode,
-            "target": self.target.description,
-            "host": self.target.host,
+            "mode": request.mode,
+            "target": request.description,
+            "host": self.bed.host,
             "load": load,
             "comparisons": comparisons,
             "arms": arms,

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from ..bench.request import TuneRequest
 from ..launch.process import true_environment
 from ..model.options import OPTIONS, Given
 from ..model.parsers import whole
@@ -35,11 +36,11 @@ It exits 0 with settings, 1 when they miss the latency bound, and 125 when no la
 @measuring_options
 @launch_options(*(name for name in OPTIONS if name != "replica"))
 @click.argument("server", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
-def command(flags: dict[str, Given], out: str, force: bool, dry_run: bool, as_json: bool, **given: Any) -> int:
+def command(flags: dict[str, Given], dry_run: bool, **given: Any) -> int:
     """Search for the fastest layout of COMMAND under a load; {port} and {ranks} are filled in."""
     require_extra("autotune")
     from ..bench.autotune import session  # only now, since it needs the extra
 
     load = take_load(given)
-    request = session.TuneRequest(given.pop("server"), flags, true_environment(), load, **given)
-    return session.tune(request, out, force, dry_run, as_json)
+    request = TuneRequest(given.pop("server"), flags, true_environment(), load, **given)
+    return session.tune(request, dry_run)

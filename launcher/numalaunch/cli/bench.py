@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from ..bench.load.generate import Load
+from ..bench.load import Load
+from ..bench.request import BenchRequest
 from ..launch.process import true_environment
 from ..model.errors import LaunchError
 from ..model.options import OPTIONS, Given
@@ -49,17 +50,15 @@ It exits 0 when every request was served, 1 when some failed, and 125 when it co
 @click.option("--from", "saved", metavar="FILE", type=click.Path(), help="Show a saved result; --out draws it again.")
 @launch_options(*(name for name in OPTIONS if name != "replica"))
 @click.argument("server", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND...]")
-def command(
-    flags: dict[str, Given], out: str | None, force: bool, as_json: bool, saved: str | None, **given: Any
-) -> int:
+def command(flags: dict[str, Given], saved: str | None, **given: Any) -> int:
     """Measure replicas behind nginx: the engine's default against the planned placement."""
     require_extra("bench")
-    from ..bench import session, setup  # only now, since it needs the extra
+    from ..bench import session  # only now, since it needs the extra
 
     if saved is not None:
         if given["server"] or any(given[name] for name in ("replicas", "compose", "url")):
             raise LaunchError("--from shows a saved result and measures nothing; leave out it or the target")
-        return session.show_saved(saved, out, force, as_json)
+        return session.show_saved(saved, given["out"], given["force"], given["as_json"])
     load = take_load(given)
-    request = setup.BenchRequest(given.pop("server"), flags, true_environment(), load, **given)
-    return session.measure(request, out, force, as_json)
+    request = BenchRequest(given.pop("server"), flags, true_environment(), load, **given)
+    return session.measure(request)

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..bench.load.generate import Load
+from ..bench.load import MOST_TOKENS, Load
 from ..model.errors import LaunchError
 from ..model.parsers import natural, whole
 from ..model.phrases import quoted
@@ -17,7 +17,6 @@ from ..replicas import values
 from .common import Callback, option
 
 _EXTRA = ("aiohttp", "jinja2", "rich")
-_MOST_TOKENS = 1 << 20
 _LONGEST_WAIT = 7 * 24 * 3600
 _OUTPUT_TOKENS = "-".join(map(str, Load.output_tokens))
 
@@ -29,8 +28,8 @@ def seed(text: str) -> int:
 def token_range(text: str) -> tuple[int, int]:
     first, dash, last = text.partition("-")
     least, most = natural(first.strip()), natural((last if dash else first).strip())
-    if not least or not most or not least <= most <= _MOST_TOKENS:
-        raise ValueError(f"write a count such as 64, or a range such as 32-96, from 1 to {_MOST_TOKENS}")
+    if not least or not most or not least <= most <= MOST_TOKENS:
+        raise ValueError(f"write a count such as 64, or a range such as 32-96, from 1 to {MOST_TOKENS}")
     return least, most
 
 

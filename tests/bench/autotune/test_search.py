@@ -5,7 +5,7 @@ import math
 import pytest
 
 from numalaunch.bench.autotune.result import settings_of
-from numalaunch.bench.autotune.servers import LocalServers
+from numalaunch.bench.autotune.session import LocalServers
 from numalaunch.bench.autotune.trials import Goal
 from support.machines import GPU_HOST, LAPTOP, SMT_VM, TWO_NODES
 from support.simulated_host import CORES_256, VLLM, Optimum, SimulatedHost, search_on, space_on
@@ -179,7 +179,7 @@ def test_the_environment_beats_a_switch_and_an_unknown_one_is_ignored():
 def test_layouts_that_size_their_own_caches_fit_alone_but_not_in_pairs():
     space = space_on(TWO_NODES, VLLM[:-2], env={}, reserve=1, span="node")
     four = next(each for each in space.every() if each.workers == 4)
-    host = LocalServers(None, space.planner.memory, None)
+    host = LocalServers(None, space.planner.memory)
     assert four.plans[0].cache_gib and not host.fit_together(space.plain, four)
     plain, second, *_ = space_on(TWO_NODES, VLLM[:-2], reserve=1, span="node").every()
     assert host.fit_together(plain, second)

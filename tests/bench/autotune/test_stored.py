@@ -5,7 +5,7 @@ import json
 from numalaunch.bench.autotune.result import fingerprint_of, outcome, read_trials
 from numalaunch.bench.autotune.summary import render_search
 from numalaunch.bench.autotune.trials import Goal
-from numalaunch.bench.load.generate import Load
+from numalaunch.bench.load import Load
 from support.lab import ROOT
 from support.machines import LAPTOP
 from support.simulated_host import SimulatedHost, search_on, space_on

@@ -1,78 +1,239 @@
-"""An arm is one way to run the replicas. This base starts nothing: it is an endpoint that already runs."""
+"""An arm is one way to run the replicas. Here it is started, warmed up, measured and stopped."""
 
 from __future__ import annotations
 
 import asyncio
+import itertools
+import json
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from urllib.parse import urlsplit, urlunsplit
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 
 import aiohttp
 
+from ...model.codec import plan_document
+from ...model.cpuset import NO_CPUS, CpuSet
 from ...model.errors import LaunchError
-from ...model.machine import Core
-from ...model.phrases import quoted
-from ...model.redact import redact_text
-from ...system.files import write_whole
-from ..load.client import get
-from ..results.terminal import Progress
+from ...model.machine import Machine
+from ...model.phrases import plural
+from ...model.redact import redact_command, redact_text
+from ...replicas.secrets import scrub, secrets_in
+from ...system import launch_record
+from ..client import Client, Stalled, first_model, get, open_session
+from ..load import Load, Prompt, Round, make_prompts
+from ..request import Request
+from ..results.stats import summarize
+from ..results.stored import ArmResult, Inspection, Output, ReplicaCpus, StoredFinding, host_facts
+from ..results.terminal import Progress, Step
 from ..results.wording import printable
-from .supervisor import KeptProcess, Supervisor
+from ..tasks import run_all, run_beside, run_program, run_to_end
+from .resources import move_to_cpus, replica_cpus, running_on, spare_cpus, until_idle
+from .supervisor import Supervisor, module_command
 
 NGINX = "nginx"
+_CHECK_INTERVAL, _CHECK_TIMEOUT = "2", 120
 
 
-@dataclass
+class Testbed:
+    """What the arms of one `bench` or `autotune` share. `confined` holds them all, if it has a CPU."""
+
+    session: aiohttp.ClientSession
+
+    def __init__(
+        self, request: Request, output: Output, key: str | None, machine: Machine | None, confined: CpuSet = NO_CPUS
+    ) -> None:
+        self.request, self.output, self._key = request, output, key
+        self.machine, self.confined = machine, confined
+        self.host = host_facts(machine, confined) if machine else None
+        self.progress = Progress(quiet="quiet" in request.flags)
+        self.loaded: list[Arm] = []
+
+    def run(self, job: Callable[[], Awaitable[None]]) -> LaunchError | None:
+        """Run a job that uses arms, stop them all however it ends, and return what cut it short."""
+
+        async def in_session() -> None:
+            async with open_session(self._key) as self.session:
+                try:
+                    await job()
+                finally:
+                    self.stop(self.loaded)
+
+        with self.progress.shown():
+            return run_to_end(in_session)
+
+    def stop(self, arms: Sequence[Arm]) -> None:
+        """Stop these arms, all at the same time."""
+        running = [arm for arm in arms if arm.supervisor.processes]
+        self.loaded = [arm for arm in self.loaded if arm not in arms]
+        for arm in running:
+            arm.supervisor.begin_stopping()
+        for arm in running:
+            with self.progress.step(f"stopping the {arm.name} arm"):
+                arm.supervisor.wait_until_stopped()
+
+
 class Arm:
-    name: str
-    url: str
-    supervisor: Supervisor
-    # Each replica's command, by name.
-    commands: dict[str, list[str]] = field(default_factory=dict)
+    """An endpoint that already runs. Subclasses start their own: `commands` has each replica's, by name."""
+
+    why_no_pids = "bench did not start this endpoint; run numalaunch check where it runs"
     # The first of these that exists tells whether a replica is ready.
     health_paths: Sequence[str] = ()
-    start_timeout: float = 0
-    # The cores that bench itself may use.
-    cores: Sequence[Core] = ()
 
-    async def start(self, session: aiohttp.ClientSession, progress: Progress) -> None:
-        status, text = await get(session, f"{self.url}/v1/models", seconds=30)
+    def __init__(
+        self, bed: Testbed, name: str, url: str, commands: dict[str, list[str]], env: Mapping[str, str]
+    ) -> None:
+        self.bed, self.name, self.url, self.commands = bed, name, url, commands
+        self.load = bed.request.load
+        key = ["--api-key", bed.request.api_key] if bed.request.api_key else []
+        secrets = secrets_in([*commands.values(), key], env)
+        self.supervisor = Supervisor(name, bed.output.logs, env, secrets, bed.confined)
+        self.model = self.load.model
+        self.rounds: list[Round] = []
+        self.inspection = _not_inspected("the warm-up did not finish")
+        self.pids: dict[str, int] = {}
+        self.cpus: dict[str, ReplicaCpus] = {}
+        self.load_cpus = NO_CPUS
+
+    async def start(self) -> None:
+        status, text = await get(self.bed.session, f"{self.url}/v1/models", seconds=30)
         if status is None:
             why = printable(text)[:240]
             raise LaunchError(f"{redact_text(self.url)} from --url does not answer: {why}; start the server first")
 
-    async def pids(self) -> dict[str, int] | str:
-        """Each replica's PID on this machine, or why there are none."""
-        return "bench did not start this endpoint; run numalaunch check where it runs"
+    async def find_pids(self) -> dict[str, int]:
+        """Each replica's PID on this machine, or none at all."""
+        return {}
 
     async def proxy_pids(self) -> list[int]:
         """nginx's PIDs. Asked only where the replicas' PIDs are known."""
         return []
 
-    async def healthy(self, session: aiohttp.ClientSession, url: str) -> bool:
+    async def prepare(self, asks_check: bool) -> None:
+        """Start the arm, warm it up, and keep nginx and the load off its cores."""
+        self.bed.loaded.append(self)
+        await run_beside(self.start(), self.supervisor.watch())
+        self.model = self.model or await first_model(self.bed.session, self.url)
+        with self.bed.progress.step(f"{self.name}: warming up") as step:
+            await run_beside(self._warm_up(step, asks_check), self.supervisor.watch())
+        cores = self.bed.machine.cores if self.bed.machine else ()
+        self.cpus = replica_cpus(self.pids, cores)
+        self.load_cpus = spare_cpus(self.cpus.values(), cores)
+        if self.load_cpus:
+            move_to_cpus(await self.proxy_pids(), self.load_cpus)
+
+    async def measure_round(self, batch: str, label: str) -> None:
+        """Send one round, once the other loaded arms are idle. Arms that get the same `batch` get the same prompts."""
+        await until_idle(pid for other in self.bed.loaded if other is not self for pid in other.pids.values())
+        samples: Round = []
+        with self.bed.progress.step(f"{self.name}: {label}", self.load.requests) as step:
+            prompts = make_prompts(self.load, batch, self.load.requests)
+            with running_on(self.load_cpus):
+                await run_beside(self._send(self.load, prompts, samples, step), self.supervisor.watch())
+            self.rounds.append(samples)
+            figures = summarize([samples])
+            failed = f", {plural(figures['failures'], 'request')} failed," if figures["failures"] else ""
+            step.outcome = f"{figures['tokens_per_second']:.1f} tokens/s{failed}"
+
+    def result(self) -> ArmResult:
+        return {
+            "name": self.name,
+            "model": printable(scrub(self.model, self.supervisor.secrets)) if self.model else self.model,
+            "commands": {name: redact_command(words) for name, words in self.commands.items()},
+            **summarize(self.rounds, list(self.commands)),
+            **self.inspection,
+            "cpus": self.cpus,
+            "load_cpus": str(self.load_cpus),
+        }
+
+    async def healthy(self, url: str) -> bool:
         for path in self.health_paths:
-            status, _ = await get(session, url + path)
+            status, _ = await get(self.bed.session, url + path)
             if status != 404:
                 return status == 200
         return False
 
-    async def wait_until(self, ready: Callable[[], Awaitable[bool]], process: KeptProcess, progress: Progress) -> None:
-        deadline = time.monotonic() + self.start_timeout
+    async def wait_until(self, name: str, ready: Callable[[], Awaitable[bool]]) -> None:
+        """Wait until the process of that name is ready, and show the last line of its log meanwhile."""
+        process, timeout = self.supervisor.processes[name], self.bed.request.start_timeout
+        deadline = time.monotonic() + timeout
         pause = 0.02
-        with progress.step(f"starting {process.label}") as step:
+        with self.bed.progress.step(f"starting {process.label}") as step:
             while not await ready():
                 if time.monotonic() > deadline:
                     raise LaunchError(
-                        f"{process.label} was not healthy after {self.start_timeout:g} s; raise --start-timeout, or "
+                        f"{process.label} was not healthy after {timeout:g} s; raise --start-timeout, or "
                         f"check its port and health path. {process.log_ending()}"
                     )
                 step.detail("".join(process.tail(1)))
                 pause = min(1, pause * 1.2)
                 await asyncio.sleep(pause)
 
-    def log_endings(self, replica: str | None) -> str:
+    async def _warm_up(self, step: Step, asks_check: bool) -> None:
+        """Load the arm while `check` looks at it, so that the CPU time of `check` is in no measured round."""
+        samples: Round = []
+        first_wave_done, checked = asyncio.Event(), asyncio.Event()
+
+        async def keep_loaded() -> None:
+            shortest = self.load.output_tokens[0]
+            short = replace(self.load, output_tokens=(shortest, shortest), rate=None)
+            for wave in itertools.count():
+                prompts = make_prompts(short, f"warm-up {wave}", min(short.requests, short.concurrency))
+                await self._send(short, prompts, samples, step)
+                first_wave_done.set()
+                if checked.is_set():
+                    return
+                samples.clear()
+
+        def replicas_answering() -> set[str | None]:
+            return {sample.replica for sample in samples if sample.chunk_times}
+
+        async def check() -> None:
+            self.pids = await self.find_pids()
+            if not self.pids:
+                self.inspection = _not_inspected(self.why_no_pids)
+            elif asks_check:
+                while not (first_wave_done.is_set() or replicas_answering().issuperset(self.pids)):
+                    await asyncio.sleep(0.05)
+                self.inspection = await _inspect(self.pids)
+            checked.set()
+
+        await run_all([check(), keep_loaded()])
+
+    async def _send(self, load: Load, prompts: list[Prompt], samples: Round, step: Step) -> None:
+        try:
+            await Client(self.bed.session, self.url, load, self.model, step.advance).send_round(prompts, samples)
+        except Stalled as stall:
+            who = f"{self._shown(stall.replica)} of " if stall.replica in self.commands else ""
+            raise LaunchError(
+                f"on {who}the {self.name} arm {stall}; if the server is only slow, raise --stall-timeout."
+                + self._log_endings(stall.replica)
+            ) from None
+        for sample in samples:
+            sample.error, sample.replica = self._shown(sample.error), self._shown(sample.replica)
+        if self.supervisor.processes and any(sample.error for sample in samples):
+            # A replica's streams break a moment before its death shows, and the death is the better message.
+            await asyncio.sleep(0.5)
+            self.supervisor.raise_if_any_ended()
+        if not any(sample.tokens for sample in samples):
+            raise self._nothing_served(samples)
+
+    def _nothing_served(self, samples: Round) -> LaunchError:
+        (error, replica), _ = Counter((sample.error, sample.replica) for sample in samples).most_common(1)[0]
+        error = error or "the usage figures say 0 tokens"
+        remedy = "check --model, --extra-body, and that the lengths fit the model"
+        if error.startswith(("HTTP 401", "HTTP 403")):
+            remedy = "give its key with --api-key"
+        logs = self._log_endings(replica)
+        return LaunchError(f"no request to the {self.name} arm gave a token: {error}; {remedy}.{logs}")
+
+    def _shown(self, text: str | None) -> str | None:
+        """A server's words: short, on one line, and without secrets."""
+        if text is None:
+            return None
+        return " ".join(printable(scrub(text, self.supervisor.secrets)).split())[:240]
+
+    def _log_endings(self, replica: str | None) -> str:
         """The log of the replica at fault, or of all that could be."""
         processes = self.supervisor.processes
         names = [replica] if replica in processes else [*self.commands, NGINX]
@@ -83,23 +244,36 @@ def loopback(port: int) -> str:
     return f"http://127.0.0.1:{port}"
 
 
-def write_scratch(path: Path, text: str) -> None:
-    try:
-        write_whole(str(path), text.encode(), 0o600)
-    except OSError as error:
-        raise LaunchError(f"cannot write {path}: {error.strerror}; set TMPDIR to another folder") from None
+def _not_inspected(reason: str, plans: Mapping[str, object] = {}) -> Inspection:
+    return {"findings": None, "not_checked": reason, "plans": dict(plans)}
 
 
-def base_url(text: str) -> str:
-    """The server's root, from its root, its /v1 or its completions route."""
+async def _inspect(pids: Mapping[str, int]) -> Inspection:
+    """Ask `numalaunch check` about replicas that are under load."""
+    command = [*module_command("numalaunch"), "check", "--json", "--interval", _CHECK_INTERVAL]
+    _, output, errors = await run_program([*command, *map(str, pids.values())], _CHECK_TIMEOUT)
+    plans = {}
+    for name, pid in pids.items():
+        record = launch_record.find(pid)
+        # A record of an ancestor would be that of the bench itself.
+        if record and record.pid == pid:
+            plans[name] = plan_document(record.plan)
     try:
-        parts = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query
-    except ValueError:
-        valid = False
-    if not valid:
-        raise LaunchError(f"{quoted(redact_text(text))} from --url is not valid: write one like http://127.0.0.1:8080")
-    if parts.username is not None:
-        raise LaunchError("the URL from --url holds a user name; leave it out, and pass the key with --api-key")
-    path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-    return urlunsplit((parts.scheme, parts.netloc, path, "", ""))
+        report = json.loads(output)
+        findings = [_finding(entry, pids) for entry in report["findings"]]
+    except (ValueError, LookupError, TypeError):
+        return _not_inspected(f"check could not look: {errors.strip()[-300:]}", plans)
+    if report.get("status") == "idle" and not findings:
+        return _not_inspected("check found the replicas idle, so it proves nothing", plans)
+    return {"findings": findings, "not_checked": None, "plans": plans}
+
+
+def _finding(entry: Mapping[str, object], pids: Mapping[str, int]) -> StoredFinding:
+    about = entry.get("pids")
+    return {
+        "code": str(entry["code"]),
+        "level": str(entry["level"]),
+        "message": str(entry["message"]),
+        "remedy": str(entry["remedy"]),
+        "replicas": [name for name, pid in pids.items() if isinstance(about, list) and pid in about],
+    }

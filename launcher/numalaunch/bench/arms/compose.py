@@ -8,12 +8,11 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import psutil
 import yaml
 
@@ -23,12 +22,13 @@ from ...model.errors import LaunchError
 from ...model.phrases import quoted
 from ...replicas import nginx
 from ...replicas.secrets import scrub
+from ...system.probe import probe
 from ...system.reader import LiveReader
-from ..results.stored import DEFAULT
-from ..results.terminal import Progress
+from ..request import BenchRequest
+from ..results.stored import DEFAULT, PLANNED, Output
 from ..tasks import run_all, run_program
-from .base import NGINX, Arm, write_scratch
-from .ports import require_free
+from .base import NGINX, Arm, Testbed, loopback
+from .resources import ports_for_arms, require_free
 
 _DOCKER_SECONDS = 60
 
@@ -44,65 +44,44 @@ class Project:
     env: dict[str, str]
     compose: list[str]
 
-    @classmethod
-    def read(cls, given: Path, env: Mapping[str, str]) -> Project:
-        path = given if given.is_file() else given / COMPOSE
-        origin = f"{quoted(str(path))} from --compose"
-        try:
-            document = yaml.safe_load(path.read_bytes())
-            mark, services = document[MARK], document["services"]
-            if mark["schema"] > compose_file.SCHEMA:
-                raise LaunchError(f"{origin} has schema {mark['schema']}, which is too new; upgrade numalaunch")
-            if mark["placement"] == DEFAULT:
-                raise LaunchError(f"{origin} has no placement to compare; name a planned folder, which gives both arms")
-            replica, command = next(iter(commands_of(document).items()))
-            own = {name: _unescaped(value) for name, value in services[replica]["environment"].items() if value}
-            services[NGINX]["ports"] = []
-            health_path = _unescaped(mark["health-path"])
-        except OSError as error:
-            raise LaunchError(f"cannot read {origin}: {error.strerror}; make it with numalaunch compose") from None
-        except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError, StopIteration):
-            raise LaunchError(f"{origin} is not as numalaunch compose writes it; generate it again") from None
-        return cls(path.parent.resolve(), document, health_path, command, {**env, **own}, _find_compose())
 
-    def for_arm(self, arm: str, port: int) -> Document:
-        """The arm's Compose file: on a port of its own, and without restarts, which would hide a crash."""
-        document = copy.deepcopy(self.document)
-        for name, service in document["services"].items():
-            for key in ("restart", "container_name"):
-                service.pop(key, None)
-            if name == NGINX:
-                service["ports"] = [f"127.0.0.1:{port}:{nginx.CONTAINER_PORT}"]
-            elif arm == DEFAULT and MARK in service:
-                _remove_placement(service)
-        return document
+def compose_arms(request: BenchRequest, folder: Path, output: Output) -> list[Arm]:
+    project = _read_project(folder, request.env)
+    bed = Testbed(request, output, request.key_for(project.command, project.env), probe(LiveReader()))
+    (first,), (second,) = ports_for_arms(request, arms=2, each=1)
+    return [ComposeArm(bed, DEFAULT, project, first), ComposeArm(bed, PLANNED, project, second)]
 
 
-@dataclass(kw_only=True)
 class ComposeArm(Arm):
     """An arm of containers. Each runs attached, so it has a log and an exit status like a local replica."""
 
-    project: Project
-    document: Document
-    port: int
-    containers: dict[str, str] = field(default_factory=dict)
+    why_no_pids = "the containers' processes are not visible from here; run numalaunch check in each"
 
-    async def start(self, session: aiohttp.ClientSession, progress: Progress) -> None:
+    def __init__(self, bed: Testbed, name: str, project: Project, port: int) -> None:
+        self.project, self.port = project, port
+        self.document = _for_arm(project.document, name, port)
+        self.containers: dict[str, str] = {}
+        super().__init__(bed, name, loopback(port), _commands_of(self.document), project.env)
+        # The containers' own variables may hold secrets, but are not for the docker commands.
+        self.supervisor.env = bed.request.env
+        self.health_paths = [bed.request.health_path or project.health_path]
+
+    async def start(self) -> None:
         require_free(self.port)
-        with progress.step(f"creating the containers of the {self.name} arm"):
+        with self.bed.progress.step(f"creating the containers of the {self.name} arm"):
             await self._create()
-        start = self.supervisor.start
-        others = [name for name in self.containers if name != NGINX]
-        started = {name: start(name, ["docker", "start", "--attach", self.containers[name]]) for name in others}
-        await run_all(self.wait_until(partial(self._healthy, n), started[n], progress) for n in self.commands)
-        proxy = start(NGINX, ["docker", "start", "--attach", self.containers[NGINX]])
-        await self.wait_until(partial(self.healthy, session, self.url), proxy, progress)
+        for name, container in self.containers.items():
+            if name != NGINX:
+                self.supervisor.start(name, ["docker", "start", "--attach", container])
+        await run_all(self.wait_until(name, partial(self._healthy, name)) for name in self.commands)
+        self.supervisor.start(NGINX, ["docker", "start", "--attach", self.containers[NGINX]])
+        await self.wait_until(NGINX, partial(self.healthy, self.url))
 
-    async def pids(self) -> dict[str, int] | str:
+    async def find_pids(self) -> dict[str, int]:
         found = {name: int(await self._inspect(name, "{{.State.Pid}}")) for name in self.commands}
         for name, pid in found.items():
             if self.containers[name] not in (LiveReader().text(f"/proc/{pid}/cgroup") or ""):
-                return "the containers' processes are not visible from here; run numalaunch check in each"
+                return {}
         return {name: _under_init(pid) for name, pid in found.items()}
 
     async def proxy_pids(self) -> list[int]:
@@ -111,12 +90,11 @@ class ComposeArm(Arm):
     async def _create(self) -> None:
         """Create the containers as a project of their own, so that a stack from the same folder is left alone."""
         name = f"numalaunch-bench-{os.urandom(4).hex()}"
-        path = self.supervisor.scratch() / COMPOSE
-        write_scratch(path, compose_file.dump(self.document))
+        path = self.supervisor.write_scratch(COMPOSE, compose_file.dump(self.document))
         compose = [*self.project.compose, "--project-name", name]
         self.supervisor.start(name, (), cleanup=[*compose, "down", "--timeout", "10"])
         compose += ["--project-directory", str(self.project.folder), "--file", str(path)]
-        await self._run([*compose, "create"], self.start_timeout)
+        await self._run([*compose, "create"], self.bed.request.start_timeout)
         for service in self.document["services"]:
             if found := (await self._run([*compose, "ps", "--all", "--quiet", service], _DOCKER_SECONDS)).split():
                 self.containers[service] = found[0]
@@ -136,20 +114,49 @@ class ComposeArm(Arm):
         return output
 
 
-def commands_of(document: Document) -> dict[str, list[str]]:
+def _read_project(given: Path, env: Mapping[str, str]) -> Project:
+    path = given if given.is_file() else given / COMPOSE
+    origin = f"{quoted(str(path))} from --compose"
+    try:
+        document = yaml.safe_load(path.read_bytes())
+        mark, services = document[MARK], document["services"]
+        if mark["schema"] > compose_file.SCHEMA:
+            raise LaunchError(f"{origin} has schema {mark['schema']}, which is too new; upgrade numalaunch")
+        if mark["placement"] == DEFAULT:
+            raise LaunchError(f"{origin} has no placement to compare; name a planned folder, which gives both arms")
+        replica, command = next(iter(_commands_of(document).items()))
+        own = {name: _unescaped(value) for name, value in services[replica]["environment"].items() if value}
+        services[NGINX]["ports"] = []
+        health_path = _unescaped(mark["health-path"])
+    except OSError as error:
+        raise LaunchError(f"cannot read {origin}: {error.strerror}; make it with numalaunch compose") from None
+    except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError, StopIteration):
+        raise LaunchError(f"{origin} is not as numalaunch compose writes it; generate it again") from None
+    return Project(path.parent.resolve(), document, health_path, command, {**env, **own}, _find_compose())
+
+
+def _for_arm(document: Document, arm: str, port: int) -> Document:
+    """The arm's Compose file: on a port of its own, and without restarts, which would hide a crash."""
+    document = copy.deepcopy(document)
+    for name, service in document["services"].items():
+        for key in ("restart", "container_name"):
+            service.pop(key, None)
+        if name == NGINX:
+            service["ports"] = [f"127.0.0.1:{port}:{nginx.CONTAINER_PORT}"]
+        elif arm == DEFAULT and MARK in service:
+            service.pop("cpuset", None)
+            service["entrypoint"] = []
+            for variable in service[MARK].get("planned-variables", ()):
+                service["environment"].pop(variable, None)
+    return document
+
+
+def _commands_of(document: Document) -> dict[str, list[str]]:
     return {
         name: [_unescaped(word) for word in service["entrypoint"] + service["command"]]
         for name, service in document["services"].items()
         if MARK in service
     }
-
-
-def _remove_placement(service: Document) -> None:
-    """Turn a replica's service into what it would be with the engine's default placement."""
-    service.pop("cpuset", None)
-    service["entrypoint"] = []
-    for name in service[MARK].get("planned-variables", ()):
-        service["environment"].pop(name, None)
 
 
 def _under_init(pid: int) -> int:

@@ -1,6 +1,6 @@
-"""Runs one command for `bench`, and ends its whole process tree when bench lets go of stdin or dies.
+"""Runs one command for `bench`, and ends its whole process tree when bench lets go of it or dies.
 
-The job is one line of JSON on stdin. The command's PID, and its status if it ends by itself, go to stdout.
+Its stdin is a connection to bench. The job comes over it; the command's PID goes back, and its status if it ends.
 """
 
 from __future__ import annotations
@@ -8,14 +8,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import io
-import json
 import os
-import select
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from subprocess import DEVNULL, PIPE, STDOUT
 from typing import IO, Any
 
 import psutil
@@ -30,21 +30,20 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main() -> None:
-    job = json.loads(sys.stdin.readline() or "null")
-    if job is None:
-        return
+    bench = Connection(sys.stdin.fileno())
+    job = bench.recv()
     _adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     try:
         if job["command"]:
             with open(job["log"], "w", encoding="utf-8", buffering=1, opener=_open_private) as log:
-                _keep(job, log)
+                _keep(job, log, bench)
         else:
-            _tell(os.getpid())
-            sys.stdin.read()
+            bench.send(os.getpid())
+            bench.poll(None)
     finally:
         if job["cleanup"]:
-            subprocess.run(job["cleanup"], env=job["env"], stdin=subprocess.DEVNULL, capture_output=True, check=False)
+            subprocess.run(job["cleanup"], env=job["env"], stdin=DEVNULL, capture_output=True, check=False)
 
 
 def _open_private(path: str, flags: int) -> int:
@@ -53,39 +52,28 @@ def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_EXCL, 0o600)
 
 
-def _keep(job: dict[str, Any], log: IO[str]) -> None:
+def _keep(job: dict[str, Any], log: IO[str], bench: Connection) -> None:
+    command, env, secrets = job["command"], job["env"], job["secrets"]
     if job["cpus"]:
         os.sched_setaffinity(0, job["cpus"])
     try:
-        child = subprocess.Popen(
-            job["command"],
-            env=job["env"],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        child = subprocess.Popen(command, env=env, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, start_new_session=True)
     except OSError as error:
-        log.write(scrub(f"cannot run {job['command'][0]!r}: {error.strerror}\n", job["secrets"]))
-        _tell(0)
-        _tell(NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN)
+        log.write(scrub(f"cannot run {command[0]!r}: {error.strerror}\n", secrets))
+        bench.send(0)
+        bench.send(NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN)
         return
-    copier = threading.Thread(target=_copy, args=(child.stdout, log, job["secrets"]), daemon=True)
+    copier = threading.Thread(target=_copy, args=(child.stdout, log, secrets), daemon=True)
     copier.start()
     try:
-        _tell(child.pid)
-        while child.poll() is None and not select.select([sys.stdin], [], [], 0.1)[0]:
-            pass
-        if child.returncode is not None:
-            _tell(child.returncode)
+        bench.send(child.pid)
+        while child.poll() is None:
+            if bench.poll(0.1):
+                return
+        bench.send(child.returncode)
     finally:
         _end_descendants()
         copier.join(5)
-
-
-def _tell(number: int) -> None:
-    with contextlib.suppress(BrokenPipeError):
-        os.write(sys.stdout.fileno(), b"%d\n" % number)
 
 
 def _copy(output: IO[bytes], log: IO[str], secrets: Sequence[str]) -> None:
@@ -113,4 +101,5 @@ def _end_descendants() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with contextlib.suppress(EOFError, ConnectionError):  # bench has gone
+        main()

@@ -4,74 +4,106 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-
-import aiohttp
 
 from ...engines.base import Engine
-from ...model.cpuset import CpuSet
+from ...model.cpuset import NO_CPUS
 from ...model.errors import LaunchError
-from ...model.machine import Machine
 from ...model.options import Given
 from ...model.phrases import plural, quoted
 from ...replicas import nginx
-from ...replicas.shares import as_words, fill, replica_name
-from ..request import Request, find_nginx, require_program
-from ..results.stored import DEFAULT, PLANNED
-from ..results.terminal import Progress
+from ...replicas.count import read_flags_and_replicas
+from ...replicas.shares import as_words, fill, plan_host, replica_name, warnings_of, with_ranks
+from ...resolve.resolution import read_job
+from ...system.reader import LiveReader
+from ..request import BenchRequest, find_nginx, require_program
+from ..results.stored import DEFAULT, PLANNED, Output
 from ..tasks import run_all
-from .base import NGINX, Arm, loopback, write_scratch
-from .ports import require_free
-from .supervisor import Supervisor, module_command, slug
+from .base import NGINX, Arm, Testbed, loopback
+from .resources import FreeMemory, MemoryNeed, ports_for_arms, require_free
+from .supervisor import module_command, slug
+
+ONE_AT_A_TIME = "leave out --interleave and --precision, or give the servers a smaller cache"
 
 
-@dataclass(kw_only=True)
 class LocalArm(Arm):
-    nginx_path: str
-    keeps_connections: bool
-    port: int
-    replica_ports: dict[str, int]
+    """A replica for each of the `commands`, behind nginx. The first of the `ports` is nginx's."""
 
-    async def start(self, session: aiohttp.ClientSession, progress: Progress) -> None:
+    def __init__(
+        self, bed: Testbed, name: str, engine: Engine, commands: Sequence[Sequence[str]], ports: Sequence[int]
+    ) -> None:
+        self.engine, self.port = engine, ports[0]
+        self.replica_ports = {replica_name(index): port for index, port in enumerate(ports[1:])}
+        filled = {replica_name(index): fill(words, index, ports[1 + index]) for index, words in enumerate(commands)}
+        super().__init__(bed, name, loopback(self.port), filled, bed.request.server_env)
+        self.health_paths = [bed.request.health_path] if bed.request.health_path else [engine.health_path, "/v1/models"]
+
+    async def start(self) -> None:
         for port in (self.port, *self.replica_ports.values()):
             require_free(port)
         # nginx goes first, so that a fault of its own shows before any model loads.
-        proxy = self.supervisor.start(NGINX, self._nginx_command())
-        started = {name: self.supervisor.start(name, command) for name, command in self.commands.items()}
+        for name, command in {NGINX: self._nginx_command(), **self.commands}.items():
+            self.supervisor.start(name, command)
         await run_all(
-            self.wait_until(partial(self.healthy, session, loopback(port)), started[name], progress)
-            for name, port in self.replica_ports.items()
+            self.wait_until(name, partial(self.healthy, loopback(port))) for name, port in self.replica_ports.items()
         )
-        await self.wait_until(partial(self.healthy, session, self.url), proxy, progress)
+        await self.wait_until(NGINX, partial(self.healthy, self.url))
 
-    async def pids(self) -> dict[str, int] | str:
+    async def find_pids(self) -> dict[str, int]:
         return {name: self.supervisor.processes[name].pid for name in self.commands}
 
     async def proxy_pids(self) -> list[int]:
         return [self.supervisor.processes[NGINX].pid]
 
     def _nginx_command(self) -> list[str]:
-        folder = self.supervisor.scratch()
+        addresses = {name: f"127.0.0.1:{port}" for name, port in self.replica_ports.items()}
+        config = nginx.config(addresses, self.engine.keeps_connections, f"127.0.0.1:{self.port}", workers=1)
+        folder = self.supervisor.write_scratch(nginx.CONFIG, config).parent
         # Started by root, nginx's workers run as nobody, and put large bodies here.
         folder.chmod(0o711)
-        addresses = {name: f"127.0.0.1:{port}" for name, port in self.replica_ports.items()}
-        config = nginx.config(addresses, self.keeps_connections, f"127.0.0.1:{self.port}", workers=1)
-        write_scratch(folder / "nginx.conf", config)
-        return [self.nginx_path, "-e", "stderr", "-p", f"{folder}/", "-c", "nginx.conf", "-g", "daemon off;"]
+        program = find_nginx(self.bed.request.nginx)
+        return [program, "-e", "stderr", "-p", f"{folder}/", "-c", nginx.CONFIG, "-g", "daemon off;"]
 
 
-def arm_prefixes(flags: Mapping[str, Given], own_arms: Sequence[str], replicas: int) -> dict[str, list[list[str]]]:
-    """For each arm, the words that go before each replica's command."""
-    return {
-        DEFAULT: [[] for _ in range(replicas)],
-        PLANNED: launcher_prefixes(flags, replicas),
-        **_own_prefixes(own_arms, replicas),
-    }
+def local_arms(request: BenchRequest, output: Output) -> list[Arm]:
+    """Plan the replicas, and build the default arm, the planned one and the user's own."""
+    flags, wanted = read_flags_and_replicas(request.flags, request.env, request.replicas)
+    flags.pop("replica", None)
+    request.check_command()
+    reader = LiveReader()
+    host = plan_host(flags, request.command, request.env, wanted, reader)
+    count = len(host.plans)
+    prefixes: dict[str, list[list[str]]] = {} if request.without_default else {DEFAULT: [[]] * count}
+    prefixes |= {PLANNED: launcher_prefixes(flags, count), **_own_prefixes(request.own_arms, count)}
+    # --cpus narrows every arm, or the default would have more of the machine than the plan.
+    confined = host.plans[0].allowed if "cpus" in flags else NO_CPUS
+    bed = Testbed(request, output, request.key_for(request.command, request.env), host.machine, confined)
+    for note in (*host.notes, *warnings_of(host.plans)):
+        tell = bed.progress.warn if note.level == "warning" else bed.progress.say
+        tell(f"{note.message} [{note.code}]")
+    need = MemoryNeed.of(read_job(subject, reader) for subject in host.subjects)
+    _require_memory(FreeMemory.on(host.machine), need, count, len(prefixes) if request.takes_turns else 1)
+    command = with_ranks(request.command, flags)
+    arms: list[Arm] = []
+    for name, ports in zip(prefixes, ports_for_arms(request, len(prefixes), 1 + count), strict=True):
+        commands = [[*prefix, *command] for prefix in prefixes[name]]
+        arms.append(LocalArm(bed, name, host.subjects[0].engine, commands, ports))
+    return arms
+
+
+def _require_memory(memory: FreeMemory, need: MemoryNeed, replicas: int, arms: int) -> None:
+    """Refuse arms that cannot fit. One arm whose replicas size their own caches is only warned, and may yet start."""
+    if shortage := memory.shortage(MemoryNeed(need.private, need.mapped)):
+        raise LaunchError(
+            f"the memory is too small for {plural(replicas, 'replica')}: {shortage}; "
+            "lower --replicas, or give the servers a smaller cache"
+        )
+    if arms > 1 and (shortage := memory.shortage(MemoryNeed.together([need] * arms))):
+        raise LaunchError(f"the memory is too small for {arms} arms at once: {shortage}; {ONE_AT_A_TIME}")
 
 
 def launcher_prefixes(flags: Mapping[str, Given], replicas: int) -> list[list[str]]:
+    """The words that go before each replica's command, so that numalaunch places it."""
     launcher = [*module_command("numalaunch"), "run", *as_words(flags)]
     return [[*launcher, "--replica", f"{index}/{replicas}", "--"] for index in range(replicas)]
 
@@ -107,35 +139,3 @@ def _parse_arm(text: str) -> tuple[str, list[str]]:
     if words:
         require_program(words[0], "--arm")
     return name, words
-
-
-@dataclass(frozen=True)
-class ArmBuilder:
-    """Builds the local arms of one command, for `bench` and `autotune`. `confined` holds them all, if it has a CPU."""
-
-    request: Request
-    engine: Engine
-    machine: Machine
-    confined: CpuSet
-    logs: Path
-
-    def build(
-        self, name: str, prefixes: Sequence[Sequence[str]], command: Sequence[str], ports: Sequence[int]
-    ) -> LocalArm:
-        """Build an arm with a replica behind each prefix. The first port is nginx's."""
-        request, env = self.request, self.request.server_env
-        port, *replica_ports = ports
-        words = {replica_name(i): fill([*prefix, *command], i, replica_ports[i]) for i, prefix in enumerate(prefixes)}
-        return LocalArm(
-            name,
-            loopback(port),
-            Supervisor(name, self.logs, env, request.secrets(list(words.values()), env), self.confined),
-            words,
-            health_paths=[request.health_path] if request.health_path else [self.engine.health_path, "/v1/models"],
-            start_timeout=request.start_timeout,
-            cores=self.machine.cores,
-            nginx_path=find_nginx(request.nginx),
-            keeps_connections=self.engine.keeps_connections,
-            port=port,
-            replica_ports=dict(zip(words, replica_ports, strict=True)),
-        )

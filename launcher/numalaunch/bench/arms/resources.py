@@ -1,10 +1,11 @@
-"""The memory and CPUs that servers need and use, so that arms fit and keep out of each other's way."""
+"""The memory, CPUs and ports that servers need and use, so that arms fit and keep out of each other's way."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import os
+import socket
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,12 @@ from dataclasses import dataclass
 import psutil
 
 from ...model.cpuset import NO_CPUS, CpuSet, union
+from ...model.errors import LaunchError
 from ...model.machine import Core, Machine, cpus_of
 from ...model.phrases import gibibytes
+from ...replicas.values import LAST_PORT
 from ...resolve.planning import Job
+from ..request import BenchRequest
 from ..results.stored import ReplicaCpus
 
 # vLLM polls for a second after its last request. A server that polls for ever slows every round alike.
@@ -70,14 +74,14 @@ class FreeMemory:
 def held_by(pids: Iterable[int]) -> int:
     """The memory of these process trees that a copy of them would need again."""
     total = 0
-    for process in trees_of(pids):
+    for process in _trees_of(pids):
         with contextlib.suppress(psutil.Error):
             sizes = process.memory_info()
             total += sizes.rss - getattr(sizes, "shared", 0)
     return total
 
 
-def trees_of(pids: Iterable[int]) -> list[psutil.Process]:
+def _trees_of(pids: Iterable[int]) -> list[psutil.Process]:
     found = []
     for pid in pids:
         with contextlib.suppress(psutil.Error):
@@ -105,7 +109,7 @@ def spare_cpus(replicas: Iterable[ReplicaCpus], cores: Sequence[Core]) -> CpuSet
 
 def move_to_cpus(pids: Iterable[int], cpus: CpuSet) -> None:
     """Move process trees to these CPUs. A container's nginx may be another user's, and then stays where it is."""
-    for process in trees_of(pids):
+    for process in _trees_of(pids):
         with contextlib.suppress(OSError):
             os.sched_setaffinity(process.pid, cpus)
 
@@ -126,7 +130,7 @@ def running_on(cpus: CpuSet) -> Iterator[None]:
 
 
 def _thread_masks(pid: int) -> Iterator[CpuSet]:
-    for process in trees_of([pid]) if hasattr(os, "sched_getaffinity") else ():
+    for process in _trees_of([pid]) if hasattr(os, "sched_getaffinity") else ():
         with contextlib.suppress(psutil.Error):
             for thread in process.threads():
                 with contextlib.suppress(OSError):
@@ -135,7 +139,7 @@ def _thread_masks(pid: int) -> Iterator[CpuSet]:
 
 async def until_idle(pids: Iterable[int]) -> None:
     """Wait for loaded servers to fall idle, so that they take no CPU from another arm's round."""
-    processes = trees_of(pids)
+    processes = _trees_of(pids)
     deadline = time.monotonic() + _LONGEST_IDLE_WAIT
     while processes and time.monotonic() < deadline:
         before = _cpu_seconds(processes)
@@ -151,3 +155,39 @@ def _cpu_seconds(processes: Iterable[psutil.Process]) -> dict[int, float]:
             times = process.cpu_times()
             used[process.pid] = times.user + times.system
     return used
+
+
+def ports_for_arms(request: BenchRequest, arms: int, each: int) -> list[list[int]]:
+    """Choose `each` ports for every arm. Arms that run one after another share those that the user named."""
+    if request.port and not request.takes_turns:
+        return [choose_ports(each, request.port)] * arms
+    ports = choose_ports(arms * each, request.port)
+    return [ports[start : start + each] for start in range(0, len(ports), each)]
+
+
+def choose_ports(count: int, first: int | None) -> list[int]:
+    """Consecutive ports from `first`, or any that are free."""
+    if first is not None and first + count - 1 > LAST_PORT:
+        raise LaunchError(f"{first} from --port leaves no room for {count} ports below {LAST_PORT}; choose a lower one")
+    with contextlib.ExitStack() as held:
+        ports = range(first, first + count) if first else [0] * count
+        return [held.enter_context(_bound(port)).getsockname()[1] for port in ports]
+
+
+def require_free(port: int) -> None:
+    """Refuse a port that is in use, since a stranger on it would pass the health check and take the load."""
+    _bound(port).close()
+
+
+def _bound(port: int) -> socket.socket:
+    probe = socket.socket()
+    try:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, int(port != 0))
+        probe.bind(("127.0.0.1", port))
+    except OSError as error:
+        probe.close()
+        raise LaunchError(
+            f"cannot listen on port {port}: {error.strerror}. nginx takes --port and the replicas the ports after it; "
+            "choose another --port, or leave it out to use free ones"
+        ) from None
+    return probe

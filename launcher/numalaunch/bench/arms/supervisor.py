@@ -5,23 +5,24 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import json
 import os
 import re
-import select
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from subprocess import DEVNULL
 
 import psutil
 
 import numalaunch
 
 from ...model.errors import LaunchError
+from ...system.files import write_whole
 from ..results.wording import printable
 
 _TAIL_LINES, _TAIL_BYTES = 20, 16384
@@ -35,20 +36,26 @@ class KeptProcess:
     label: str
     log: Path
     keeper: subprocess.Popen[bytes]
+    connection: Connection
     pid: int = 0
-    ending: str | None = None
-
-    def ended(self) -> str | None:
-        """How it ended, or None while it runs."""
-        assert self.keeper.stdout
-        if self.ending is None and select.select([self.keeper.stdout], [], [], 0)[0]:
-            self.ending = _describe(self.read_number())
-        return self.ending
 
     def read_number(self) -> int | None:
-        assert self.keeper.stdout
-        line = self.keeper.stdout.readline()
-        return int(line) if line else None
+        """The keeper's next number: first the PID, and then the status. None if the keeper has gone."""
+        try:
+            return int(self.connection.recv())
+        except (EOFError, ConnectionError):
+            return None
+
+    @functools.cached_property
+    def ending(self) -> str:
+        """How it ended, in words. This waits for the end."""
+        status = self.read_number()
+        if status is None:
+            return "lost the process that supervised it"
+        if status >= 0:
+            return f"exited with status {status}"
+        hint = ", which is how the kernel ends a process that runs out of memory" if -status == signal.SIGKILL else ""
+        return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
 
     def tail(self, count: int = _TAIL_LINES) -> list[str]:
         try:
@@ -77,15 +84,12 @@ class Supervisor:
 
     def start(self, name: str, command: Sequence[str], cleanup: Sequence[str] = ()) -> KeptProcess:
         """Start a command under a keeper. `cleanup` runs at the end, however that comes, even with no command."""
-        keeper = subprocess.Popen(
-            module_command(f"{__package__}.keeper"),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,
-        )
+        connection, theirs = Pipe()
+        with theirs:
+            keeper_command = module_command(f"{__package__}.keeper")
+            keeper = subprocess.Popen(keeper_command, stdin=theirs.fileno(), stdout=DEVNULL, start_new_session=True)
         log = self.logs / f"{slug(self.arm)}-{slug(name)}.log"
-        process = self.processes[name] = KeptProcess(f"{name} of the {self.arm} arm", log, keeper)
+        process = self.processes[name] = KeptProcess(f"{name} of the {self.arm} arm", log, keeper, connection)
         job = {
             "command": list(command),
             "cleanup": list(cleanup),
@@ -94,28 +98,32 @@ class Supervisor:
             "secrets": list(self.secrets),
             "log": str(log),
         }
-        assert keeper.stdin
-        with contextlib.suppress(BrokenPipeError), open(keeper.stdin.fileno(), "w", closefd=False) as pipe:
-            print(json.dumps(job), file=pipe)
+        with contextlib.suppress(ConnectionError):
+            connection.send(job)
         process.pid = process.read_number() or 0
         return process
 
-    def scratch(self) -> Path:
-        """A private folder that goes when the processes do."""
+    def write_scratch(self, name: str, text: str) -> Path:
+        """Write a file into a new private folder, which goes when the processes do."""
         try:
             folder = tempfile.mkdtemp(prefix="numalaunch-bench-")
         except OSError as error:
             raise LaunchError(f"cannot make a temporary folder: {error.strerror}; set TMPDIR to another") from None
         self.start(folder, (), cleanup=[sys.executable, "-I", "-c", _REMOVE_FOLDER, folder])
-        return Path(folder)
+        path = Path(folder, name)
+        try:
+            write_whole(str(path), text.encode(), 0o600)
+        except OSError as error:
+            raise LaunchError(f"cannot write {path}: {error.strerror}; set TMPDIR to another folder") from None
+        return path
 
     def raise_if_any_ended(self) -> None:
         for process in self.processes.values():
-            if ending := process.ended():
+            if process.connection.poll():
                 # Its last words are in the log once the keeper has gone.
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.keeper.wait(3)
-                raise LaunchError(f"{process.label} {ending}. {process.log_ending()}")
+                raise LaunchError(f"{process.label} {process.ending}. {process.log_ending()}")
 
     async def watch(self) -> None:
         """Raise once a process has ended. It never returns."""
@@ -125,29 +133,16 @@ class Supervisor:
 
     def begin_stopping(self) -> None:
         for process in self.processes.values():
-            assert process.keeper.stdin
-            process.keeper.stdin.close()
+            process.connection.close()
 
-    def stop(self) -> None:
-        self.begin_stopping()
+    def wait_until_stopped(self) -> None:
         for process in self.processes.values():
             process.keeper.wait()
-            assert process.keeper.stdout
-            process.keeper.stdout.close()
         self.processes.clear()
 
 
 def slug(name: str) -> str:
     return re.sub(r"[\W_]+", "-", name.lower()).strip("-")
-
-
-def _describe(status: int | None) -> str:
-    if status is None:
-        return "lost the process that supervised it"
-    if status >= 0:
-        return f"exited with status {status}"
-    hint = ", which is how the kernel ends a process that runs out of memory" if -status == signal.SIGKILL else ""
-    return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
 def module_command(name: str) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -20,11 +19,10 @@ from ...model.parsers import clean, natural
 from ...model.phrases import quoted
 from ...model.redact import redact_command
 from ...replicas.shares import as_words, replica_name
-from ..load.generate import Load
-from ..results.stored import HostFacts
-from .layouts import Candidate
+from ..load import Load
+from ..results.stored import HostFacts, read_stored
+from .layouts import Candidate, Space
 from .search import Search
-from .space import Space
 from .trials import Goal, Score, Trial, TrialKind
 
 SCHEMA = 1
@@ -72,7 +70,7 @@ def outcome(search: Search, winner: Candidate | None) -> Document:
         "starts": sum(trial.starts for trial in trials),
         "seconds": sum(trial.seconds for trial in trials),
         "plain": search.space.plain.name,
-        "winner": winner and {**_measured(winner, search), "plans": plans},
+        "winner": {**_measured(winner, search), "plans": plans} if winner else None,
         "confirmation": confirmation,
         "layouts": [_measured(candidate, search) for candidate in search.tried],
         "dropped": dict(search.space.planner.dropped),
@@ -108,22 +106,16 @@ def fingerprint_of(space: Space, replicas: int | None, load: Load, goal: Goal, h
 def read_trials(path: Path, fingerprint: str) -> list[Trial]:
     """The trials of an earlier run of the same search. None count if nothing ran: the cause may be fixed by now."""
     origin = f"{quoted(str(path))} from --out"
+    document = read_stored(path, origin, KIND, SCHEMA, _START_OVER)
     try:
-        document = json.loads(path.read_bytes())
-        if field(document, "kind", str) != KIND:
-            raise ValueError
-        if field(document, "schema", int) > SCHEMA:
-            raise LaunchError(f"{origin} has schema {document['schema']}, which is too new; upgrade numalaunch")
         trials = [_trial_from(entry) for entry in field(document, "duels", list)]
         if not any(trial.won for trial in trials):
             return []
         if field(document, "fingerprint", str) != fingerprint:
             raise LaunchError(f"{origin} is a search with another command, load, options or machine; {_START_OVER}")
-        return trials
-    except OSError as error:
-        raise LaunchError(f"cannot read {origin}: {error.strerror}; {_START_OVER}") from None
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, LookupError, TypeError):
         raise LaunchError(f"{origin} is not a whole autotune result; {_START_OVER}") from None
+    return trials
 
 
 def _trial_from(entry: Any) -> Trial:

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
 
-from .layouts import Candidate
-from .space import Space
+from .layouts import Candidate, Space
 from .trials import OutOfTime, Trial, TrialKind, TrialRunner
 
 StopReason = Literal["no-better-neighbour", "max-starts", "time-budget", "nothing-runs"]

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from ...model.phrases import plural
-from ..load.generate import Load
+from ..load import Load
 from ..results import charts, wording
 from ..results.report import core_map, render_page
 from ..results.terminal import print_lines, print_table

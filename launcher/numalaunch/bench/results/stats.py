@@ -6,11 +6,10 @@ import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, quantiles, variance
 
-from ..load.generate import Round, Sample
+from ..load import Round, Sample
 from .stored import Comparison, Figures, Percentiles, ReplicaFigures, RoundFigures
 
 _SLOW_BELOW = 0.85
@@ -130,16 +129,9 @@ def _per(amount: float, divisor: float) -> float:
     return amount / divisor if divisor > 0 else 0.0
 
 
-@dataclass(frozen=True)
-class Precision:
-    """Add rounds until every interval is within `percent` of its ratio, or for `seconds`."""
-
-    percent: float
-    seconds: float
-
-    def is_reached(self, comparisons: Sequence[Comparison], rounds: int) -> bool:
-        """Whether every interval is narrow enough. To stop on a good ratio would find false differences."""
-        return rounds >= _LEAST_ROUNDS and all(percent_of(each) <= self.percent for each in comparisons)
+def is_precise(comparisons: Sequence[Comparison], rounds: int, percent: float) -> bool:
+    """Whether every interval is within `percent` of its ratio. To stop on a good ratio would find false differences."""
+    return rounds >= _LEAST_ROUNDS and all(percent_of(each) <= percent for each in comparisons)
 
 
 def percent_of(comparison: Comparison) -> float:

@@ -13,6 +13,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal, TypedDict, cast
 
+from ...model.codec import field
 from ...model.cpuset import CpuSet
 from ...model.errors import LaunchError
 from ...model.machine import Machine, nodes_of
@@ -26,7 +27,7 @@ SCHEMA = 1
 KIND = "numalaunch-bench"
 DEFAULT, PLANNED = "default", "planned"
 RESULT, REPORT, CHART, LOGS = "result.json", "report.html", "chart.svg", "logs"
-_PROBE, _PROBE_BYTES = "room", 256 << 10
+_PROBE, _PROBE_BYTES = "probe", 256 << 10
 
 Status = Literal["running", "complete", "interrupted", "failed"]
 Mode = Literal["local", "compose", "url"]
@@ -153,17 +154,23 @@ def print_json(result: Mapping[str, object]) -> None:
 
 def read_result(path: Path) -> Result:
     origin = f"{quoted(str(path))} from --from"
+    return cast(Result, read_stored(path, origin, KIND, SCHEMA, "name a result.json that bench saved"))
+
+
+def read_stored(path: Path, origin: str, kind: str, newest_schema: int, remedy: str) -> dict[str, Any]:
+    """Read the JSON that `bench` or `autotune` saved, if it is of this kind and not too new."""
     try:
-        found = json.loads(path.read_bytes())
+        found: dict[str, Any] = json.loads(path.read_bytes())
+        if field(found, "kind", str) != kind:
+            raise ValueError("it is of another kind")
+        schema = field(found, "schema", int)
     except OSError as error:
-        raise LaunchError(f"cannot read {origin}: {error.strerror}; name a result.json that bench saved") from None
+        raise LaunchError(f"cannot read {origin}: {error.strerror}; {remedy}") from None
     except (ValueError, RecursionError):
-        found = None
-    if not isinstance(found, dict) or found.get("kind") != KIND or not isinstance(found.get("schema"), int):
-        raise LaunchError(f"{origin} is not a whole bench result; name a result.json that bench saved")
-    if found["schema"] > SCHEMA:
-        raise LaunchError(f"{origin} has schema {found['schema']}, and this version reads {SCHEMA}; upgrade numalaunch")
-    return cast(Result, found)
+        raise LaunchError(f"{origin} is not a whole {kind.removeprefix('numalaunch-')} result; {remedy}") from None
+    if schema > newest_schema:
+        raise LaunchError(f"{origin} has schema {schema}, and this version reads {newest_schema}; upgrade numalaunch")
+    return found
 
 
 def host_facts(machine: Machine, confined: CpuSet) -> HostFacts:

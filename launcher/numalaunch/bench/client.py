@@ -1,25 +1,34 @@
-"""Send streamed OpenAI-style completions, and time their chunks."""
+"""Send streamed OpenAI-style completions, time their chunks, and believe no more than a request allows."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
 
-from ...replicas.nginx import REPLICA_HEADER
-from ..tasks import run_all, run_beside
-from .answers import LONGEST_QUOTE, BadAnswer, read_start, read_stream
-from .generate import Load, Prompt, Round, Sample
+from ..replicas.nginx import REPLICA_HEADER
+from .load import Load, Prompt, Round, Sample, tokens_asked
+from .tasks import run_all, run_beside
 
-UNNAMED_REPLICA = "endpoint"
+_UNNAMED_REPLICA = "endpoint"
 _LONGEST_PAGE = 4 << 20
 _LONGEST_MODEL_NAME = 4096
-_MOST_TOKENS = 1 << 20
+_LONGEST_QUOTE = 2048
+_LONGEST_LINE = 16 << 20
+_MOST_PROMPT_TOKENS = 1 << 28
+# A server may split a token's text, or add a few chunks of its own.
+_CHUNKS_PER_TOKEN, _SPARE_CHUNKS = 2, 16
+
+
+class BadAnswer(Exception):
+    """An answer that counts as a failed request."""
 
 
 class Stalled(Exception):
@@ -44,7 +53,7 @@ async def get(session: aiohttp.ClientSession, url: str, seconds: float = 10) -> 
     """The status and the body, or None and the reason."""
     try:
         async with session.get(url, timeout=aiohttp.ClientTimeout(seconds), allow_redirects=False) as response:
-            return response.status, await read_start(response.content, _LONGEST_PAGE)
+            return response.status, await _read_start(response.content, _LONGEST_PAGE)
     except (aiohttp.ClientError, HttpProcessingError, asyncio.TimeoutError) as error:
         return None, str(error) or f"no answer in {seconds:g} s"
 
@@ -100,35 +109,14 @@ class Client:
         self.on_done()
 
     async def _complete(self, prompt: Prompt, sample: Sample) -> None:
-        body = self._body(prompt)
+        body = self.load.body_for(prompt, self.model)
         async with self.session.post(f"{self.url}/v1/completions", json=body, allow_redirects=False) as response:
-            sample.replica = response.headers.get(REPLICA_HEADER, UNNAMED_REPLICA)
+            sample.replica = response.headers.get(REPLICA_HEADER, _UNNAMED_REPLICA)
             if response.status != 200:
                 is_page = response.content_type == "text/html"
-                said = response.reason if is_page else await read_start(response.content, LONGEST_QUOTE)
+                said = response.reason if is_page else await _read_start(response.content, _LONGEST_QUOTE)
                 raise BadAnswer(f"HTTP {response.status}: {said}")
-            await read_stream(response.content, sample, _tokens_asked(body))
-
-    def _body(self, prompt: Prompt) -> dict[str, object]:
-        body = {
-            "model": self.model,
-            "prompt": prompt.text,
-            "max_tokens": prompt.output_tokens,
-            "ignore_eos": True,
-            "temperature": 0,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            **self.load.extra_body,
-        }
-        return {name: value for name, value in body.items() if value is not None}
-
-
-def _tokens_asked(body: Mapping[str, object]) -> int:
-    """The most tokens that a body allows. --extra-body may change or remove the length, or ask for several answers."""
-    lengths = [body.get(name) for name in ("max_tokens", "max_completion_tokens", "n_predict")]
-    length = max((each for each in lengths if isinstance(each, int) and each > 0), default=_MOST_TOKENS)
-    copies = body.get("n")
-    return min(_MOST_TOKENS, length * (copies if isinstance(copies, int) and copies > 0 else 1))
+            await _read_stream(response.content, sample, tokens_asked(body))
 
 
 async def _watch_for_stalls(samples: Round, limit: float) -> None:
@@ -143,3 +131,76 @@ async def _watch_for_stalls(samples: Round, limit: float) -> None:
             if not sample.ended and now - silent_since > limit:
                 when = f"after chunk {len(sample.chunk_times)}" if sample.chunk_times else "before its first token"
                 raise Stalled(sample.replica, f"a stream stalled {when}: nothing came for {limit:g} s")
+
+
+async def _read_stream(content: aiohttp.StreamReader, sample: Sample, asked: int) -> None:
+    """Fill in the sample from a stream of completions. `asked` is the most tokens that the request allows."""
+    usage: dict[str, Any] = {}
+    finished = False
+    async for data in _events(content):
+        if data == b"[DONE]":
+            finished = True
+            await _await_end(content)
+            break
+        has_text, has_ended, found = _parse(data)
+        if has_text:
+            sample.chunk_times.append(time.monotonic())
+        if len(sample.chunk_times) > _CHUNKS_PER_TOKEN * asked + _SPARE_CHUNKS:
+            raise BadAnswer("the stream goes on far beyond the tokens that were asked for; it must honour max_tokens")
+        finished, usage = finished or has_ended, found or usage
+    if not finished:
+        raise BadAnswer("the stream was cut off" if sample.chunk_times else "the answer is no stream of completions")
+    tokens, prompt_tokens = usage.get("completion_tokens"), usage.get("prompt_tokens")
+    if type(tokens) is not int or tokens < 0:
+        raise BadAnswer("the stream has no usage figures; the server must honour stream_options.include_usage")
+    if tokens > asked:
+        raise BadAnswer("the usage figures count more tokens than were asked for; the server must honour max_tokens")
+    sample.tokens = tokens
+    if type(prompt_tokens) is int and 0 <= prompt_tokens <= _MOST_PROMPT_TOKENS:
+        sample.prompt_tokens = prompt_tokens
+
+
+async def _read_start(content: aiohttp.StreamReader, most: int) -> str:
+    """The start of a body that may have no end."""
+    try:
+        data = await content.readexactly(most)
+    except asyncio.IncompleteReadError as shorter:
+        data = shorter.partial
+    return data.decode(errors="replace")
+
+
+def _parse(data: bytes) -> tuple[bool, bool, dict[str, Any]]:
+    """Whether an event has text, whether it ends the completion, and its usage figures."""
+    try:
+        event = json.loads(data)
+        if event.get("error") or event.get("object") == "error":
+            problem = event.get("error") or event
+            raise BadAnswer(f"the stream ended in an error: {json.dumps(problem)[:_LONGEST_QUOTE]}")
+        choices = event.get("choices") or []
+        reasons = {choice.get("finish_reason") for choice in choices} - {None, ""}
+        if failed := reasons & {"abort", "error"}:
+            raise BadAnswer(f"the server gave up: finish_reason is {failed.pop()}")
+        return any(choice.get("text") for choice in choices), bool(reasons), dict(event.get("usage") or {})
+    except (ValueError, AttributeError, TypeError, RecursionError):
+        raise BadAnswer(f"a chunk is no completion in JSON: {data[:_LONGEST_QUOTE].decode(errors='replace')}") from None
+
+
+async def _await_end(content: aiohttp.StreamReader) -> None:
+    """Wait briefly for the body to end, since only then can the connection be used again."""
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(content.wait_eof(), 0.1)
+
+
+async def _events(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    """The data of each server-sent event, however the bytes were cut."""
+    rest = b""
+    while True:
+        block = await content.readany()
+        *lines, rest = (rest + (block or b"\n")).split(b"\n")
+        if len(rest) > _LONGEST_LINE:
+            raise BadAnswer("a chunk has no end")
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[5:].strip()):
+                yield data
+        if not block:
+            return

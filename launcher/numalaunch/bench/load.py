@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+MOST_TOKENS = 1 << 20
+
 
 @dataclass(frozen=True)
 class Load:
@@ -26,6 +28,20 @@ class Load:
     def stored(self) -> dict[str, object]:
         """The load for a result, without the fields that may hold a secret."""
         return {name: value for name, value in vars(self).items() if name not in ("model", "extra_body")}
+
+    def body_for(self, prompt: Prompt, model: str | None) -> dict[str, object]:
+        """The JSON of one request. A field that --extra-body sets to null is left out."""
+        body = {
+            "model": model,
+            "prompt": prompt.text,
+            "max_tokens": prompt.output_tokens,
+            "ignore_eos": True,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **self.extra_body,
+        }
+        return {name: value for name, value in body.items() if value is not None}
 
 
 @dataclass
@@ -72,3 +88,11 @@ def make_prompts(load: Load, batch: str, count: int) -> list[Prompt]:
     random.Random(load.seed).shuffle(lengths)
     words = random.Random(f"{load.seed}/{batch}")
     return [Prompt(" ".join(words.choices(_WORDS, k=load.prompt_words)), length) for length in lengths]
+
+
+def tokens_asked(body: Mapping[str, object]) -> int:
+    """The most tokens that a body allows. --extra-body may change or remove the length, or ask for several answers."""
+    lengths = [body.get(name) for name in ("max_tokens", "max_completion_tokens", "n_predict")]
+    length = max((each for each in lengths if isinstance(each, int) and each > 0), default=MOST_TOKENS)
+    copies = body.get("n")
+    return min(MOST_TOKENS, length * (copies if isinstance(copies, int) and copies > 0 else 1))

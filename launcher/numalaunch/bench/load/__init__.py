@@ -1,1 +1,0 @@
-"""Make requests, send them and read the answers."""
