@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from live.samples import server
+from numalaunch.live.moves import plan_moves
 from numalaunch.live.observation import Pages
-from numalaunch.live.repair.moves import plan_moves
-from numalaunch.live.repair.replan import record_after, replan
+from numalaunch.live.replan import record_after, replan
 from numalaunch.model.cpuset import union
 
 

@@ -20,9 +20,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from live.running import check, launched, refusal, running, stand_in
 from numalaunch.live import arguments
+from numalaunch.live.discovery import ContainerNames
 from numalaunch.live.exporter import SharedSample
 from numalaunch.live.findings import Report
-from numalaunch.live.sampling.discovery import ContainerNames
 from numalaunch.system.reader import Reader
 from support.lab import NUMALAUNCH, need_cpus
 from support.launcher import run

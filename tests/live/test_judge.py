@@ -3,9 +3,9 @@
 import pytest
 
 from live.samples import MIB, asleep, pinned, process, record, server, stack, threads, worker
+from numalaunch.live.check import judge, notes_on
 from numalaunch.live.findings import Report
 from numalaunch.live.observation import Pages, Throttling
-from numalaunch.live.rules.judge import judge, notes_on
 from support.machines import GPU_HOST, LAPTOP, SMT_VM, TWO_NODES, WITH_HBM, Shape, ids
 
 PAIR = Shape({0: "0-1"})

@@ -6,8 +6,8 @@ import pytest
 
 from live.repinned import Repinned
 from live.samples import asleep, pinned, process, record, server, stack, threads, worker
+from numalaunch.live.check import judge, notes_on
 from numalaunch.live.observation import Identity
-from numalaunch.live.rules.judge import judge, notes_on
 from support.machines import LAPTOP, TWO_NODES, Shape
 
 PAIR = Shape({0: "0-1"})

@@ -12,7 +12,7 @@ import pytest
 
 from live.samples import record
 from numalaunch.live.check import check, check_all
-from numalaunch.live.sampling.discovery import sole_tree
+from numalaunch.live.discovery import sole_tree
 from numalaunch.model.codec import MemoryBudget
 from numalaunch.system import launch_record
 from numalaunch.system.launch_record import DamagedRecord

@@ -5,10 +5,9 @@ import subprocess
 
 import pytest
 
-from numalaunch.live.sampling import procfs
-from numalaunch.live.sampling.discovery import tree_of
-from numalaunch.live.sampling.procfs import Schedule
-from numalaunch.live.sampling.sampler import Reading, Task, idle_between, rates, read_server, throttling_between
+from numalaunch.live import sampler
+from numalaunch.live.discovery import tree_of
+from numalaunch.live.sampler import Reading, Schedule, Task, idle_between, rates, read_server, throttling_between
 from numalaunch.model.errors import LaunchError
 from numalaunch.system.probe import read_cpu_times
 from numalaunch.system.reader import LiveReader, Reader
@@ -26,7 +25,7 @@ def test_a_name_cannot_shift_the_fields_after_it(name, shown):
 
 
 def test_empty_and_zeroed_files_mean_unknown():
-    assert [parse_stat(""), procfs.parse_schedstat(""), procfs.parse_schedstat("0 0 0\n")] == [None] * 3
+    assert [parse_stat(""), sampler.parse_schedstat(""), sampler.parse_schedstat("0 0 0\n")] == [None] * 3
 
 
 @pytest.mark.parametrize(
@@ -43,7 +42,7 @@ def test_empty_and_zeroed_files_mean_unknown():
     ],
 )
 def test_pages(line, kind, kib, policy_nodes):
-    pages = procfs.parse_numa_maps(f"7f00 {line}\n7f10 local\n")
+    pages = sampler.parse_numa_maps(f"7f00 {line}\n7f10 local\n")
     assert {name: counts for name, counts in pages.by_kind().items() if counts} == {
         kind: {node: size * KIB for node, size in kib.items()}
     }

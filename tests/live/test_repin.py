@@ -21,7 +21,7 @@ from live.running import (
     stand_in,
     until,
 )
-from numalaunch.live.repair import repin
+from numalaunch.live import repin
 from numalaunch.model.cpuset import CpuSet
 from numalaunch.system import launch_record
 from support.lab import need_cpus, need_program

@@ -1,9 +1,9 @@
 """The text stays readable from 2 CPUs to 512."""
 
 from live.samples import asleep, pinned, process, record, server, stack, threads, worker
+from numalaunch.live.check import judge
 from numalaunch.live.findings import Report
-from numalaunch.live.reports.text import as_text
-from numalaunch.live.rules.judge import judge
+from numalaunch.live.report_text import as_text
 from support.machines import LAPTOP, Shape
 
 HUGE = Shape({0: "0-127,256-383", 1: "128-255,384-511"}, smt_offset=256)

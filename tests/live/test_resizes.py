@@ -6,7 +6,7 @@ import pytest
 
 from live.repinned import Repinned
 from live.samples import asleep, pinned, process, record, server, stack, threads, worker
-from numalaunch.live.rules.judge import judge
+from numalaunch.live.check import judge
 from support.machines import LAPTOP, TWO_NODES
 
 NODE_0 = TWO_NODES.but(cpuset="0-15")

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from live.running import launched, masks, own_cpuset, refusal, running, stand_in, until, watcher_of
-from numalaunch.live.watch.claim import is_claimed
+from numalaunch.live.claims import is_claimed
 from support.lab import NUMALAUNCH, need_cpus
 
 

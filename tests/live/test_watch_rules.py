@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from live.samples import asleep, process, record, server
-from numalaunch.live.repair.replan import recount, replan
-from numalaunch.live.sampling.discovery import tree_of
-from numalaunch.live.watch import watcher
-from numalaunch.live.watch.limits import Limits
-from numalaunch.live.watch.repair import History, RepairResult, history_name
-from numalaunch.live.watch.watcher import Schedule
+from numalaunch.live import watcher
+from numalaunch.live.discovery import tree_of
+from numalaunch.live.limits import Limits
+from numalaunch.live.replan import recount, replan
+from numalaunch.live.watcher import Schedule
+from numalaunch.live.watcher_repair import History, RepairResult, history_name
 from numalaunch.system.reader import LiveReader
 from support.machines import LAPTOP, TWO_NODES
 
@@ -55,13 +55,12 @@ def signal_after(monkeypatch, tmp_path):
     )
     monkeypatch.setattr(watcher, "time", SimpleNamespace(monotonic=lambda: state.now))
     monkeypatch.setattr(watcher, "LimitReader", lambda _: limits)
-    monkeypatch.setattr(watcher, "History", lambda name: History(name, [tmp_path]))
 
     def watch(changes, seconds, *, restart):
         with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
             tree = tree_of(LiveReader(), process.pid)
-            result = RepairResult(("restart it",), restartable=((tree.pid, tree.started, "history"),))
-            monkeypatch.setattr(watcher, "repair_in_child", lambda *_: result)
+            result = RepairResult(["restart it"], restartable={tree: History("history", [tmp_path])})
+            monkeypatch.setattr(watcher, "repair_servers", lambda *_: result)
             watching = watcher.Watcher(tree, 0.1, restart, lambda _: None)
             for state.now in range(seconds):
                 state.quota += state.now in changes

@@ -12,12 +12,12 @@ from unittest import mock
 import pytest
 
 from live.samples import record, server, threads, worker
+from numalaunch.live.check import judge
 from numalaunch.live.findings import Report
-from numalaunch.live.repair.moves import plan_moves
-from numalaunch.live.repair.replan import record_after, recount, replan
-from numalaunch.live.reports.document import as_document
-from numalaunch.live.reports.text import as_text
-from numalaunch.live.rules.judge import judge
+from numalaunch.live.moves import plan_moves
+from numalaunch.live.replan import record_after, recount, replan
+from numalaunch.live.report_json import as_document
+from numalaunch.live.report_text import as_text
 from numalaunch.model.errors import LaunchError
 from numalaunch.resolve.resolution import read_invocation, resolve
 from numalaunch.system import launch_record

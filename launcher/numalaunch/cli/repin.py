@@ -3,10 +3,8 @@ from __future__ import annotations
 import click
 
 from ..launch.process import say
-from ..live import arguments
-from ..live.repair.repin import repin
-from ..live.repair.text import as_text
-from ..live.watch import watcher
+from ..live import arguments, watcher
+from ..live.repin import as_text, repin
 from ..model.errors import LaunchError
 from ..model.options import Given
 from .common import wants_colour

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from ..model.errors import LaunchError
 from .findings import Report
-from .reports.metrics import Gauge, gauges, totals
+from .report_metrics import Gauge, gauges
 
 # Prometheus gives a scrape 10 s by default.
 PATIENCE = 8.0
@@ -51,7 +51,7 @@ class SharedSample:
         began, found = time.monotonic(), self._gauges
         try:
             report = self._look()
-            found = [*gauges(report), *totals(report), *_about_the_sample(time.time(), time.monotonic() - began)]
+            found = [*gauges(report, with_totals=True), *_about_the_sample(time.time(), time.monotonic() - began)]
         except Exception as error:  # the timestamp then stands still, which an alert can see
             self._say(f"numalaunch: warning: the sample failed: {error}")
         with self._state:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ..model.cpuset import CpuSet, union
 from ..model.phrases import GIB, gibibytes, plural
 from ..model.plan import Plan
-from ..render.terminal import WIDTH
 from .observation import Server
 
 
@@ -49,10 +46,3 @@ def plan_line(plan: Plan | None) -> str:
     if plan.memory.policy != "none":
         parts.append(f"memory {plan.memory}")
     return f"plan: {', '.join(parts)}"
-
-
-def grid(cells: Sequence[str]) -> list[str]:
-    width = max(map(len, cells)) + 2
-    across = max(1, WIDTH // width)
-    rows = (cells[start : start + across] for start in range(0, len(cells), across))
-    return ["  " + "".join(cell.ljust(width) for cell in row).rstrip() for row in rows]

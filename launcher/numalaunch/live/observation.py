@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 from ..engines.registry import all_engines
 from ..model.cpuset import NO_CPUS, CpuSet, union
@@ -13,6 +14,8 @@ from ..model.machine import Core, Machine, cpus_of
 from ..model.plan import Plan
 from ..system.launch_record import LaunchRecord
 from ..system.tasks import NAME_BYTES
+
+K = TypeVar("K")
 
 ACTIVE_RUN = 0.1
 BUSY_DEMAND = 1 / 3
@@ -101,6 +104,18 @@ class Process:
         return self.name.startswith(_ENGINE_TITLES)
 
 
+def masks_of(threads: Iterable[Thread]) -> CpuSet:
+    """The CPUs that any of these threads may run on."""
+    return union(thread.mask for thread in threads)
+
+
+def grouped(threads: Iterable[Thread], key: Callable[[Thread], K]) -> dict[K, list[Thread]]:
+    groups = defaultdict(list)
+    for thread in threads:
+        groups[key(thread)].append(thread)
+    return groups
+
+
 def peers(threads: list[Thread]) -> list[Thread]:
     """Drop the threads that ran far less than the typical hungry thread under the same mask."""
     # Weighted by CPU time, so that many light threads cannot pull the bar down.
@@ -131,10 +146,6 @@ class Identity:
     # Those of `namespace`, `pod` and `container` that the node shows.
     container: Mapping[str, str] = field(default_factory=dict)
 
-    @property
-    def labels(self) -> dict[str, str]:
-        return {"engine": self.engine, "namespace": "", "pod": "", "container": "", **self.container}
-
 
 @dataclass(frozen=True)
 class Server:
@@ -156,6 +167,13 @@ class Server:
     # Descendants in another cpuset, which the sample leaves out.
     strays: tuple[int, ...] = ()
     identity: Identity | None = None
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """What `check --all` says of it in JSON and in metrics, beside its PID and name."""
+        if not self.identity:
+            return {}
+        return {"engine": self.identity.engine, "namespace": "", "pod": "", "container": "", **self.identity.container}
 
     @property
     def container(self) -> str:
@@ -205,10 +223,12 @@ class Server:
     @cached_property
     def pool_workers(self) -> list[list[Process]]:
         """Each worker with its descendants. A reload has more workers than shares for a while."""
+        if not self.is_worker_pool:
+            return []
         masters = {self.pid, *(process.pid for process in self.processes if process.assists)}
         parents = {process.pid: process.parent for process in self.processes if process.pid not in masters}
         families = defaultdict(list)
-        for process in self.processes if self.is_worker_pool else ():
+        for process in self.processes:
             eldest = process.pid
             for _ in parents:  # reused PIDs could form a circle
                 if parents.get(eldest) not in parents:

@@ -51,6 +51,7 @@ def with_memory_policy(
         for home in homes - machine.usable_nodes
         if (placement.pinned or options.pin == "node") and not options.mem_nodes and home != UNKNOWN_NODE
     ]
+    as_bound = placement
     if workload.memory.crowds_first_node and not placement.pinned and len(homes) > 1:
         first = nearest[next(core.node for core in placement.cores if min(computing) in core.cpus)]
         message = (
@@ -63,8 +64,6 @@ def with_memory_policy(
             ranks=(Rank(1, nodes=first),) * len(placement.ranks),
             shares=(Rank(1, nodes=first),) * len(placement.shares),
         )
-    else:
-        as_bound = placement
     fits_its_nodes, cache_gib = True, 0
     sized = workload.cache.size or workload.memory.weight_bytes or workload.cache.node_fraction
     if sized and (machine.memory_limit or any(node.total for node in machine.nodes.values())):

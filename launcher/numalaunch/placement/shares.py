@@ -9,7 +9,7 @@ from itertools import pairwise
 from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.errors import LaunchError
 from ..model.machine import UNKNOWN_NODE, Core, Machine, cpus_of
-from ..model.options import SPANS, Options
+from ..model.options import SPANS, CoreType, Options, Span
 from ..model.phrases import plural
 from ..model.plan import OwnList, Rank, Workload
 
@@ -34,7 +34,7 @@ def cores_within(cores: Iterable[Core], cpus: CpuSet) -> tuple[Core, ...]:
     return tuple(by_id)
 
 
-def split_by_speed(cores: Cores, core_type: str, count: int) -> tuple[Cores, Cores]:
+def split_by_speed(cores: Cores, core_type: CoreType, count: int) -> tuple[Cores, Cores]:
     """The cores that compute, and the slow ones that are left to serve as the reserve."""
     least = _SLOW_BELOW * max((core.capacity for core in cores), default=0)
     fast = [core for core in cores if core.capacity >= least]
@@ -44,7 +44,7 @@ def split_by_speed(cores: Cores, core_type: str, count: int) -> tuple[Cores, Cor
     return cores, []
 
 
-def share_out(machine: Machine, cores: Cores, count: int, span: str, most: int, *, equal: bool) -> list[Cores]:
+def share_out(machine: Machine, cores: Cores, count: int, span: Span, most: int, *, equal: bool) -> list[Cores]:
     """Shares of at most `most` cores, in the finest kind of domain that wastes little."""
     candidates = []
     for level in SPANS[: SPANS.index(span) + 1]:
@@ -117,7 +117,7 @@ def _urgency(domains: Sequence[Cores], home: int) -> int:
     return 0 if any(domain[0].node == home for domain in domains) else 1
 
 
-def _domains(machine: Machine, cores: Cores, level: str) -> list[Cores]:
+def _domains(machine: Machine, cores: Cores, level: Span) -> list[Cores]:
     """Group the cores by node or by socket, or all in one."""
     if level == "all":
         return [cores]

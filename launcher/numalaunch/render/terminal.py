@@ -5,19 +5,21 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from ..model.machine import UNKNOWN_NODE, Core, Node, cpus_of
 from ..model.phrases import plural
 
 WIDTH = 100
+Style = Literal["bold", "dim", "red", "green", "yellow", "blue", "magenta", "cyan"]
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 _GROUP, _ROW = 8, 32
 _SYMBOLS = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
-_RANK_STYLES = ("green", "cyan", "magenta", "blue")
+_RANK_STYLES: tuple[Style, ...] = ("green", "cyan", "magenta", "blue")
 
 
-def styled(text: str, style: str, colour: bool = True) -> str:
-    return f"\x1b[{_CODES[style]}m{text}\x1b[0m" if colour and style else text
+def styled(text: str, style: Style, colour: bool) -> str:
+    return f"\x1b[{_CODES[style]}m{text}\x1b[0m" if colour else text
 
 
 def paragraph(text: str, indent: str = "") -> str:
@@ -43,7 +45,7 @@ class Mark:
     """How a core is drawn. The symbol carries the meaning; colour only repeats it."""
 
     symbol: str
-    style: str = ""
+    style: Style
 
 
 IDLE = Mark(".", "dim")

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from typing import Literal
 
-from ...model.cpuset import NO_CPUS, CpuSet, union
-from ...model.machine import nodes_of
-from ...model.phrases import plural
-from ...model.plan import Plan
-from ...system.launch_record import LaunchRecord
-from ..findings import Finding
-from ..formatting import cpus_named, nodes_named, prevention, size, through_launcher
-from ..observation import Process, Server, Thread
+from ..model.cpuset import NO_CPUS, CpuSet, union
+from ..model.machine import nodes_of
+from ..model.phrases import plural
+from ..model.plan import Plan
+from ..system.launch_record import LaunchRecord
+from .findings import Finding
+from .formatting import cpus_named, nodes_named, prevention, size, through_launcher
+from .observation import Pages, Process, Server, Thread, masks_of
 
+_PageKind = Literal["private memory", "mapped weights"]
 REMOTE_SHARE = 0.25
 REMOTE_BYTES = 16 << 20
 
@@ -56,7 +58,7 @@ def _cpus_moved(server: Server, launch: LaunchRecord, now: CpuSet) -> bool:
     if plan.pinned:
         return now != launch.cpuset if launch.cpuset else not plan.affinity <= now
     # A shared pool is resized whenever a pod with exclusive CPUs comes or goes, which matters only if it cramps.
-    held = union(thread.mask for thread in server.threads)
+    held = masks_of(server.threads)
     wanted = min(len(launch.original.plan.affinity), sum(rank.threads for rank in plan.ranks))
     return now != launch.cpuset and (len(now) < min(len(plan.affinity), wanted) or len(held) < min(len(now), wanted))
 
@@ -86,7 +88,7 @@ def outside_plan(server: Server) -> Iterator[Finding]:
         return
     plan = launch.plan
     strays = {thread.tid: thread for thread in server.active if not thread.mask <= plan.affinity}
-    cpus = union(thread.mask for thread in strays.values()) - plan.affinity
+    cpus = masks_of(strays.values()) - plan.affinity
     for thread, extra in _outside_their_ranks(server, plan):
         strays[thread.tid] = thread
         cpus |= extra
@@ -117,22 +119,22 @@ def _outside_their_ranks(server: Server, plan: Plan) -> Iterator[tuple[Thread, C
 def remote_pages(server: Server) -> Iterator[Finding]:
     for process in server.processes:
         if process.pages and (home := home_nodes(server, process)):
-            yield from _remote(server, process, home, process.pages.private, "private")
-            # An accelerator computes from its own copy.
-            yield from _remote(server, process, home, {} if server.accelerated else process.pages.weights, "weights")
+            yield from _remote(server, process, process.pages, home, "private memory")
+            if not server.accelerated:  # an accelerator computes from its own copy
+                yield from _remote(server, process, process.pages, home, "mapped weights")
 
 
-def _remote(server: Server, process: Process, home: CpuSet, pages: Mapping[int, int], kind: str) -> Iterator[Finding]:
-    far = CpuSet(pages) - home
-    remote, total = sum(pages[node] for node in far), sum(pages.values())
+def _remote(server: Server, process: Process, pages: Pages, home: CpuSet, what: _PageKind) -> Iterator[Finding]:
+    sizes = pages.weights if what == "mapped weights" else pages.private
+    far = CpuSet(sizes) - home
+    remote, total = sum(sizes[node] for node in far), sum(sizes.values())
     if remote < max(REMOTE_BYTES, REMOTE_SHARE * total):
         return
     remedy = f"run `numalaunch repin {server.pid}`, or restart the server{through_launcher(server)}"
     if home.isdisjoint(server.machine.usable_nodes):
         remedy = f"add {nodes_named(home)} to the container's cpuset.mems, or give it CPUs beside its memory"
-    elif kind == "weights" and process.pages and process.pages.weights_are_shared:
+    elif what == "mapped weights" and pages.weights_are_shared:
         remedy = "another process maps the same pages, so restart the server with --no-mmap to give it a copy"
-    what = "mapped weights" if kind == "weights" else "private memory"
     yield Finding(
         "remote-pages",
         (server.pid,),
@@ -143,8 +145,8 @@ def _remote(server: Server, process: Process, home: CpuSet, pages: Mapping[int, 
             "local_nodes": str(home),
             "remote_nodes": str(far),
             "remote_bytes": remote,
-            "private_bytes": sum(process.pages.private.values()) if process.pages else 0,
-            **({"weight_bytes": total} if kind == "weights" else {}),
+            "private_bytes": sum(pages.private.values()),
+            **({"weight_bytes": total} if what == "mapped weights" else {}),
         },
         remedy,
     )
@@ -155,15 +157,12 @@ def home_nodes(server: Server, process: Process) -> CpuSet:
     machine = server.machine
     if server.launch and server.launch.workload.memory.follows_threads:
         return NO_CPUS
-    cores = server.cores_in(union(thread.mask for thread in process.active or process.threads))
+    cores = server.cores_in(masks_of(process.active or process.threads))
     with_memory = server.memory_nodes or CpuSet(machine.nodes)
     near = union(machine.nearest(node, with_memory) for node in nodes_of(cores))
-    return near and near | _chosen_nodes(server, process)
-
-
-def _chosen_nodes(server: Server, process: Process) -> CpuSet:
-    """Nodes that the user named, and memory without CPUs (HBM, CXL) that a policy asks for."""
-    nodes = server.machine.nodes
+    if not near:
+        return NO_CPUS
+    # A policy that asks for memory without CPUs (HBM, CXL) does so on purpose.
     asked = process.pages.policy_nodes if process.pages else NO_CPUS
-    chosen = CpuSet(node for node in asked if node in nodes and not nodes[node].cpus)
-    return chosen | server.named_nodes
+    without_cpus = CpuSet(node.id for node in machine.nodes.values() if not node.cpus)
+    return near | (asked & without_cpus) | server.named_nodes

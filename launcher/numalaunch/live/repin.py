@@ -1,4 +1,4 @@
-"""Put a running server on a fresh plan, and read back what the kernel really did."""
+"""`repin`: put a running server on a fresh plan, read back what the kernel really did, and tell it."""
 
 from __future__ import annotations
 
@@ -6,26 +6,29 @@ import ctypes
 import errno
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from numalaunch_native import Numa
 
-from ...model.cpuset import CpuSet
-from ...model.errors import LaunchError
-from ...model.phrases import plural
-from ...model.plan import Plan
-from ...system import launch_record
-from ...system.launch_record import LaunchRecord
-from ...system.reader import LiveReader
-from ...system.tasks import read_stat
-from ..formatting import size
-from ..observation import Server, Thread
-from ..sampling.discovery import ProcessTree, sole_tree
-from ..sampling.sampler import read_mask, read_pages, sample
+from ..model.cpuset import CpuSet
+from ..model.errors import LaunchError
+from ..model.phrases import plural
+from ..model.plan import Plan
+from ..render.terminal import page, paragraph, styled, table
+from ..system import launch_record
+from ..system.launch_record import LaunchRecord
+from ..system.reader import LiveReader
+from ..system.tasks import read_stat
+from .check import gaps_in
+from .discovery import ProcessTree, sole_tree
+from .findings import CODES
+from .formatting import cpus_named, nodes_named, plan_line, size
 from .moves import Moves, PageMove, plan_moves
+from .observation import Server, Thread
 from .replan import record_after, replan
+from .sampler import read_mask, read_pages, sample
 
 _READER = LiveReader()
 _MOVED_ENOUGH = 0.75
@@ -82,8 +85,9 @@ def repin_tree(tree: ProcessTree, interval: float, *, dry_run: bool = False, una
         return outcome
     _set_masks(outcome)
     masks_held = not outcome.failures
-    for move in outcome.moves.pages if masks_held else ():
-        _migrate(outcome, move)
+    if masks_held:
+        for move in outcome.moves.pages:
+            _migrate(outcome, move)
     tree.require_alive(_READER, "while it was being repinned")
     if masks_held:
         _record(outcome)
@@ -91,7 +95,7 @@ def repin_tree(tree: ProcessTree, interval: float, *, dry_run: bool = False, una
 
 
 def _set_masks(outcome: Outcome) -> None:
-    wanted: Mapping[int, CpuSet] = outcome.moves.masks
+    wanted = outcome.moves.masks
     refusals = Counter[int]()
     for thread in outcome.server.threads:
         if thread.tid not in wanted or not _is_same(thread):
@@ -164,27 +168,67 @@ def _record(outcome: Outcome) -> None:
 
 def _migrate_private_pages(pid: int, source: CpuSet, target: CpuSet) -> None:
     """Move a process's own pages. CAP_SYS_NICE is put aside, or the kernel would also move those that others map."""
-    with _without_sys_nice():
+    held = _Sets()
+    _call("capget", held)
+    with ExitStack() as afterwards:
+        if held[0] & _SYS_NICE:
+            _call("capset", _Sets(held[0] & ~_SYS_NICE, *held[1:]))
+            afterwards.callback(_call, "capset", held)
         Numa().migrate_pages(pid, source, target)
 
 
-@contextmanager
-def _without_sys_nice() -> Iterator[None]:
-    held = _Sets()
-    _call("capget", held)
-    if not held[0] & _SYS_NICE:
-        yield
-        return
-    _call("capset", _Sets(held[0] & ~_SYS_NICE, *held[1:]))
-    try:
-        yield
-    finally:
-        _call("capset", held)
-
-
 def _call(name: str, sets: ctypes.Array[ctypes.c_uint32]) -> None:
-    function = ctypes.CDLL(None, use_errno=True)[name]
-    function.argtypes, function.restype = [ctypes.POINTER(ctypes.c_uint32)] * 2, ctypes.c_int
-    if function(_Header(_CAPABILITY_VERSION, 0), sets):
+    if ctypes.CDLL(None, use_errno=True)[name](_Header(_CAPABILITY_VERSION, 0), sets):
         code = ctypes.get_errno()
         raise OSError(code, f"{name}: {os.strerror(code)}")
+
+
+def as_text(outcome: Outcome, *, colour: bool = False) -> str:
+    server = outcome.server
+    title = styled(f"server {server.pid} ({server.name}): may use {cpus_named(server.machine.allowed)}", "bold", colour)
+    notes = [*outcome.moves.limits, *(gap.message for gap in gaps_in(server, CODES))]
+    sections = [
+        [title, paragraph(plan_line(outcome.plan))],
+        list(_threads(outcome, colour)),
+        [_describe_migration(move, moved) for move, moved in outcome.migrated],
+        [paragraph(f"note: {note}") for note in notes],
+        [styled(paragraph(f"warning: {failure}"), "yellow", colour) for failure in outcome.failures],
+        [verdict(outcome)],
+    ]
+    return page(sections)
+
+
+def _threads(outcome: Outcome, colour: bool) -> Iterator[str]:
+    server = outcome.server
+    if server.active:
+        header = ("process", "thread", "name", "ran", "CPUs before", "CPUs after")
+        yield from table(header, [_row(outcome, thread) for thread in server.active], colour, "  ")
+    listed = {thread.tid for thread in server.active}
+    for mask, count in Counter(mask for tid, mask in outcome.masks.items() if tid not in listed).items():
+        yield f"  {plural(count, 'sleeping thread')} to {cpus_named(mask)}"
+
+
+def _row(outcome: Outcome, thread: Thread) -> tuple[str, ...]:
+    before = thread.mask.brief() + (f" (on {thread.cpu})" if len(thread.mask) > 1 else "")
+    after = outcome.masks[thread.tid].brief() if thread.tid in outcome.masks else "unchanged"
+    return str(thread.pid), str(thread.tid), thread.name, f"{thread.run:.0%}", before, after
+
+
+def _describe_migration(move: PageMove, moved: int) -> str:
+    route = f"from {nodes_named(move.source)} to {nodes_named(move.target)}"
+    return f"process {move.process.pid} ({move.process.name}): {size(moved)} of pages {route}"
+
+
+def verdict(outcome: Outcome) -> str:
+    moved = []
+    if outcome.masks:
+        moved.append(plural(len(outcome.masks), "thread"))
+    if outcome.migrated:
+        moved.append(f"{size(sum(count for _, count in outcome.migrated))} of pages")
+    move, record = ("would move", "would record") if outcome.dry_run else ("moved", "recorded")
+    done = [f"{move} {' and '.join(moved)}"] if moved else []
+    if outcome.recorded:
+        done.append(f"{record} the new plan")
+    if not done:
+        return "nothing was changed" if outcome.failures else "nothing to change"
+    return ("dry run: " if outcome.dry_run else "") + "; ".join(done)

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ...model.cpuset import CpuSet, union
-from ...model.machine import nodes_of
-from ...model.phrases import plural
-from ...model.plan import Plan, Rank
-from ..formatting import cpus_named, nodes_named
-from ..observation import Process, Server, Thread
-from ..rules.contention import IDLE_CPU, stacked_threads, too_many_threads
-from ..rules.drift import home_nodes
+from ..model.cpuset import CpuSet, union
+from ..model.machine import nodes_of
+from ..model.phrases import plural
+from ..model.plan import Plan, Rank
+from .contention import IDLE_CPU, stacked_threads, too_many_threads
+from .drift import home_nodes
+from .formatting import cpus_named, nodes_named
+from .observation import Process, Server, Thread
 from .replan import ENGINES_WITH_HELPERS, compute_threads, have_own_cores, rank_processes
 
 # Under a policy that cannot be changed, a few new pages always land on the old node.
@@ -123,9 +123,8 @@ def _one_each(server: Server, threads: Sequence[Thread], slots: CpuSet, first_ch
         if here and (mine := free.intersection(here.cpus)):
             slot = min(mine & thread.mask or mine)
             free.remove(slot)
-            masks[thread.tid] = (
-                thread.mask if pinned and (slots == first_choice or slot in thread.mask) else CpuSet([slot])
-            )
+            stays = pinned and (slots == first_choice or slot in thread.mask)
+            masks[thread.tid] = thread.mask if stays else CpuSet([slot])
         else:
             waiting.append(thread)
     near = nodes_of(server.cores_in(CpuSet(thread.cpu for thread in threads)))

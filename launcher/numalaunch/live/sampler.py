@@ -4,28 +4,36 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
-from ...model.cpuset import NO_CPUS, CpuSet, union
-from ...model.errors import LaunchError
-from ...model.machine import Machine
-from ...model.parsers import natural
-from ...system.cgroup import Cgroups
-from ...system.probe import probe, read_cpu_times
-from ...system.reader import Reader
-from ...system.tasks import Stat, children_by_parent, read_stat, thread_ids
-from ...system.topology import CPU_DIR, NODE_DIR
-from ..observation import Pages, Process, Server, Thread, Throttling
-from . import procfs
-from .discovery import ProcessTree
-from .procfs import Schedule
+from ..model.cpuset import NO_CPUS, CpuSet, union
+from ..model.errors import LaunchError
+from ..model.machine import Machine
+from ..model.parsers import natural
+from ..system.cgroup import Cgroups
+from ..system.probe import probe, read_cpu_times
+from ..system.reader import Reader
+from ..system.tasks import Stat, children_by_parent, read_stat, thread_ids
+from ..system.topology import CPU_DIR, NODE_DIR
+from .discovery import Children, ProcessTree, noting
+from .observation import Pages, Process, Server, Thread, Throttling, grouped, masks_of
 from .views import cgroups_of, sees_cgroup, view_of
 
 _DRIVER_FOLDERS = ("/proc/driver/nvidia/gpus", "/sys/class/kfd", "/sys/class/accel")
+_NODE_PAGES = re.compile(r" N(\d+)=(\d+)")
+_FIELDS = re.compile(r" (anon|mapmax|kernelpagesize_kB)=(\d+)")
+_POLICY = re.compile(r"\w+ (?:weighted )?(interleave|bind|prefer)(?: \(many\))?(?:=[\w|]+)?:([\d,-]+)")
+# A GGUF file, by its name. Hugging Face's cache and Ollama's store keep it under a hash, among other things.
+_NAMED_WEIGHTS = re.compile(r" file=\S*\.gguf(?:\\040\(deleted\))? ")
+_HASHED_WEIGHTS = re.compile(r" file=\S*/blobs/(?:sha256-)?[0-9a-f]{64}")
+_POOL_ASSISTANT = re.compile(r"multiprocessing\.(resource_tracker|forkserver)")
+_DEVICE = re.compile(r"/dev/(nvidia|kfd|dri/render|davinci|accel|neuron|vfio)|\[vfio-device\]")
 
 
 def sample(
@@ -37,32 +45,23 @@ def sample(
     """
     views = [view_of(reader, tree.pid) for tree in trees]
     began = time.monotonic()
-    firsts = read_trees(reader, trees, views, [None] * len(trees))
+    firsts = _read_trees(reader, trees, views)
     # The CPUs are timed between the two readings, which would themselves keep one from being idle.
     cpu_times = read_cpu_times(reader)
     # Each thread is timed from its own first reading, so the time that the others' took is part of its sample.
     time.sleep(max(interval / 2, interval - (time.monotonic() - began)))
     idle = idle_between(cpu_times, read_cpu_times(reader))
     servers = []
-    for view, tree, first, last in zip(views, trees, firsts, read_trees(reader, trees, views, firsts), strict=True):
-        try:
+    for view, tree, first, last in zip(views, trees, firsts, _read_trees(reader, trees, views), strict=True):
+        with noting(unseen, tree.pid):
             servers.append(read_server(view, tree, first, last, idle, with_pages))
-        except LaunchError as error:
-            unseen[tree.pid] = str(error)
     return tuple(servers)
 
 
-def read_trees(
-    reader: Reader, trees: Sequence[ProcessTree], views: Sequence[Reader], earlier: Sequence[Reading | None]
-) -> list[Reading]:
+def _read_trees(reader: Reader, trees: Sequence[ProcessTree], views: Sequence[Reader]) -> list[Reading]:
     """The running totals of each tree, through its own view."""
     children = children_by_parent(reader)
-    readings = []
-    for tree, view, before in zip(trees, views, earlier, strict=True):
-        pids, strays = tree.members(view, children)
-        reading = take_reading(view, pids, Cgroups(view, str(tree.pid)).folders("cpu")[1], before)
-        readings.append(replace(reading, strays=tuple(strays)))
-    return readings
+    return [_take_reading(view, tree, children) for tree, view in zip(trees, views, strict=True)]
 
 
 def read_server(
@@ -70,18 +69,15 @@ def read_server(
 ) -> Server:
     """What a tree did between two readings, and where it is now."""
     throttling = throttling_between(first, last)
-    by_pid: dict[int, list[Thread]] = defaultdict(list)
-    for thread in threads_between(reader, first, last, bool(throttling and throttling.throttled)):
-        by_pid[thread.pid].append(thread)
+    threads = threads_between(reader, first, last, bool(throttling and throttling.throttled))
     stats = {task.pid: task.stat for task in last.tasks.values()}
     is_pool = tree.record is not None and tree.record.workload.independent
     processes = tuple(
-        _process(reader, threads, stats[pid], with_pages, is_pool and stats[pid].parent == tree.pid)
-        for pid, threads in by_pid.items()
+        _process(reader, own, stats[pid], with_pages, is_pool and stats[pid].parent == tree.pid)
+        for pid, own in grouped(threads, lambda thread: thread.pid).items()
     )
     cgroup_seen = sees_cgroup(reader, tree.pid)
-    masks = union(thread.mask for threads in by_pid.values() for thread in threads)
-    machine = _machine(reader, tree.pid, masks, cgroup_seen)
+    machine = _machine(reader, tree.pid, masks_of(threads), cgroup_seen)
     tree.require_alive(reader, "while it was being sampled")
     if not processes:
         raise LaunchError(f"every thread of process {tree.pid} ended while it was being sampled; try again")
@@ -105,7 +101,7 @@ def read_pages(reader: Reader, pid: int, name: str) -> Pages | None:
     """A process's pages, or None if they may not be read. Without NUMA, or once it has exited, there are none."""
     path = f"/proc/{pid}/numa_maps"
     text = reader.text(path)
-    return None if text is None and reader.forbids(path) else procfs.parse_numa_maps(text or "", "llama" in name)
+    return None if text is None and reader.forbids(path) else parse_numa_maps(text or "", "llama" in name)
 
 
 def _process(reader: Reader, threads: list[Thread], stat: Stat, with_pages: bool, under_master: bool) -> Process:
@@ -113,9 +109,9 @@ def _process(reader: Reader, threads: list[Thread], stat: Stat, with_pages: bool
     name = next((thread.name for thread in threads if thread.tid == pid), threads[0].name)
     maps = reader.text(f"/proc/{pid}/maps")
     # Where its mappings may not be read, any process may be driving the host's accelerators.
-    accelerated = any(map(reader.names, _DRIVER_FOLDERS)) if maps is None else procfs.maps_accelerator(maps)
+    accelerated = any(map(reader.names, _DRIVER_FOLDERS)) if maps is None else bool(_DEVICE.search(maps))
     pages = read_pages(reader, pid, name) if with_pages else None
-    assists = under_master and procfs.assists_a_pool(reader.text(f"/proc/{pid}/cmdline") or "")
+    assists = under_master and bool(_POOL_ASSISTANT.search(reader.text(f"/proc/{pid}/cmdline") or ""))
     return Process(
         pid, name, tuple(threads), pages, stat.resident_pages * mmap.PAGESIZE, accelerated, stat.parent, assists
     )
@@ -151,27 +147,27 @@ class Reading:
     strays: tuple[int, ...] = ()
 
 
-def take_reading(reader: Reader, pids: Iterable[int], cpu_folders: Sequence[str], earlier: Reading | None) -> Reading:
-    at = time.monotonic()
-    quotas = {path: _read_quota(reader, path) for path in (f"{folder}/cpu.stat" for folder in cpu_folders)}
-    # Most threads sleep, and one that has not run since the earlier reading has nothing new in its stat file.
-    asleep = {task.tid: task for task in earlier.tasks.values() if task.stat.state != "R"} if earlier else {}
-    tasks = {}
+def _take_reading(reader: Reader, tree: ProcessTree, children: Children) -> Reading:
+    pids, strays = tree.members(reader, children)
+    paths = [f"{folder}/cpu.stat" for folder in Cgroups(reader, str(tree.pid)).folders("cpu")[1]]
+    reading = Reading(time.monotonic(), {}, {path: _read_quota(reader, path) for path in paths}, tuple(strays))
     for pid in pids:
         for tid in thread_ids(reader, pid):
-            schedule = procfs.parse_schedstat(reader.text(f"/proc/{pid}/task/{tid}/schedstat") or "")
-            read_at, known = time.monotonic(), asleep.get(tid)
-            stat = known.stat if known and schedule and known.schedule == schedule else read_stat(reader, pid, tid)
+            schedule = parse_schedstat(reader.text(f"/proc/{pid}/task/{tid}/schedstat") or "")
+            read_at, stat = time.monotonic(), read_stat(reader, pid, tid)
             if stat and stat.state not in "ZX":
-                tasks[tid, stat.started] = Task(pid, tid, read_at, stat, schedule)
-    return Reading(at, tasks, quotas)
+                reading.tasks[tid, stat.started] = Task(pid, tid, read_at, stat, schedule)
+    return reading
 
 
 def threads_between(reader: Reader, first: Reading, last: Reading, throttled: bool) -> list[Thread]:
     threads = []
     for key, task in last.tasks.items():
         if mask := read_mask(reader, task.tid):
-            earlier = first.tasks.get(key) or _unborn(task, first.at)
+            earlier = first.tasks.get(key)
+            if earlier is None:  # it began during the sample
+                unborn = replace(task.stat, state="S", ticks=0, cpu=-1)
+                earlier = replace(task, at=first.at, stat=unborn, schedule=Schedule(0.0, 0.0))
             run, wait = rates(earlier, task, throttled)
             stat = task.stat
             moved = stat.cpu != earlier.stat.cpu
@@ -225,11 +221,44 @@ def _shared(cpus: frozenset[int]) -> CpuSet:
     return CpuSet(cpus)
 
 
-def _unborn(task: Task, at: float) -> Task:
-    return Task(task.pid, task.tid, at, replace(task.stat, state="S", ticks=0, cpu=-1), Schedule(0.0, 0.0))
-
-
 def _read_quota(reader: Reader, path: str) -> tuple[int, int, float]:
     totals = {name: natural(text) or 0 for name, text in reader.fields(path, None).items()}
     seconds = totals.get("throttled_usec", 0) / 1e6 + totals.get("throttled_time", 0) / 1e9
     return totals.get("nr_periods", 0), totals.get("nr_throttled", 0), seconds
+
+
+class Schedule(NamedTuple):
+    """Seconds on a CPU, and seconds waiting for one."""
+
+    run: float
+    wait: float
+
+
+def parse_schedstat(text: str) -> Schedule | None:
+    """Some kernels lack the file, and some fill it with zeros."""
+    fields = text.split()
+    if len(fields) < 3 or fields[2] == "0":
+        return None
+    return Schedule(int(fields[0]) / 1e9, int(fields[1]) / 1e9)
+
+
+def parse_numa_maps(text: str, maps_only_gguf: bool = False) -> Pages:
+    """The kernel escapes spaces and `=` in file names, so no name can pass for a field."""
+    private, interleaved, shared = Counter[int](), Counter[int](), Counter[int]()
+    named, weights, weights_are_shared = set(), Counter[int](), False
+    for line in text.splitlines():
+        policy = _POLICY.match(line)
+        interleaves = policy is not None and policy[1] == "interleave"
+        if policy and not interleaves:
+            named.add(policy[2])
+        counts = {int(node): int(count) for node, count in _NODE_PAGES.findall(line)}
+        fields = {name: int(value) for name, value in _FIELDS.findall(line)}
+        own = "mapmax" not in fields and fields.get("anon") == sum(counts.values())
+        kind = (interleaved if interleaves else private) if own else shared
+        sizes = {node: count * fields.get("kernelpagesize_kB", 4) << 10 for node, count in counts.items()}
+        kind.update(sizes)
+        if not own and (_NAMED_WEIGHTS.search(line) or (maps_only_gguf and _HASHED_WEIGHTS.search(line))):
+            weights.update(sizes)
+            weights_are_shared |= "mapmax" in fields
+    policy_nodes = union(map(CpuSet.parse, named))
+    return Pages(dict(private), dict(interleaved), dict(shared), policy_nodes, dict(weights), weights_are_shared)

@@ -9,18 +9,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from ...command.wrappers import see_through
-from ...engines.registry import all_engines, engines_mentioned, is_engine
-from ...model.codec import MemoryBudget
-from ...model.cpuset import CpuSet
-from ...model.errors import LaunchError
-from ...model.parsers import natural
-from ...system import launch_record
-from ...system.cgroup import Cgroups
-from ...system.launch_record import LaunchRecord
-from ...system.reader import Reader
-from ...system.tasks import NAME_BYTES, Stat, children_by_parent, read_processes, read_stat, thread_ids, users_of
-from ..observation import Identity
+from ..command.wrappers import see_through
+from ..engines.registry import all_engines, engines_mentioned, is_engine
+from ..model.codec import MemoryBudget
+from ..model.cpuset import CpuSet
+from ..model.errors import LaunchError
+from ..model.parsers import natural
+from ..system import launch_record
+from ..system.cgroup import Cgroups
+from ..system.launch_record import LaunchRecord
+from ..system.reader import Reader
+from ..system.tasks import NAME_BYTES, Stat, children_by_parent, read_processes, read_stat, thread_ids, users_of
+from .observation import Identity
 from .views import cgroups_of
 
 _HOST_PID_NAMESPACE = 4026531836  # fixed in the kernel's ABI
@@ -49,7 +49,7 @@ class ProcessTree:
 
     pid: int
     started: int
-    record: LaunchRecord | None
+    record: LaunchRecord | None = None
     identity: Identity | None = None
 
     def is_alive(self, reader: Reader) -> bool:
@@ -69,20 +69,17 @@ class ProcessTree:
         return [self.pid, *sorted(groups.keys() - strays)], sorted(strays)
 
 
-def find_trees(reader: Reader, pids: Sequence[int], unseen: dict[int, str] | None = None) -> list[ProcessTree]:
-    """The servers behind these PIDs, or with none the likeliest ones here.
-
-    One that cannot be looked at is an error, unless there is an `unseen` to receive the reason.
-    """
-    require_proc(reader)
+def find_trees(reader: Reader, pids: Sequence[int], unseen: dict[int, str]) -> list[ProcessTree]:
+    """The servers behind these PIDs, or with none the likeliest ones here. `unseen` receives why one has no tree."""
+    _require_proc(reader)
     children = children_by_parent(reader)
     budget = MemoryBudget(_LARGE_RECORDS_BYTES)
     found: dict[int, ProcessTree] = {}
     for pid in pids or _default_pids(reader):
-        with _noting(unseen, pid):
+        with noting(unseen, pid):
             _identify(reader, pid)
             for server in _servers_behind(reader, children, pid):
-                with _noting(unseen, server):
+                with noting(unseen, server):
                     found[server] = found.get(server) or tree_of(reader, server, budget)
     for pid in found:
         if inner := found.keys() & _descendants(children, pid):
@@ -91,13 +88,11 @@ def find_trees(reader: Reader, pids: Sequence[int], unseen: dict[int, str] | Non
 
 
 @contextmanager
-def _noting(unseen: dict[int, str] | None, pid: int) -> Iterator[None]:
-    """Put the reason why a process cannot be looked at into `unseen`, or with none let it be raised."""
+def noting(unseen: dict[int, str], pid: int) -> Iterator[None]:
+    """Put the reason why a process cannot be looked at into `unseen`, so that it costs no other its row."""
     try:
         yield
     except LaunchError as error:
-        if unseen is None:
-            raise
         unseen[pid] = str(error)
 
 
@@ -105,7 +100,10 @@ def sole_tree(reader: Reader, pids: Sequence[int]) -> ProcessTree:
     """The one server that `repin` may change. With no PID, the caller's own servers come before other users'."""
     if 1 in pids and not _in_container():
         raise LaunchError("process 1 is this host's init, whose tree is the whole system; name the server's PID")
-    trees = find_trees(reader, pids or _own_servers(reader))
+    unseen: dict[int, str] = {}
+    trees = find_trees(reader, pids or _own_servers(reader), unseen)
+    if unseen:
+        raise LaunchError(next(iter(unseen.values())))
     if len(trees) > 1:
         listed = ", ".join(str(tree.pid) for tree in trees)
         raise LaunchError(f"found {len(trees)} servers ({listed}), and repin takes one at a time; name its PID")
@@ -116,7 +114,7 @@ def tree_of(reader: Reader, pid: int, budget: MemoryBudget | None = None) -> Pro
     return ProcessTree(pid, _identify(reader, pid), launch_record.find(pid, shared=budget))
 
 
-def require_proc(reader: Reader) -> None:
+def _require_proc(reader: Reader) -> None:
     if not reader.exists("/proc/self/task"):
         raise LaunchError("there is no /proc to read; check and repin need Linux, with /proc mounted")
 
@@ -206,12 +204,12 @@ def _is_launched(reader: Reader, pid: int) -> bool:
 
 def all_trees(reader: Reader, unseen: dict[int, str]) -> list[ProcessTree]:
     """The servers, none within another. `unseen` receives those that cannot be looked at, each with the reason."""
-    require_proc(reader)
+    _require_proc(reader)
     stats = {pid: stat for pid, stat in read_processes(reader).items() if not stat.kernel and pid != os.getpid()}
     budget = MemoryBudget(_LARGE_RECORDS_BYTES)
     launched: dict[int, LaunchRecord] = {}
     for pid in stats:
-        with _noting(unseen, pid):
+        with noting(unseen, pid):
             if record := launch_record.record_of(pid, shared=budget):
                 launched[pid] = record
     # As with a named PID, a wrapper stands for what was launched under it.

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...engines.registry import all_engines, engine_named
-from ...model.cpuset import CpuSet, union
-from ...model.errors import LaunchError
-from ...model.machine import Machine, nodes_of
-from ...model.options import OPTIONS, Given, Options
-from ...model.phrases import plural
-from ...model.plan import Memory, Plan
-from ...resolve.planning import Job, make_plan, refuse_if_strict
-from ...system.launch_record import LaunchRecord
-from ..formatting import cpus_named
-from ..observation import Process, Server, Thread, peers
-from ..rules.contention import stacked_threads
-from ..rules.drift import quota_shrank
+from ..engines.registry import all_engines, engine_named
+from ..model.cpuset import CpuSet, union
+from ..model.errors import LaunchError
+from ..model.machine import Machine, nodes_of
+from ..model.options import OPTIONS, Given, Options
+from ..model.phrases import plural
+from ..model.plan import Memory, Plan
+from ..resolve.planning import Job, make_plan, refuse_if_strict
+from ..system.launch_record import LaunchRecord
+from .contention import stacked_threads
+from .drift import quota_shrank
+from .formatting import cpus_named
+from .observation import Process, Server, Thread, masks_of, peers
 
 # Their API server and scheduler are processes of their own, which do not compute.
 ENGINES_WITH_HELPERS = {engine.name: engine for engine in all_engines() if engine.process_title}
@@ -44,9 +44,8 @@ def replan(server: Server) -> Plan:
         job = replace(job, options=replace(job.options, pin="never"))
     elif job.options.pin == "node" and first.replica[1] == 1:
         # Its pages are on the node that it chose, so it stays while that has a core for each thread.
-        home = machine.reachable(nodes_of(server.cores_in(launch.plan.affinity))) & (
-            job.options.cpus or machine.allowed
-        )
+        nodes = nodes_of(server.cores_in(launch.plan.affinity))
+        home = machine.reachable(nodes) & (job.options.cpus or machine.allowed)
         if len(server.cores_in(home)) >= max(1, sum(rank.threads for rank in first.ranks)):
             job = replace(job, options=replace(job.options, cpus=home))
     try:
@@ -124,7 +123,7 @@ def _first_plan(server: Server) -> Plan:
     threads = [thread for group in rank_processes(server, engine.name, ranks) for thread in compute_threads(group)]
     cpus, stacked = server.machine.allowed, stacked_threads(server)
     if not stacked:
-        cpus = cpus & union(thread.mask for thread in server.threads) or cpus
+        cpus = cpus & masks_of(server.threads) or cpus
     as_it_is = Plan(False, cpus, cpus, ranks=(), engine=engine.name)
     # Nothing says which device an accelerated server is meant to be near.
     if server.accelerated or not threads or have_own_cores(server, threads):
@@ -200,7 +199,8 @@ def recount(server: Server, plan: Plan) -> Recount | None:
         return Recount(f"a new launch would now be refused, so do not restart: {' '.join(str(error).split())}", False)
     running, fitting = (max(rank.threads for rank in each.ranks) for each in (plan, fresh))
     housed = plan.pinned and fits(plan, running) and not quota_shrank(server)
-    if not (fitting < running and not housed) and fitting < _WORTH_GROWING * running:
+    is_cramped = fitting < running and not housed
+    if not is_cramped and fitting < _WORTH_GROWING * running:
         return None
     problem = f"only a new thread count can help: the server has {plural(running, 'thread')} and room for {fitting}"
     preset = launch.workload.threads.preset

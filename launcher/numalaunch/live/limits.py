@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from ...model.cpuset import NO_CPUS, CpuSet
-from ...model.phrases import plural
-from ...system.cgroup import Cgroups
-from ...system.launch_record import LaunchRecord
-from ...system.reader import LiveReader
-from ..sampling.views import cgroups_of, view_of
+from ..model.cpuset import NO_CPUS, CpuSet
+from ..model.phrases import plural
+from ..system.cgroup import Cgroups
+from ..system.launch_record import LaunchRecord
+from ..system.reader import LiveReader
+from .views import cgroups_of, view_of
 
 
 class Limits(NamedTuple):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ...engines.registry import all_engines
-from ...model.cpuset import NO_CPUS, CpuSet, union
-from ..findings import Finding
-from ..formatting import cpus_named, prevention
-from ..observation import Process, Server, Thread
+from ..engines.registry import all_engines
+from ..model.cpuset import NO_CPUS, CpuSet, union
 from .contention import LARGE_CPUSET
+from .findings import Finding
+from .formatting import cpus_named, prevention
+from .observation import Process, Server, Thread, masks_of
 
 # They size their pools to their masks, and a healthy worker with one core keeps dozens of sleeping threads on it.
 _SELF_PINNING = {engine.name for engine in all_engines() if engine.worker_title}
@@ -23,19 +23,13 @@ def stacked_while_idle(servers: Sequence[Server]) -> Iterator[Finding]:
             _confined_workers(server, servers) if server.identity.engine in _SELF_PINNING else _confined_pool(server)
         )
         if threads and spare:
-            cpus = _cpus(threads)
+            cpus, tids = masks_of(threads), sorted(thread.tid for thread in threads)
             yield Finding(
                 "threads-stacked",
                 (server.pid,),
                 f"the server is idle, but {len(threads)} threads may run only on {cpus_named(cpus)},"
                 f" while it leaves {cpus_named(spare)} unused",
-                {
-                    "cpus": str(cpus),
-                    "unused_cpus": str(spare),
-                    "tids": sorted(thread.tid for thread in threads),
-                    "run": 0.0,
-                    "wait": 0.0,
-                },
+                {"cpus": str(cpus), "unused_cpus": str(spare), "tids": tids, "run": 0.0, "wait": 0.0},
                 f"run `numalaunch repin {server.pid}` under load; {prevention(server)}",
             )
 
@@ -50,8 +44,10 @@ def _wants_several_cores(server: Server) -> bool:
 
 def _confined_pool(server: Server) -> tuple[list[Thread], CpuSet]:
     """The threads and spare CPUs, if most of a process is on one core and no thread is pinned to another."""
-    cpus = _cpus(_pinned(server, server.threads))
-    for process in server.processes if len(server.cores_in(cpus)) == 1 else ():
+    cpus = masks_of(_pinned(server, server.threads))
+    if len(server.cores_in(cpus)) != 1:
+        return [], NO_CPUS
+    for process in server.processes:
         pinned = _pinned(server, process.threads)
         if len(pinned) > max(len(cpus), len(process.threads) / 2):
             return pinned, server.own_cpus - server.with_siblings(cpus)
@@ -70,7 +66,7 @@ def _confined_workers(server: Server, servers: Sequence[Server]) -> tuple[list[T
         return [], NO_CPUS
     masks = {thread.mask for other in servers if other is not server for thread in other.threads}
     others = (mask for mask in masks if not server.own_cpus <= mask)
-    spare = server.own_cpus - server.with_siblings(_cpus(threads) | union(others))
+    spare = server.own_cpus - server.with_siblings(masks_of(threads) | union(others))
     return threads, spare if len(server.cores_in(spare)) >= least_spare else NO_CPUS
 
 
@@ -81,7 +77,3 @@ def _pinned(server: Server, threads: Sequence[Thread]) -> list[Thread]:
 
 def _on_one_core(server: Server, processes: Sequence[Process]) -> bool:
     return len(server.cores_in(union(thread.mask for process in processes for thread in process.threads))) == 1
-
-
-def _cpus(threads: Sequence[Thread]) -> CpuSet:
-    return union(thread.mask for thread in threads)

@@ -9,15 +9,15 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
-from ...model.errors import LaunchError
-from ...system import launch_record
-from ...system.reader import LiveReader
-from ...system.tasks import WATCHER_NAME, read_stat, users_of
-from ..repair.replan import options_of
-from ..sampling.discovery import ProcessTree, sole_tree, tree_of
-from .claim import claim, is_claimed, is_relieved, relieve
+from ..model.errors import LaunchError
+from ..system import launch_record
+from ..system.reader import LiveReader
+from ..system.tasks import WATCHER_NAME, read_stat, users_of
+from .claims import claim, is_claimed, is_relieved, relieve
+from .discovery import ProcessTree, sole_tree, tree_of
 from .limits import LimitReader, cpu_seconds
-from .repair import History, RepairResult, repair_in_child
+from .replan import options_of
+from .watcher_repair import History, RepairResult, repair_servers
 
 _TICK = 1.0
 _READER = LiveReader()
@@ -34,7 +34,6 @@ def watch(
     """Watch a server, and return when it has ended."""
     with suppress(OSError), open("/proc/self/comm", "w") as name:
         name.write(WATCHER_NAME)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def log(line: str) -> None:
         say(f"numalaunch: watcher: {line}")
@@ -117,7 +116,7 @@ class Watcher:
         self.seen = self.limits.read()
         self.schedule = Schedule(time.monotonic())
         self.last = RepairResult()
-        self.restart_at: dict[tuple[int, int, str], float] = {}
+        self.restarts: dict[ProcessTree, tuple[float, History]] = {}
         self.exit_notice: list[int] = []
         with suppress(OSError, AttributeError):  # without a pidfd, the end is noticed at the next tick
             self.exit_notice.append(os.pidfd_open(tree.pid))
@@ -129,7 +128,7 @@ class Watcher:
             self.say(f"watching process {self.tree.pid}: {self.seen}")
         if self.tree.record and (not from_launch or not self.seen.are_those_of(self.tree.record)):
             self.schedule.changed(time.monotonic())
-        while self._is_alive() and not (from_launch and self._is_relieved()):
+        while self.tree.is_alive(_READER) and not (from_launch and is_relieved(self.tree.pid)):
             used = cpu_seconds(self.last.awaited)
             if select.select(self.exit_notice, [], [], _TICK)[0]:
                 return
@@ -142,14 +141,6 @@ class Watcher:
             self._repair()
         elif not self.schedule.is_settling:
             self._restart_those_due()
-
-    def _is_relieved(self) -> bool:
-        with suppress(OSError):
-            return is_relieved(self.tree.pid)
-        return False
-
-    def _is_alive(self) -> bool:
-        return bool(self.exit_notice) or self.tree.is_alive(_READER)
 
     def _notice_changes(self) -> None:
         now = self.limits.read()
@@ -164,7 +155,7 @@ class Watcher:
 
     def _repair(self) -> None:
         said = () if self.schedule.is_settling else self.last.lines
-        self.last = repair_in_child(self.tree.pid, self.interval)
+        self.last = repair_servers(self.tree.pid, self.interval)
         self.schedule.repaired(time.monotonic(), finished=not self.last.awaited)
         if not self.tree.is_alive(_READER):
             return
@@ -172,18 +163,18 @@ class Watcher:
             if line not in said:
                 self.say(line)
         if self.restart and not said:
-            holds = {server: History(server[2]).hold() for server in self.last.restartable}
-            self.restart_at = {server: self.schedule.changed_at + hold for server, hold in holds.items()}
-            for (pid, _, _), hold in holds.items():
-                self.say(f"server {pid} will be stopped for a restart once the limits have held for {hold:g} s")
+            self.restarts = {}
+            for server, history in self.last.restartable.items():
+                hold = history.hold()
+                self.restarts[server] = self.schedule.changed_at + hold, history
+                self.say(f"server {server.pid} will be stopped for a restart once the limits have held for {hold:g} s")
 
     def _restart_those_due(self) -> None:
-        for server in [server for server, at in self.restart_at.items() if time.monotonic() >= at]:
-            del self.restart_at[server]
-            pid, started, history = server
-            if not ProcessTree(pid, started, None).is_alive(_READER):
+        for server in [server for server, (at, _) in self.restarts.items() if time.monotonic() >= at]:
+            pid, (_, history) = server.pid, self.restarts.pop(server)
+            if not server.is_alive(_READER):
                 continue
-            if not History(history).add():
+            if not history.add():
                 self.say("warning: no restart, since nothing would prevent a loop; make /dev/shm or /tmp writable")
                 continue
             self.say(f"stopping server {pid} with SIGTERM, so that its supervisor starts it with a fitting count")

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ...model.codec import plan_document
-from ...model.plan import Plan
-from ..findings import Finding, Report
-from ..observation import Pages, Process, Server, Thread
+from ..model.codec import plan_document
+from .findings import Finding, Report, Status
+from .observation import Pages, Process, Server, Thread
 
 SCHEMA = 1
 # A report holds no variable, and no path of the launch.
@@ -38,21 +37,18 @@ def _finding(finding: Finding) -> dict[str, object]:
     }
 
 
-def _server(server: Server, status: str) -> dict[str, object]:
+def _server(server: Server, status: Status) -> dict[str, object]:
+    plan = plan_document(server.plan) if server.plan else {}
     return {
         "pid": server.pid,
         "name": server.name,
-        **(server.identity.labels if server.identity else {}),
+        **server.labels,
         "status": status,
         "cpuset": str(server.machine.allowed),
         "quota": server.machine.quota,
-        "plan": _plan(server.plan) if server.plan else None,
+        "plan": {name: value for name, value in plan.items() if name in _PLAN_FIELDS} or None,
         "processes": [_process(server, process) for process in server.processes],
     }
-
-
-def _plan(plan: Plan) -> dict[str, object]:
-    return {name: value for name, value in plan_document(plan).items() if name in _PLAN_FIELDS}
 
 
 def _process(server: Server, process: Process) -> dict[str, object]:

@@ -1,7 +1,7 @@
 """One watcher for each server, by locks on the `fd` folders of its /proc.
 
 They need no file and cannot go stale. Only root and the process's own user can open them, so nobody else can hold one.
-Each function raises OSError for a process that has ended.
+Claiming or relieving a process that has ended raises OSError.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import fcntl
 import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 # Another watcher holds a lock for an instant when it only looks.
 _TRIES, _PAUSE = 5, 0.05
@@ -31,8 +31,9 @@ def relieve(pid: int, held: ExitStack) -> None:
 
 
 def is_relieved(pid: int) -> bool:
-    with ExitStack() as held:
+    with suppress(OSError), ExitStack() as held:
         return not _lock(f"/proc/{pid}/task/{pid}/fd", fcntl.LOCK_EX, held)
+    return False
 
 
 def _lock(path: str, kind: int, held: ExitStack) -> bool:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..findings import STATUSES, Report
-from ..observation import Server
+from .findings import STATUSES, Report
+from .observation import Server
 
 _HELP = {
     "status": "1 for the server's status, 0 for the others.",
@@ -29,29 +29,23 @@ class Gauge(NamedTuple):
     samples: list[tuple[dict[str, str], float]]
 
 
-def gauges(report: Report) -> list[Gauge]:
+def gauges(report: Report, with_totals: bool) -> list[Gauge]:
     found = {name: Gauge(f"numalaunch_{name}", text, []) for name, text in _HELP.items()}
-    notes = defaultdict(list)
-    for pid, note in report.notes:
-        notes[pid].append(note.code)
     for server in report.servers:
-        labels = {"pid": str(server.pid), "name": server.name, **(server.identity.labels if server.identity else {})}
-        for name, more, value in _samples(report, server, notes[server.pid]):
+        labels = {"pid": str(server.pid), "name": server.name, **server.labels}
+        for name, more, value in _samples(report, server):
             found[name].samples.append((labels | more, round(value, 3)))
-    return list(found.values())
-
-
-def totals(report: Report) -> list[Gauge]:
-    return [
+    totals = [
         Gauge("numalaunch_servers", "Servers that were sampled.", [({}, len(report.servers))]),
         Gauge("numalaunch_unseen_servers", "Servers that vanished or could not be read.", [({}, len(report.unseen))]),
     ]
+    return [*found.values(), *(totals if with_totals else ())]
 
 
 def as_metrics(report: Report, *, with_totals: bool = False) -> str:
     """Prometheus's text format, which the zipapp must write without prometheus_client."""
     lines = []
-    for name, text, samples in gauges(report) + (totals(report) if with_totals else []):
+    for name, text, samples in gauges(report, with_totals):
         lines += [f"# HELP {name} {text}", f"# TYPE {name} gauge"]
         for labels, value in samples:
             pairs = ",".join(f'{key}="{_escaped(label)}"' for key, label in labels.items())
@@ -59,14 +53,15 @@ def as_metrics(report: Report, *, with_totals: bool = False) -> str:
     return "\n".join(lines)
 
 
-def _samples(report: Report, server: Server, notes: list[str]) -> Iterator[tuple[str, dict[str, str], float]]:
+def _samples(report: Report, server: Server) -> Iterator[tuple[str, dict[str, str], float]]:
     for status in STATUSES:
         yield "status", {"status": status}, int(status == report.status_of(server))
     found = {finding.code for finding in report.findings if server.pid in finding.pids}
     for code in report.codes:
         yield "finding", {"code": code}, int(code in found)
-    for note in notes:
-        yield "note", {"code": note}, 1
+    for pid, note in report.notes:
+        if pid == server.pid:
+            yield "note", {"code": note.code}, 1
     if server.launch or server.record_seen:
         yield "launched", {}, int(server.launch is not None)
     yield "threads", {}, len(server.threads)

@@ -7,12 +7,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ...model.cpuset import CpuSet, union
-from ...model.machine import cpus_of
-from ...model.phrases import plural
-from ..findings import Finding, Remark
-from ..formatting import cpus_named, prevention, through_launcher
-from ..observation import Server, Thread
+from ..model.cpuset import CpuSet, union
+from ..model.machine import cpus_of
+from ..model.phrases import plural
+from .findings import Finding, Remark
+from .formatting import cpus_named, prevention, through_launcher
+from .observation import Server, Thread, grouped, masks_of
 
 # In CPUs: how much more than its CPUs a group must ask for, and how long it must wait in all.
 CROWDED_BY = 0.25
@@ -30,13 +30,6 @@ def _crowded(threads: Sequence[Thread], cpus: int) -> bool:
     """Whether the threads would wait for each other even with these CPUs to themselves, so no neighbour is to blame."""
     demand, wait = sum(thread.demand for thread in threads), sum(thread.wait for thread in threads)
     return demand >= cpus + CROWDED_BY and wait >= CROWDED_BY
-
-
-def _by_mask(threads: Iterable[Thread]) -> dict[CpuSet, list[Thread]]:
-    groups = defaultdict(list)
-    for thread in threads:
-        groups[thread.mask].append(thread)
-    return groups
 
 
 def _mean_wait(threads: Sequence[Thread]) -> str:
@@ -98,7 +91,8 @@ def _stacked_by_masks(server: Server) -> Iterator[_Stack]:
             continue
         # On one core the helpers starve the worker. On several they are only sharing what was left for them.
         workers = [thread for thread in threads if thread.tid in computing]
-        too_tight = workers if len(server.cores_in(cpus)) == 1 else _crowded(workers, len(cpus) + HELPERS_PER_RANK)
+        on_one_core = len(server.cores_in(cpus)) == 1
+        too_tight = bool(workers) if on_one_core else _crowded(workers, len(cpus) + HELPERS_PER_RANK)
         elsewhere = server.own_cpus - server.with_siblings(cpus)
         if too_tight and not on_reserve and (spare := _idle_cores(server, elsewhere)):
             yield _Stack(cpus, threads, spare)
@@ -113,7 +107,7 @@ def _is_one_workers_share(server: Server, cpus: CpuSet, threads: Sequence[Thread
 
 def _confined_groups(threads: Sequence[Thread]) -> Iterator[tuple[CpuSet, list[Thread]]]:
     """The smallest masks that hold more demand than CPUs, with the threads that cannot leave them."""
-    left = _by_mask(threads)
+    left = grouped(threads, lambda thread: thread.mask)
     for cpus in sorted(left, key=len):
         inner = [mask for mask in left if mask <= cpus]
         members = [thread for mask in inner for thread in left[mask]]
@@ -127,18 +121,15 @@ def _stacked_by_scheduler(server: Server, threads: list[Thread]) -> Iterator[_St
     if server.throttling and server.throttling.throttled:
         return
     idle = _idle_cpus(server)
-    by_cpu = defaultdict(list)
-    for thread in threads:
-        if not thread.moved and not idle.isdisjoint(thread.mask):
-            by_cpu[thread.cpu].append(thread)
-    for cpu, group in by_cpu.items():
+    stuck = (thread for thread in threads if not thread.moved and not idle.isdisjoint(thread.mask))
+    for cpu, group in grouped(stuck, lambda thread: thread.cpu).items():
         if _crowded(group, 1):
-            yield _Stack(CpuSet([cpu]), group, idle & union(thread.mask for thread in group))
+            yield _Stack(CpuSet([cpu]), group, idle & masks_of(group))
 
 
 def too_many_threads(server: Server) -> Iterator[Finding]:
     # Threads that may leave the plan's CPUs do not compete for those alone.
-    cpus = server.compute_cpus | union(thread.mask for thread in server.pooled or server.computing)
+    cpus = server.compute_cpus | masks_of(server.pooled or server.computing)
     quota = server.machine.quota
     capacity = min(len(cpus), math.ceil(quota or len(cpus)))
     ranks = max(1, len(server.plan.ranks) if server.plan else 0)
@@ -187,10 +178,10 @@ def idle_cores(server: Server) -> Iterator[Finding]:
 
 def _given_cpus(server: Server) -> CpuSet:
     """The CPUs that a server was given. Without a plan or a cpuset of its own, those are only its masks."""
-    host = union(node.cpus for node in server.machine.nodes.values()) | CpuSet(server.idle)
+    host = server.machine.all_cpus | CpuSet(server.idle)
     if server.launch or server.own_cpus < host:
         return server.own_cpus
-    return server.own_cpus & union(thread.mask for thread in server.threads)
+    return server.own_cpus & masks_of(server.threads)
 
 
 def throttled(server: Server) -> Iterator[Finding]:
@@ -234,7 +225,7 @@ def waits_for_neighbour(server: Server) -> Iterator[Remark]:
     wait = sum(thread.wait for thread in threads)
     if not threads or wait < LONG_WAIT * len(threads) or (server.throttling and server.throttling.throttled):
         return
-    cpus = union(thread.mask for thread in threads)
+    cpus = masks_of(threads)
     own = sum(thread.run for thread in server.threads if not cpus.isdisjoint(thread.mask))
     others = sum(1 - server.idle.get(cpu, 1) for cpu in cpus) - own
     if others >= max(CROWDED_BY, min(wait, len(cpus)) / 2):
@@ -269,7 +260,7 @@ def replicas_overlap(servers: Sequence[Server]) -> Iterator[Finding]:
 def _connected_groups(threads: Iterable[Thread]) -> list[tuple[CpuSet, list[Thread]]]:
     """Threads whose masks overlap, directly or through others."""
     groups: list[tuple[CpuSet, list[Thread]]] = []
-    for mask, members in _by_mask(threads).items():
+    for mask, members in grouped(threads, lambda thread: thread.mask).items():
         joined = [(mask, members), *(group for group in groups if not mask.isdisjoint(group[0]))]
         groups = [group for group in groups if mask.isdisjoint(group[0])]
         groups.append((union(cpus for cpus, _ in joined), [thread for _, group in joined for thread in group]))

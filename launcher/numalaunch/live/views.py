@@ -6,8 +6,8 @@ import glob
 import os
 import re
 
-from ...system.cgroup import Cgroups, read_mounts
-from ...system.reader import LiveReader, Reader
+from ..system.cgroup import Cgroups, read_mounts
+from ..system.reader import LiveReader, Reader
 
 _OWN_MOUNTS = "/proc/self/mountinfo"
 _CGROUP_FOLDER = "/sys/fs/cgroup"

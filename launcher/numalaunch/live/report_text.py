@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from ...model.cpuset import NO_CPUS
-from ...model.machine import Core
-from ...model.phrases import plural
-from ...render.terminal import IDLE, Mark, draw_map, paragraph, styled, table
-from ..findings import Code, Finding, Report
-from ..formatting import cpus_named, grid, plan_line, size
-from ..observation import Pages, Process, Server, Thread
+from ..model.cpuset import NO_CPUS
+from ..model.machine import Core
+from ..model.phrases import plural
+from ..render.terminal import IDLE, WIDTH, Mark, Style, draw_map, page, paragraph, styled, table
+from .findings import Code, Finding, Report
+from .formatting import cpus_named, plan_line, size
+from .observation import Pages, Process, Server, Thread
 
 _MOST_ROWS = 16
 _NOTABLE_WAIT = 0.05
@@ -27,10 +27,6 @@ _LEGEND = (
     (_OTHERS, "not in the plan"),
 )
 _CONTENTION: tuple[Code, ...] = ("threads-stacked", "too-many-threads", "replicas-overlap")
-_VERDICTS = {
-    "healthy": ("healthy: no finding under load", "green"),
-    "idle": ("idle: no thread was at work, so the placement is not proven; check again under load", "yellow"),
-}
 _OVERVIEW_HEADER = ("PID", "engine", "container", "launched", "CPUs", "used", "waited", "status")
 
 
@@ -50,8 +46,7 @@ def _framed(report: Report, sections: list[list[str]], strict: bool, colour: boo
         for finding in report.findings
     ]
     notes = [paragraph(f"note: server {pid}: {note.message} [{note.code}]") for pid, note in report.all_notes]
-    parts = [*findings, *sections, notes, [styled(*_verdict(report, strict), colour)]]
-    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+    return page([*findings, *sections, notes, [styled(*_verdict(report, strict), colour)]])
 
 
 def _headline(finding: Finding, names: dict[int, str]) -> str:
@@ -61,7 +56,7 @@ def _headline(finding: Finding, names: dict[int, str]) -> str:
     return f"warning: {where}{about}{finding.message} [{finding.code}]"
 
 
-def _verdict(report: Report, strict: bool) -> tuple[str, str]:
+def _verdict(report: Report, strict: bool) -> tuple[str, Style]:
     if report.findings:
         return f"warning: {plural(len(report.findings), 'finding')}", "yellow"
     if not report.servers:
@@ -70,7 +65,9 @@ def _verdict(report: Report, strict: bool) -> tuple[str, str]:
         return "not proven: no finding, but a server was idle or only partly seen", "yellow"
     if not all(note.is_gap for _, note in report.notes):
         return "no finding under load, but a server waits for a neighbour", "yellow"
-    return _VERDICTS[report.status]
+    if report.status == "idle":
+        return "idle: no thread was at work, so the placement is not proven; check again under load", "yellow"
+    return "healthy: no finding under load", "green"
 
 
 def _server(report: Report, server: Server, colour: bool) -> Iterator[list[str]]:
@@ -83,12 +80,8 @@ def _server(report: Report, server: Server, colour: bool) -> Iterator[list[str]]
     yield _map(report, server, colour)
     resting = sorted((process for process in server.processes if not process.active), key=lambda p: -p.resident)
     unlisted = {process.pid for process in resting[_MOST_IDLE_PROCESSES:]}
-    lines = [
-        line
-        for process in server.processes
-        if process.pid not in unlisted
-        for line in _process(server, process, colour)
-    ]
+    listed = (process for process in server.processes if process.pid not in unlisted)
+    lines = [line for process in listed for line in _process(server, process, colour)]
     if unlisted:
         lines.append(f"and {len(unlisted)} more with no thread at work")
     yield lines
@@ -126,7 +119,7 @@ def _process(server: Server, process: Process, colour: bool) -> Iterator[str]:
     threads = sorted(process.active, key=lambda thread: (thread.cpu, thread.tid))
     if len(threads) > _MOST_ROWS:
         yield styled("  thread@CPU", "dim", colour)
-        yield from grid([f"{thread.tid}@{thread.cpu}" for thread in threads])
+        yield from _grid([f"{thread.tid}@{thread.cpu}" for thread in threads])
         waiting = [thread for thread in threads if thread.wait >= _NOTABLE_WAIT]
         threads = sorted(waiting, key=lambda thread: -thread.wait)[: _MOST_ROWS // 4]
         if threads:
@@ -136,6 +129,13 @@ def _process(server: Server, process: Process, colour: bool) -> Iterator[str]:
         yield from table(header, [_row(server, thread) for thread in threads], colour, "  ")
     if process.pages:
         yield from _pages(process.pages)
+
+
+def _grid(cells: list[str]) -> Iterator[str]:
+    width = max(map(len, cells)) + 2
+    across = max(1, WIDTH // width)
+    for start in range(0, len(cells), across):
+        yield "  " + "".join(cell.ljust(width) for cell in cells[start : start + across]).rstrip()
 
 
 def _row(server: Server, thread: Thread) -> tuple[str, ...]:
@@ -164,11 +164,12 @@ def as_overview(report: Report, *, strict: bool = False, colour: bool = False) -
 def _overview_row(report: Report, server: Server) -> tuple[str, ...]:
     codes = [finding.code for finding in report.findings if server.pid in finding.pids]
     quota = f", quota {server.machine.quota:g}" if server.machine.quota else ""
+    no_record = "no" if server.record_seen else "?"
     return (
         str(server.pid),
         server.identity.engine if server.identity else "",
         server.container or "-",
-        "yes" if server.launch else "no" if server.record_seen else "?",
+        "yes" if server.launch else no_record,
         server.machine.allowed.brief() + quota,
         f"{server.used:.2f}",
         f"{server.waited:.2f}",

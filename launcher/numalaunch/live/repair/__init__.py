@@ -1,1 +1,0 @@
-"""Put a running server on a fresh plan."""

@@ -1,1 +1,0 @@
-"""Judge a sample. Pure functions."""

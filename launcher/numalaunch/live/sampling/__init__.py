@@ -1,1 +1,0 @@
-"""Find servers, and read what they do."""

@@ -1,1 +1,0 @@
-"""Follow the limits of one server."""
