@@ -27,7 +27,7 @@ _WORKER_TITLES = tuple(engine.worker_title[:NAME_BYTES] for engine in all_engine
 _ENGINE_TITLES = tuple(engine.process_title[:NAME_BYTES] for engine in all_engines() if engine.process_title)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Thread:
     pid: int
     tid: int

@@ -125,7 +125,7 @@ def _machine(reader: Reader, pid: int, masks: CpuSet, cgroup_seen: bool) -> Mach
     return probe(reader, process=str(pid), affinity=online or masks, sizes=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Task:
     """One thread at one moment. Each has its own time, since reading thousands takes a while."""
 

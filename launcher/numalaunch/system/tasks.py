@@ -13,7 +13,7 @@ WATCHER_NAME = "numalaunch-wait"
 _KERNEL_THREAD = 0x00200000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Stat:
     """Times are in clock ticks. `resident_pages` is the whole process's."""
 
