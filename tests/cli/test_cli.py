@@ -38,6 +38,13 @@ def test_a_subcommands_help_points_to_the_launch_options(subcommand):
     assert ("All but --replica;" in text) == (subcommand != "plan")
 
 
+@pytest.mark.parametrize(("word", "meant"), [("help", "--help"), ("version", "--version"), ("chek", "check")])
+def test_a_word_that_is_no_program_gets_a_suggestion_and_no_plan(tmp_path, word, meant):
+    done = run(word, env={"PATH": str(tmp_path)}, check=False)
+    assert (done.returncode, done.stdout) == (127, "")
+    assert done.stderr == f"numalaunch: '{word}' is not on PATH; did you mean numalaunch {meant}?\n"
+
+
 def test_the_manual_names_every_option():
     text = (ROOT / "docs/options.md").read_text()
     assert [name for name in OPTIONS if f"`--{name}" not in text] == []
