@@ -90,7 +90,7 @@ class LlamaCpp(Engine):
     @classmethod
     def recognises(cls, program: Program) -> bool:
         if program.name == "llama":  # Llama Stack's command has that name too
-            return "".join(program.words[1:2]) in _SUBCOMMANDS
+            return len(program.words) > 1 and program.words[1] in _SUBCOMMANDS
         return program.name in cls.programs
 
     def set_to_cpu(self) -> bool:

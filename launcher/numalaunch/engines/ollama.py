@@ -16,7 +16,7 @@ _THREADS = "LLAMA_ARG_THREADS"
 
 
 class Ollama(Engine):
-    """It spans all nodes, since the models that it will load are not known, nor their sizes."""
+    """`ollama serve`, which spans all nodes, since the models that it will load are not known, nor their sizes."""
 
     name = "ollama"
     programs = ("ollama",)
@@ -30,7 +30,7 @@ class Ollama(Engine):
     @classmethod
     def recognises(cls, program: Program) -> bool:
         """Take only the subcommands that serve; the others are clients."""
-        return program.name in cls.programs and "".join(program.words[1:2]) in ("serve", "start")
+        return program.name in cls.programs and program.words[1:2] in (("serve",), ("start",))
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
         return replace(

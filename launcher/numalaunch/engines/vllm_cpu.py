@@ -63,12 +63,15 @@ class CpuWorkers:
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         translation = self._pinned(placement, workload) if placement.pinned else self._unpinned(placement)
-        env = {**translation.env, **({_CACHE: str(placement.cache_gib)} if placement.cache_gib else {})}
+        env = dict(translation.env)
+        if placement.cache_gib:
+            env[_CACHE] = str(placement.cache_gib)
         if self.may_be_in_process and (
             self.told_in_process or _gains_in_process(placement, machine, workload, options)
         ):
-            # No list applies there. It stays all the same, for a build that starts a worker regardless.
-            env |= {"OMP_NUM_THREADS": str(placement.ranks[0].threads)} if placement.pinned else {}
+            if placement.pinned:
+                # No list applies there. It stays all the same, for a build that starts a worker regardless.
+                env["OMP_NUM_THREADS"] = str(placement.ranks[0].threads)
             translation = replace(translation, enforced_by="mask")
             if not self.told_in_process:
                 env[_MULTIPROCESSING] = "0"
@@ -83,9 +86,10 @@ class CpuWorkers:
         weights = vllm.installation.weights(model_of(flags), flags.text("revision"), flags.text("download-dir"))
         cache = (parsers.natural(parsers.clean(vllm.env.get(_CACHE, ""))) or 0) * GIB or cache_bytes_of(flags)
         # Releases before 0.20 ignore the flag, and take half of a node, or a fixed 4 GiB before 0.13.
-        own_fraction = decimal(flags.text("gpu-memory-utilization")) if self.version >= (0, 20) else 0.0
-        old_fraction = 0.5 if self.version >= (0, 13) else 0.0
-        fraction = (own_fraction or 0.92) if self.version >= (0, 20) else old_fraction
+        own_fraction, fraction = 0.0, 0.5 if self.version >= (0, 13) else 0.0
+        if self.version >= (0, 20):
+            own_fraction = decimal(flags.text("gpu-memory-utilization"))
+            fraction = own_fraction or 0.92
         # Checkpoints hold 16-bit numbers as a rule.
         widening = 2 if flags.text("dtype") in ("float32", "float") else 1
         has_nodes = self.layout.engines > 1 or vllm.is_set(_MEMORY_NODES) or bool(self.device_ids)
@@ -121,7 +125,7 @@ class CpuWorkers:
             **self.vllm.removed((*OPENMP_BINDING, *_COUNTS, *_REPLACED)),
         }
         notes = tuple(self._memory_overrides(placement, homes, nodes))
-        return Translation(env, "mask" if workload.notes else "engine", notes=notes)
+        return Translation(env, "engine" if workload.binding.pins_threads else "mask", notes=notes)
 
     def _unpinned(self, placement: Placement) -> Translation:
         vllm, ranks = self.vllm, placement.ranks
@@ -165,7 +169,8 @@ class CpuWorkers:
         """Warn of a worker's own binding: to its first CPU's node if its engine lists that, else to the first."""
         per_engine = len(nodes) // self.layout.engines
         for index, (rank, home) in enumerate(zip(placement.ranks, homes, strict=True)):
-            listed = nodes[index - index % per_engine :][:per_engine]
+            first = index // per_engine * per_engine
+            listed = nodes[first : first + per_engine]
             bound = home if home in listed or self.version < (0, 20) else listed[0]
             spans_nodes = len(rank.nodes) > 1 and len(placement.nodes_of_cpus(rank.cpus)) > 1
             if bound not in rank.nodes or (spans_nodes and self.version >= (0, 20)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 from ..command.installation import Installation
@@ -45,6 +44,7 @@ SPELLINGS = {
     "numa-bind-nodes": "",
     "numa-bind-cpus": "",
 }
+_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _NEWEST = (9999, 0, 0)
 
 
@@ -112,12 +112,10 @@ def device_ids_of(flags: Flags) -> list[int]:
 
 def cache_bytes_of(flags: Flags) -> int:
     """The size in --kv-cache-memory-bytes, or 0. vLLM itself reports one that it cannot read."""
-    size = re.fullmatch(r"([\d.]+)([kmgtKMGT]?)", flags.text("kv-cache-memory-bytes"))
-    if size is None:
-        return 0
-    number, unit = size.groups()
-    factor: int = (1024 if unit.isupper() else 1000) ** ("", "k", "m", "g", "t").index(unit.lower())
-    return int(decimal(number) * factor)
+    text = flags.text("kv-cache-memory-bytes")
+    if text[-1:] in _UNITS:
+        return int(decimal(text[:-1]) * _UNITS[text[-1]])
+    return int(decimal(text))
 
 
 def model_of(flags: Flags) -> str:

@@ -66,7 +66,7 @@ class WhisperCpp(Engine):
 
     def _takes_a_flag(self) -> bool:
         """Whether -t can be added. It reads its arguments from @FILE only if that is the sole one."""
-        return self.can_edit_command() and not "".join(self.flags.args[:1]).startswith("@")
+        return self.can_edit_command() and not (self.flags.args and self.flags.args[0].startswith("@"))
 
 
 ENGINE = WhisperCpp
