@@ -83,7 +83,7 @@ def planned(flags, command, shape):
 
 def test_the_machine_is_read_once_for_all_replicas():
     reader = machines.SUB_NUMA.reader()
-    assert len(compose_stack(ComposeRequest(VLLM, {}, 8, *DEFAULTS), {}, reader).shares) == 8
+    assert len(compose_stack(ComposeRequest(VLLM, {}, 8, *DEFAULTS), {}, reader).summary) == 8
     assert len(reader.read) == len(set(reader.read))
 
 

@@ -15,6 +15,7 @@ from ..model.options import OPTIONS, Given
 from ..model.phrases import quoted
 from ..model.redact import redact_command, redact_text
 from ..replicas import nginx
+from ..replicas.count import Count
 from ..replicas.secrets import flag_value
 from ..replicas.shares import require_command
 from .load import Load
@@ -93,7 +94,7 @@ class TuneRequest(Request):
 @dataclass(frozen=True)
 class BenchRequest(Request):
     out: str | None
-    replicas: int | str | None
+    replicas: Count | None
     compose: str | None
     url: str | None
     own_arms: Sequence[str]

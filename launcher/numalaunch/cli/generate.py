@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ..deploy.compose import ComposeRequest, compose_stack
-from ..deploy.compose_file import COMPOSE, PLACEMENTS
-from ..deploy.replicated import Generated
+from ..deploy.compose import COMPOSE, PLACEMENTS, ComposeRequest, compose_stack
+from ..deploy.replicated import Generated, Request
 from ..deploy.systemd import UnitsRequest, remove_surplus, unit_files, unit_name
 from ..launch.process import say, true_environment
-from ..model.options import OPTIONS, Given
+from ..model.options import OPTIONS
 from ..model.parsers import choice
 from ..replicas import values
 from ..replicas.count import count_or_auto
+from ..replicas.folder import require_absent, write_files
 from ..system.snapshot import open_machine
 from .common import TAKES_COMMAND, Callback, launch_options, machine_option, option
 
@@ -31,18 +30,24 @@ def _shared_options(callback: Callback) -> Callback:
         option("--health-path", "PATH", values.url_path, "Answers 200 when a replica is ready. Default: by engine."),
         machine_option,
         launch_options(*(name for name in OPTIONS if name != "replica")),
-        click.argument("server", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND..."),
+        click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND..."),
     ]
     for decorate in reversed(decorators):
         callback = decorate(callback)
     return callback
 
 
-def _report(generated: Generated, flags: Mapping[str, Given], start: str, publish: str) -> None:
+def _write(generated: Generated, folder: Path, force: bool) -> None:
+    if not force:
+        require_absent(folder, generated.files)
+    write_files(folder, generated.files, generated.private)
+
+
+def _report(generated: Generated, request: Request, start: str) -> None:
     for note in generated.notes:
         say(f"numalaunch: {note.level}: {note.message} [{note.code}]")
-    if "quiet" not in flags:
-        print(*generated.shares, f"Start it with: {start}", f"It will serve at http://{publish}", sep="\n")
+    if "quiet" not in request.flags:
+        print(*generated.summary, f"Start it with: {start}", f"It will serve at http://{request.publish}", sep="\n")
 
 
 _COMPOSE_EPILOG = """\b
@@ -69,14 +74,12 @@ _PLACEMENT_HELP = (
 @option("--shm-size", "SIZE", values.size, "Each replica's /dev/shm.", "4g")
 @option("--nginx-image", "IMAGE", values.image, "An image with nginx, getent, and bash or wget.", "nginx:stable")
 @_shared_options
-def compose(
-    out: str, force: bool, machine: str | None, flags: dict[str, Given], server: tuple[str, ...], **given: Any
-) -> None:
+def compose(out: str, force: bool, machine: str | None, **given: Any) -> None:
     """Write a Compose stack: replicas on their own cores, behind nginx."""
-    request = ComposeRequest(server, flags, **given)
+    request = ComposeRequest(**given)
     generated = compose_stack(request, true_environment(), open_machine(machine))
-    generated.write(Path(out), force)
-    _report(generated, flags, shlex.join(["docker", "compose", "-f", str(Path(out, COMPOSE)), "up"]), request.publish)
+    _write(generated, Path(out), force)
+    _report(generated, request, shlex.join(["docker", "compose", "-f", str(Path(out, COMPOSE)), "up"]))
 
 
 _UNITS_EPILOG = """\b
@@ -93,15 +96,13 @@ The units run COMMAND in this folder, with this PATH, and read their other files
 @option("--name", "NAME", unit_name, "How the units' names begin.", "numalaunch")
 @option("--user", "NAME", unit_name, "Who runs the replicas and nginx. Default: you.")
 @_shared_options
-def systemd_units(
-    out: str, force: bool, machine: str | None, flags: dict[str, Given], server: tuple[str, ...], **given: Any
-) -> None:
+def systemd_units(out: str, force: bool, machine: str | None, **given: Any) -> None:
     """Write systemd units: replicas on their own cores, behind nginx."""
-    request, folder = UnitsRequest(server, flags, **given), Path(out)
+    request, folder = UnitsRequest(**given), Path(out)
     generated = unit_files(request, folder, true_environment(), open_machine(machine))
-    generated.write(folder, force)
+    _write(generated, folder, force)
     remove_surplus(folder, request.name, generated)
     units, target = shlex.quote(str(folder.absolute() / request.name)), f"{request.name}.target"
     steps = [f"cp {units}-*.service {units}.target /etc/systemd/system", "systemctl daemon-reload"]
     start = " &&\n  ".join(f"sudo {step}" for step in (*steps, f"systemctl enable --now {target}"))
-    _report(generated, flags, start, request.publish)
+    _report(generated, request, start)

@@ -12,7 +12,7 @@ from ..launch.run import run as launch
 from ..model.errors import LaunchError
 from ..model.options import Given
 from ..render.explain import as_document, explain, explain_replicas, replicas_document
-from ..replicas.count import count_or_auto
+from ..replicas.count import Count, count_or_auto
 from ..replicas.shares import plan_host
 from ..resolve.resolution import read_invocation, resolve
 from ..system.snapshot import open_machine, take_snapshot
@@ -52,7 +52,7 @@ Examples:
 @launch_options()
 @click.argument("server", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND...]")
 def plan(
-    as_json: bool, replicas: int | str | None, machine: str | None, flags: dict[str, Given], server: tuple[str, ...]
+    as_json: bool, replicas: Count | None, machine: str | None, flags: dict[str, Given], server: tuple[str, ...]
 ) -> None:
     """Show where a command would run, and start nothing."""
     reader, env, colour = open_machine(machine), true_environment(), wants_colour()

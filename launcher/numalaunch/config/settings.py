@@ -70,7 +70,7 @@ def read_flags(flags: Mapping[str, Given], env: Mapping[str, str]) -> dict[str, 
 
 
 def read_flags_and_count(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[dict[str, Given], Given | None]:
-    """Also the settings file's `replicas`, which is for the commands that start several."""
+    """What `read_flags` gives, and the settings file's `replicas`, which is for the commands that start several."""
     options, _, count = _read_sources(flags, env)
     return {name: given for name, given in options.given.items() if name != "settings"}, count
 

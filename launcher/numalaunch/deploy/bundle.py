@@ -103,7 +103,7 @@ def _bytecode(sources: Mapping[str, bytes]) -> dict[str, bytes]:
 
 
 def _archive(members: Mapping[str, bytes]) -> bytes:
-    """Stored, not deflated: zlib builds differ in their output, and some Pythons have none."""
+    """Zip the members uncompressed, since zlib builds differ in their output, and some Pythons have none."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name in sorted(members):

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import yaml
 
 from ..engines.base import Engine
 from ..engines.registry import all_engines
@@ -13,11 +18,24 @@ from ..model.redact import Redactor
 from ..replicas import nginx
 from ..replicas.shares import fill, replica_name
 from ..system.reader import Reader
-from . import address, compose_file
+from . import address
 from .bundle import ZIPAPP, build_zipapp
-from .compose_file import CACHE_PATH, COMPOSE, PlacementMode, Replica, Stack
 from .cpusets import Division, Share, divide
-from .replicated import Container, Generated, Request, replicate, require_utf8
+from .replicated import Generated, Request, replicate, require_utf8
+
+SCHEMA = 1
+MARK = "x-numalaunch"
+COMPOSE = "compose.yaml"
+Document = dict[str, Any]
+PlacementMode = Literal["planned", "static", "default"]
+PLACEMENTS = get_args(PlacementMode)
+_HEADING = "# Written by `numalaunch compose`. Start it with `docker compose up`.\n"
+_CACHE_PATH = "/root/.cache/huggingface"
+_ZIPAPP_PATH = f"/opt/numalaunch/{ZIPAPP}"
+_ASK_HEALTH = (
+    "import http.client, sys; c = http.client.HTTPConnection('127.0.0.1', int(sys.argv[1])); "
+    "c.request('GET', sys.argv[2]); sys.exit(c.getresponse().status != 200)"
+)
 
 
 @dataclass(frozen=True)
@@ -31,58 +49,44 @@ class ComposeRequest(Request):
 
 
 def compose_stack(request: ComposeRequest, own_env: Mapping[str, str], reader: Reader) -> Generated:
-    """The files of the stack. Nothing is written yet."""
+    """Make the files of the stack. Nothing is written yet."""
     require_utf8([*request.volume, request.cache or ""])
-    replicated = replicate(request, own_env, reader, _container(request))
-    engine = replicated.engine
-    server_port = request.server_port or address.port_of(engine)
-    added, engine_env, notes = _reachable(engine, server_port)
-    division = Division()
-    if request.placement != "default":
-        division = divide(replicated.flags, replicated.subjects, replicated.host, request.placement == "static")
-    shares, replicas = division.shares, []
+    # The plan must find weights and config files where the replicas will.
+    volumes = [volume.split(":")[:2] for volume in _volumes(request)]
+    mounts = {target: source for source, target in volumes if source.startswith("/")}
+    container_env = {"HF_HOME": _CACHE_PATH, **_cache_variables(*all_engines())}
+    replicated = replicate(request, own_env, reader, container_env, mounts)
+    engine, health_path = replicated.engine, replicated.health_path
+    port = request.server_port or address.port_of(engine)
+    added, engine_env, notes = _reachable(engine, port)
+    is_static = request.placement == "static"
+    division = Division() if request.placement == "default" else divide(replicated, is_static)
+    # A variable without a value comes from Compose's own environment.
+    env = {"HF_TOKEN": None, **_cache_variables(type(engine)), **replicated.env, **engine_env, **division.variables}
+    health_test = _health_test(port, health_path, has_python=request.placement == "planned")
+    services = {}
     for index in range(len(replicated.subjects)):
-        if not shares:
-            replicas.append(Replica(replica_name(index), fill([*replicated.command, *added], index, server_port)))
-            continue
-        share = shares[index]
-        words = share.inner.command if request.placement == "static" else replicated.command
-        command = fill([*words, *added, *share.arguments], index, server_port)
-        replicas.append(_replica(request.placement, share, command))
-    stack = Stack(
-        placement=request.placement,
-        image=request.image,
-        nginx_image=request.nginx_image,
-        publish=request.publish,
-        server_port=server_port,
-        health_path=replicated.health_path,
-        shm_size=request.shm_size,
-        cache=request.cache,
-        volumes=request.volume,
-        env={
-            "HF_TOKEN": None,
-            **_cache_variables(engine.cache_folders),
-            **replicated.env,
-            **engine_env,
-            **division.variables,
-        },
-    )
-    notes += [*replicated.notes, *division.notes, *_caveats(request, shares)]
-    return Generated(_files(stack, replicas, engine), [COMPOSE], shares, notes)
+        share = division.shares[index] if division.shares else None
+        words = share.plan.command if share and is_static else replicated.command
+        command = fill([*words, *added, *(share.arguments if share else ())], index, port)
+        services[replica_name(index)] = _replica(request, share, command, env, health_test)
+    addresses = {name: f"{name}:{port}" for name in services}
+    files = {
+        COMPOSE: (_HEADING + dump(_document(request, services, health_path))).encode(),
+        **nginx.watched(addresses, engine.keeps_connections, str(nginx.CONTAINER_PORT)),
+    }
+    if request.placement == "planned":
+        files[ZIPAPP] = build_zipapp()
+    notes += [*replicated.notes, *division.notes, *_caveats(request, division.shares)]
+    return Generated(files, [COMPOSE], [*map(str, division.shares)], notes)
 
 
-def _container(request: ComposeRequest) -> Container:
-    """A replica's variables and mounts, so that the plan finds weights and config files where the replicas will."""
-    volumes = [volume.split(":")[:2] for volume in (f"{request.cache or ''}:{CACHE_PATH}", *request.volume)]
-    folders = {name: folder for engine in all_engines() for name, folder in engine.cache_folders.items()}
-    return Container(
-        {"HF_HOME": CACHE_PATH, **_cache_variables(folders)},
-        {target: source for source, target in volumes if source.startswith("/")},
-    )
+def _volumes(request: ComposeRequest) -> list[str]:
+    return [f"{request.cache or 'models'}:{_CACHE_PATH}", *request.volume]
 
 
-def _cache_variables(folders: Mapping[str, str]) -> dict[str, str]:
-    return {name: f"{CACHE_PATH}/{folder}" for name, folder in folders.items()}
+def _cache_variables(*engines: type[Engine]) -> dict[str, str]:
+    return {name: f"{_CACHE_PATH}/{folder}" for engine in engines for name, folder in engine.cache_folders.items()}
 
 
 def _reachable(engine: Engine, port: int) -> tuple[list[str], dict[str, str], list[Note]]:
@@ -103,34 +107,135 @@ def _reachable(engine: Engine, port: int) -> tuple[list[str], dict[str, str], li
     return [], {}, [warning("unreachable", f"{engine.name} listens on loopback; make sure it listens on 0.0.0.0")]
 
 
-def _replica(placement: PlacementMode, share: Share, command: Sequence[str]) -> Replica:
-    inner = share.inner
-    if placement == "planned":
-        return Replica(share.name, command, share.cpuset, share.options, gpus=share.gpus)
-    if inner.files:
-        raise LaunchError("this plan needs a file that the launcher writes at start; leave out --placement static")
-    variables = {name: value for name, value in inner.env.items() if value is not None}
-    return Replica(share.name, command, share.cpuset, variables=variables, gpus=share.gpus)
-
-
-def _caveats(request: ComposeRequest, shares: Sequence[Share]) -> list[Note]:
-    notes, redactor = [], Redactor()
+def _caveats(request: ComposeRequest, shares: Sequence[Share]) -> Iterator[Note]:
+    redactor = Redactor()
     redactor.command([*request.env, "--", *request.command])
     if redactor.secrets:
-        message = f"{COMPOSE} holds a secret; --env NAME passes one on without storing it"
-        notes.append(warning("stored-secret", message))
+        yield warning("stored-secret", f"{COMPOSE} holds a secret; --env NAME passes one on without storing it")
     if any(share.needs_devices for share in shares):
-        notes.append(warning("grant-devices", "only NVIDIA GPUs are granted; add each replica's own under `devices:`"))
-    if request.placement == "static" and any(share.inner.memory.policy != "none" for share in shares):
-        notes.append(info("no-memory-policy", "without the launcher no memory policy is set"))
-    return notes
+        yield warning("grant-devices", "only NVIDIA GPUs are granted; add each replica's own under `devices:`")
+    if request.placement == "static" and any(share.plan.memory.policy != "none" for share in shares):
+        yield info("no-memory-policy", "without the launcher no memory policy is set")
 
 
-def _files(stack: Stack, replicas: Sequence[Replica], engine: Engine) -> dict[str, bytes]:
-    addresses = {replica.name: f"{replica.name}:{stack.server_port}" for replica in replicas}
-    heading = "# Written by `numalaunch compose`. Start it with `docker compose up`.\n"
-    return {
-        COMPOSE: (heading + compose_file.dump(compose_file.build(stack, replicas))).encode(),
-        **nginx.watched(addresses, engine.keeps_connections, str(nginx.CONTAINER_PORT)),
-        **({ZIPAPP: build_zipapp()} if stack.placement == "planned" else {}),
+def _document(request: ComposeRequest, replicas: Document, health_path: str) -> Document:
+    document = {
+        MARK: {"schema": SCHEMA, "placement": request.placement, "health-path": _escaped(health_path)},
+        "services": {**replicas, "nginx": _nginx(request, health_path)},
     }
+    sources = [volume.partition(":")[0] for volume in request.volume]
+    volumes: Document = {source: {} for source in sources if not source.startswith("/")}
+    if not request.cache:
+        volumes["models"] = {"name": "numalaunch-models"}
+    return {**document, "volumes": volumes} if volumes else document
+
+
+def _replica(
+    request: ComposeRequest, share: Share | None, command: list[str], env: Mapping[str, str | None], test: list[str]
+) -> Document:
+    """Make a replica's service. It gets the launcher, or under `static` the variables that the launcher would set."""
+    entrypoint, mounts, variables = [], [], {}
+    if share and request.placement == "planned":
+        entrypoint = ["python3", "-I", _ZIPAPP_PATH, *share.options, "--"]
+        mounts = [_mount(ZIPAPP, _ZIPAPP_PATH)]
+    elif share:
+        if share.plan.files:
+            raise LaunchError("this plan needs a file that the launcher writes at start; leave out --placement static")
+        variables = {name: value for name, value in share.plan.env.items() if value is not None}
+    service: Document = {
+        MARK: {"role": "replica", "planned-variables": list(variables)} if variables else {"role": "replica"},
+        "image": _escaped(request.image),
+        **({"cpuset": str(share.cpuset)} if share else {}),
+        "entrypoint": [*map(_escaped, entrypoint)],
+        "command": [*map(_escaped, command)],
+        "environment": {name: value and _escaped(value) for name, value in {**env, **variables}.items()},
+        "volumes": [*mounts, *map(_escaped, _volumes(request))],
+        "shm_size": request.shm_size,
+        "cap_add": ["SYS_NICE"],
+        "healthcheck": {
+            "test": [*map(_escaped, test)],
+            "interval": "5s",
+            "timeout": "30s",
+            "retries": 6,
+            "start_period": "1h",
+        },
+        # PID 1 loses a SIGTERM that it has no handler for. Not every image's env can hold one back.
+        "init": True,
+        "restart": "unless-stopped",
+        "stop_grace_period": "30s",
+    }
+    if share and share.gpus:
+        devices = [{"driver": "nvidia", "device_ids": list(share.gpus), "capabilities": ["gpu"]}]
+        service["deploy"] = {"resources": {"reservations": {"devices": devices}}}
+    return service
+
+
+def _health_test(port: int, path: str, has_python: bool) -> list[str]:
+    """The command that asks a replica's health. Each way goes past any proxy that the image's environment names."""
+    python = ["python3", "-I", "-S", "-c", _ASK_HEALTH, str(port), path]
+    if has_python:
+        return ["CMD", *python]
+    url = shlex.quote(f"http://127.0.0.1:{port}{path}")
+    python_line = f'python3 -I -S -c "{_ASK_HEALTH}" {shlex.join(python[-2:])}'
+    return ["CMD-SHELL", f"export no_proxy=127.0.0.1; curl -fsS {url} || wget -qO- {url} || {python_line}"]
+
+
+def _nginx(request: ComposeRequest, health_path: str) -> Document:
+    """nginx's service. It depends on no replica, or one that cannot start would keep the others from serving."""
+    config, script, scratch = f"/etc/numalaunch/{nginx.CONFIG}", f"/etc/numalaunch/{nginx.SCRIPT}", "/tmp/numalaunch"
+    return {
+        "image": _escaped(request.nginx_image),
+        "entrypoint": ["sh", script],
+        "command": [config, scratch, _escaped(health_path)],
+        "volumes": [_mount(nginx.CONFIG, config), _mount(nginx.SCRIPT, script)],
+        "ports": [f"{request.publish}:{nginx.CONTAINER_PORT}"],
+        # Healthy once it has a replica, so that `up --wait` returns only when requests are served.
+        "healthcheck": {
+            "test": ["CMD", "grep", "-q", "max_fails", f"{scratch}/live.conf"],
+            "interval": "5s",
+            "start_period": "1h",
+        },
+        "restart": "unless-stopped",
+    }
+
+
+def _mount(name: str, target: str) -> Document:
+    """A bind mount in the long form, since the short one makes a folder in place of a missing file."""
+    return {"type": "bind", "source": f"./{name}", "target": target, "read_only": True}
+
+
+def _escaped(text: str) -> str:
+    """Double each $, which Compose would expand."""
+    return text.replace("$", "$$")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes every string value, since Compose and PyYAML disagree on which bare words are numbers."""
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
+        node = super().represent_sequence(tag, sequence)
+        node.flow_style = all(isinstance(item, str) for item in sequence) and len(repr(sequence)) < 100
+        for item in node.value:
+            _quote(item)
+        return node
+
+    def represent_mapping(self, tag: str, mapping: Any, flow_style: bool | None = None) -> yaml.MappingNode:
+        node = super().represent_mapping(tag, mapping)
+        for _, value in node.value:
+            _quote(value)
+        return node
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, False)
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _quote(node: yaml.Node) -> None:
+    if isinstance(node, yaml.ScalarNode) and node.tag.endswith(":str"):
+        node.style = '"'
+
+
+def dump(document: Document) -> str:
+    return str(yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=math.inf, default_flow_style=False))

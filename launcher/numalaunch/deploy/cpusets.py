@@ -7,17 +7,14 @@ from dataclasses import dataclass, field, replace
 
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
-from ..model.machine import Device, Machine
-from ..model.options import Given, Options
+from ..model.machine import Machine
+from ..model.options import Given
 from ..model.phrases import plural
 from ..model.plan import Note, Plan, info, warning
-from ..replicas.count import automatic_count
 from ..replicas.shares import as_words, overlap_of, plan_replicas, replica_name, warnings_of
-from ..resolve.planning import Job, job_for, make_plan, refuse_if_strict
+from ..resolve.planning import Job, make_plan, refuse_if_strict
 from ..resolve.resolution import Subject
-from ..system.accelerators import find_devices
-from ..system.probe import probe
-from ..system.reader import Reader
+from .replicated import Replicated, pinned_job
 
 # The cpuset stands for these.
 _SPENT = ("replica", "cpus", "num-cpus", "pin")
@@ -37,40 +34,8 @@ _NO_BIND_LIST = warning(
 
 
 @dataclass(frozen=True)
-class Host:
-    """The machine whose cores are given out, and the devices that can be granted."""
-
-    machine: Machine
-    devices: Sequence[Device]
-
-    @classmethod
-    def read(cls, reader: Reader, options: Options) -> Host:
-        # The limits on this process are not the replicas'.
-        machine = replace(
-            probe(reader, only=options.cpus),
-            quota=None,
-            core_count=None,
-            memory_limit=None,
-            visible_memory_limit=None,
-            in_shared_pool=False,
-        )
-        # They get no accelerator unless one is asked for. Docker numbers devices in PCI order.
-        asked = options.device not in ("auto", "cpu")
-        return cls(machine, find_devices(reader, options, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) if asked else [])
-
-    def job(self, subject: Subject, options: Options) -> Job:
-        """The subject's job, pinned whatever the engine's variables say, since a cpuset is a replica's own."""
-        device = "cpu" if options.device == "auto" else options.device
-        job = job_for(subject.engine, replace(options, device=device), self.devices)
-        return replace(job, options=replace(job.options, pin="always", num_cpus=options.num_cpus))
-
-    def automatic_count(self, subject: Subject) -> tuple[int, Note]:
-        return automatic_count(self.machine, self.job(subject, subject.options), len(self.devices))
-
-
-@dataclass(frozen=True)
 class Share:
-    """`outer` is the replica's part of the host's plan, and `inner` what the launcher plans inside the cpuset."""
+    """One replica's cpuset, its launcher's options, and the plan that this launcher makes inside the cpuset."""
 
     name: str
     cpuset: CpuSet
@@ -80,12 +45,11 @@ class Share:
     gpus: Sequence[str]
     # It was planned beside accelerators that the user must give it.
     needs_devices: bool
-    outer: Plan
-    inner: Plan
+    plan: Plan
     notes: Sequence[Note]
 
     def __str__(self) -> str:
-        ranks = self.inner.ranks
+        ranks = self.plan.ranks
         nodes = CpuSet(node for rank in ranks for node in rank.nodes)
         threads = plural(ranks[0].threads, "thread")
         return f"{self.name}: cpuset {self.cpuset}, memory node {nodes}, {plural(len(ranks), 'rank')} of {threads}"
@@ -100,29 +64,27 @@ class Division:
     notes: Sequence[Note] = ()
 
 
-def divide(flags: Mapping[str, Given], subjects: Sequence[Subject], host: Host, static: bool = False) -> Division:
-    """Give each replica its share. `static` replicas have no launcher, and get their inner plan as it is made here."""
-    first = subjects[0]
+def divide(replicated: Replicated, static: bool = False) -> Division:
+    """Give each replica its share. `static` replicas have no launcher, and get their plan as it is made here."""
+    flags, subjects, first = replicated.flags, replicated.subjects, replicated.subjects[0]
     if "pin" in flags and first.options.pin == "never":
         raise LaunchError(f"{flags['pin']} leaves nothing to plan; remove it, or give compose --placement default")
-    outers = plan_replicas(host.machine, subjects, lambda subject: _job_on_host(host, subject))
+    outers = plan_replicas(replicated.machine, subjects, lambda subject: _job_on_host(replicated, subject))
     # One size for all, since they share their variables.
     cache_gib = min((plan.cache_gib for plan in outers if plan.cache_gib), default=0)
     shares = []
     for subject, outer in zip(subjects, outers, strict=True):
-        job = host.job(subject, replace(subject.options, replica=(0, 1), cpus=None, num_cpus=None))
+        alone = replace(subject.options, replica=(0, 1), cpus=None, num_cpus=None)
+        job = pinned_job(subject.engine, alone, replicated.devices)
         if cache_gib:
             job = replace(job, workload=job.workload.with_cache(cache_gib))
-        share = _share(host, flags, job, outer)
-        if static and outer.forecast and not subject.options.ranks:
-            share = _without_bind_list(host, job, share)
-        shares.append(share)
+        shares.append(_share(replicated, job, outer, static))
     if overlap := overlap_of(share.cpuset for share in shares):
         raise LaunchError(
             f"two replicas would share CPUs {overlap.brief()}; remove the bind list from --env or the command"
         )
 
-    workload = host.job(first, first.options).workload
+    workload = pinned_job(first.engine, first.options, replicated.devices).workload
     planned = {name for plan in outers for name in plan.env}
     unmapping = {name: value for name, value in workload.memory.unmapping.items() if name in planned}
     variables, notes = dict(unmapping), []
@@ -138,54 +100,44 @@ def divide(flags: Mapping[str, Given], subjects: Sequence[Subject], host: Host, 
     return Division(shares, variables, list({note.message: note for note in notes}.values()))
 
 
-def _job_on_host(host: Host, subject: Subject) -> Job:
-    """The job with a device for each rank of each replica."""
-    job = host.job(subject, subject.options)
+def _job_on_host(replicated: Replicated, subject: Subject) -> Job:
+    """Make the job with a device for each rank of each replica."""
+    devices = replicated.devices
+    job = pinned_job(subject.engine, subject.options, devices)
     ranks, count = job.workload.ranks, subject.options.replica[1]
-    if 0 < len(host.devices) < count * ranks:
+    if 0 < len(devices) < count * ranks:
         raise LaunchError(
-            f"{subject.options.given['device']} finds {plural(len(host.devices), 'device')} for "
+            f"{subject.options.given['device']} finds {plural(len(devices), 'device')} for "
             f"{plural(count, 'replica')} of {plural(ranks, 'rank')}; run fewer"
         )
-    return replace(job, devices=tuple(host.devices[: count * ranks]))
+    return replace(job, devices=tuple(devices[: count * ranks]))
 
 
-def _share(host: Host, flags: Mapping[str, Given], job: Job, outer: Plan) -> Share:
-    """One replica's share. `job` is what its launcher will see, alone in its cpuset."""
-    index, count = outer.replica
+def _share(replicated: Replicated, job: Job, outer: Plan, static: bool) -> Share:
+    """Make a share of `outer`, a replica's part of the host's plan. `job` is what its launcher will see."""
+    (index, count), ranks = outer.replica, len(outer.ranks)
     _require_pinned(outer, count)
-    name, cpuset = replica_name(index), _cpuset(outer, limited="num-cpus" in flags)
-    mine = _device_numbers(host, outer)
-    job = replace(job, devices=tuple(host.devices[number] for number in mine))
-    added, inner = _plan_inside(replace(host.machine, allowed=cpuset), job, outer)
+    name, cpuset = replica_name(index), _cpuset(outer, limited="num-cpus" in replicated.flags)
+    mine = range(index * ranks, (index + 1) * ranks) if replicated.devices else ()
+    job = replace(job, devices=tuple(replicated.devices[number] for number in mine))
+    container = replace(replicated.machine, allowed=cpuset)
+    added, inner = _plan_inside(container, job, outer)
     refuse_if_strict(inner.notes, job.options)
-    if isinstance(job.options.device, tuple):
-        added["device"] = Given(",".join(device.name for device in job.devices), "--device")
-    kept = {option: given for option, given in flags.items() if option not in _SPENT}
-    gpus = [str(number) for number in mine] if job.options.device == "cuda" else []
     notes = []
-    if _layout(inner) != _layout(outer):
+    has_bind_list = job.workload.binding.pins_threads or inner.enforced_by == "engine"
+    if static and has_bind_list and outer.forecast and not job.options.ranks:
+        inner = make_plan(container, replace(job, options=replace(job.options, pin="never")))
+        notes.append(_NO_BIND_LIST)
+        refuse_if_strict(notes, job.options)
+    elif _layout(inner) != _layout(outer):
         message = f"inside its cpuset {name} uses other cores; see numalaunch plan --cpus {cpuset}"
         notes.append(warning("replanned", message))
+    if isinstance(job.options.device, tuple):
+        added["device"] = Given(",".join(device.name for device in job.devices), "--device")
+    kept = {option: given for option, given in replicated.flags.items() if option not in _SPENT}
+    gpus = [str(number) for number in mine] if job.options.device == "cuda" else []
     needs_devices = bool(mine and not gpus)
-    options = as_words(kept | added)
-    return Share(name, cpuset, options, _memory_arguments(outer), gpus, needs_devices, outer, inner, notes)
-
-
-def _device_numbers(host: Host, outer: Plan) -> range:
-    first = outer.replica[0] * len(outer.ranks)
-    return range(first, first + len(outer.ranks)) if host.devices else range(0)
-
-
-def _without_bind_list(host: Host, job: Job, share: Share) -> Share:
-    """Plan the share unpinned if its plan has a bind list, which would not survive another number of ranks."""
-    if not job.workload.binding.pins_threads and share.inner.enforced_by != "engine":
-        return share
-    devices = tuple(host.devices[number] for number in _device_numbers(host, share.outer))
-    unpinned = replace(job, devices=devices, options=replace(job.options, pin="never"))
-    inner = make_plan(replace(host.machine, allowed=share.cpuset), unpinned)
-    refuse_if_strict([_NO_BIND_LIST], job.options)
-    return replace(share, inner=inner, notes=[_NO_BIND_LIST])
+    return Share(name, cpuset, as_words(kept | added), _memory_arguments(outer), gpus, needs_devices, inner, notes)
 
 
 def _plan_inside(container: Machine, job: Job, outer: Plan) -> tuple[dict[str, Given], Plan]:

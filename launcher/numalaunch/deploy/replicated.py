@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from ..engines.base import Engine
 from ..model.errors import LaunchError
-from ..model.options import Given
+from ..model.machine import Device, Machine
+from ..model.options import Given, Options
 from ..model.phrases import quoted
 from ..model.plan import Note
 from ..model.redact import redact_command
-from ..replicas.count import read_flags_and_replicas
-from ..replicas.folder import require_absent, write_files
+from ..replicas.count import Count, automatic_count, read_flags_and_replicas
 from ..replicas.shares import read_replicas, require_command, with_ranks
+from ..resolve.planning import Job, job_for
 from ..resolve.resolution import Subject
+from ..system.accelerators import find_devices
+from ..system.probe import probe
 from ..system.reader import Reader
-from .cpusets import Host, Share
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Request:
 
     command: Sequence[str]
     flags: Mapping[str, Given]
-    replicas: int | str | None
+    replicas: Count | None
     env: Sequence[str]
     publish: str
     server_port: int | None
@@ -42,7 +43,9 @@ class Replicated:
     flags: Mapping[str, Given]
     env: Mapping[str, str | None]
     subjects: Sequence[Subject]
-    host: Host
+    # The machine whose cores are given out, and the devices that can be granted.
+    machine: Machine
+    devices: Sequence[Device]
     health_path: str
     notes: Sequence[Note]
 
@@ -57,42 +60,60 @@ class Generated:
 
     files: Mapping[str, bytes]
     private: Sequence[str]
-    shares: Sequence[Share]
+    # A line about each replica's share.
+    summary: Sequence[str]
     notes: Sequence[Note]
-
-    def write(self, folder: Path, force: bool) -> None:
-        if not force:
-            require_absent(folder, self.files)
-        write_files(folder, self.files, self.private)
-
-
-@dataclass(frozen=True)
-class Container:
-    """The variables that a container starts with, and the host's path for each that is mounted in it."""
-
-    env: Mapping[str, str]
-    mounts: Mapping[str, str]
 
 
 def replicate(
-    request: Request, own_env: Mapping[str, str], reader: Reader, container: Container | None = None
+    request: Request,
+    own_env: Mapping[str, str],
+    reader: Reader,
+    container_env: Mapping[str, str] | None = None,
+    mounts: Mapping[str, str] | None = None,
 ) -> Replicated:
-    """Read the replicas and their host. Of `own_env` only the launch options count: replicas do not inherit it."""
+    """Read the replicas and their host. Of `own_env` only the launch options count: replicas do not inherit it.
+
+    A container starts with `container_env`, and `mounts` has the host's path for each that is mounted in it.
+    """
     require_command(request.command)
     require_utf8(request.command)
     require_utf8(request.env)
     flags, count = read_flags_and_replicas(request.flags, own_env, request.replicas)
     command, env = with_ranks(request.command, flags), _parse_env(request.env)
-    seen = {name: own_env.get(name, "") if value is None else value for name, value in env.items()}
+    seen = dict(container_env or {})
+    seen |= {name: own_env.get(name, "") if value is None else value for name, value in env.items()}
     # An image brings its own engine, so none that is installed here counts.
-    live, mounts = (False, container.mounts) if container else (reader.live, {})
-    seen = {**(container.env if container else {}), **seen}
-    subjects = read_replicas(flags, command, seen, 1 if isinstance(count, str) else count, live, mounts)
-    host, notes = Host.read(reader, subjects[0].options), []
-    if isinstance(count, str):
-        count, reason = host.automatic_count(subjects[0])
+    live = reader.live and container_env is None
+    subjects = read_replicas(flags, command, seen, 1 if count == "auto" else count, live, mounts)
+    engine, options, notes = subjects[0].engine, subjects[0].options, []
+    machine, devices = _read_host(reader, options)
+    if count == "auto":
+        count, reason = automatic_count(machine, pinned_job(engine, options, devices), len(devices))
         subjects, notes = read_replicas(flags, command, seen, count, live, mounts), [reason]
-    return Replicated(command, flags, env, subjects, host, request.health_path or subjects[0].engine.health_path, notes)
+    return Replicated(command, flags, env, subjects, machine, devices, request.health_path or engine.health_path, notes)
+
+
+def pinned_job(engine: Engine, options: Options, devices: Sequence[Device]) -> Job:
+    """Make a replica's job, pinned whatever the engine's variables say, since a cpuset is a replica's own."""
+    device = "cpu" if options.device == "auto" else options.device
+    job = job_for(engine, replace(options, device=device), devices)
+    return replace(job, options=replace(job.options, pin="always", num_cpus=options.num_cpus))
+
+
+def _read_host(reader: Reader, options: Options) -> tuple[Machine, Sequence[Device]]:
+    # The limits on this process are not the replicas'.
+    machine = replace(
+        probe(reader, only=options.cpus),
+        quota=None,
+        core_count=None,
+        memory_limit=None,
+        visible_memory_limit=None,
+        in_shared_pool=False,
+    )
+    # They get no accelerator unless one is asked for. Docker numbers devices in PCI order.
+    asked = options.device not in ("auto", "cpu")
+    return machine, find_devices(reader, options, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) if asked else []
 
 
 def require_utf8(words: Sequence[str]) -> None:
@@ -104,7 +125,7 @@ def require_utf8(words: Sequence[str]) -> None:
 
 
 def _is_text(character: str) -> bool:
-    """A stray byte arrives as a surrogate. systemd also counts Unicode's noncharacters as invalid."""
+    """Whether it is neither a surrogate, as which a stray byte arrives, nor a noncharacter, which systemd refuses."""
     code = ord(character)
     return not (0xD800 <= code < 0xE000 or 0xFDD0 <= code < 0xFDF0 or code & 0xFFFE == 0xFFFE)
 

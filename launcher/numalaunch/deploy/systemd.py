@@ -22,11 +22,10 @@ from ..replicas.values import LAST_PORT
 from ..resolve.resolution import read_job
 from ..system.files import remove
 from ..system.reader import Reader
-from . import address
+from . import address, unit_file
 from .bundle import ZIPAPP, build_zipapp
 from .cpusets import Share, divide
 from .replicated import Generated, Replicated, Request, replicate, require_utf8
-from .unit_file import Units, variables_file
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,8 @@ def unit_files(request: UnitsRequest, out: Path, own_env: Mapping[str, str], rea
     with_path = request.env if "PATH" not in own_env else ["PATH", *request.env]
     replicated = replicate(replace(request, env=with_path), own_env, reader)
     env = _stored(replicated.env, own_env)
-    division = divide(replicated.flags, replicated.subjects, replicated.host)
-    units, host = Units(request.name, request.user or _own_user()), _host_of(replicated.engine)
+    division = divide(replicated)
+    name, user, host = request.name, request.user or _own_user(), _host_of(replicated.engine)
     proxy_port = int(request.publish.rpartition(":")[2])
     ports = _ports(request.server_port or proxy_port + 1, len(division.shares), proxy_port)
     private, addresses = {}, {}
@@ -58,24 +57,24 @@ def unit_files(request: UnitsRequest, out: Path, own_env: Mapping[str, str], rea
         # --cpus keeps the replicas apart where systemd ignores AllowedCPUs, as it does under cgroup v1.
         launcher = [sys.executable, "-I", f"{folder}/{ZIPAPP}", *share.options, f"--cpus={share.cpuset}", "--"]
         command = [*launcher, *fill(replicated.command, index, port), *added, *share.arguments]
-        variables = f"{units.name}-{share.name}.env"
-        private[variables] = variables_file(own | dict(division.variables))
-        private[units.file_of(share.name)] = units.replica(
-            share.name, command, share.cpuset, working_folder, f"{folder}/{variables}"
-        )
+        unit = f"{name}-{share.name}"
+        settings = unit_file.replica_settings(share.cpuset, working_folder, f"{folder}/{unit}.env")
+        private[f"{unit}.env"] = unit_file.variables_file({**own, **division.variables})
+        private[f"{unit}.service"] = unit_file.service(name, share.name, user, command, settings)
         addresses[share.name] = f"{host}:{port}"
-    program = nginx.installed()
-    private[units.file_of("nginx")] = units.proxy(
-        f"{folder}/{nginx.SCRIPT}", f"{folder}/{nginx.CONFIG}", replicated.health_path, program or "nginx", proxy_port
-    )
-    texts = {**private, f"{units.name}.target": units.target([units.file_of(part) for part in (*addresses, "nginx")])}
-    files = {name: text.encode() for name, text in texts.items()}
+    program, unit = nginx.installed(), f"{name}-nginx"
+    script = ["/bin/sh", f"{folder}/{nginx.SCRIPT}", f"{folder}/{nginx.CONFIG}"]
+    command = [*script, f"/run/{unit}", replicated.health_path, program or "nginx"]
+    settings = unit_file.proxy_settings(unit, proxy_port)
+    private[f"{unit}.service"] = unit_file.service(name, "nginx", user, command, settings)
+    target = unit_file.target(name, [file for file in private if file.endswith(".service")])
+    files = {file: text.encode() for file, text in {**private, f"{name}.target": target}.items()}
     files |= {**nginx.watched(addresses, replicated.engine.keeps_connections, request.publish), ZIPAPP: build_zipapp()}
     notes = [*replicated.notes, *division.notes, *_caveats(replicated, division.shares, reader)]
     if reader.live:
         notes += _missing_programs(replicated.command[0], env, program)
-        notes += _closed_folders(units.user, [folder, working_folder, sys.executable])
-    return Generated(files, list(private), division.shares, notes)
+        notes += _closed_folders(user, [folder, working_folder, sys.executable])
+    return Generated(files, list(private), [*map(str, division.shares)], notes)
 
 
 def remove_surplus(out: Path, name: str, generated: Generated) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from ..model.cpuset import CpuSet
 
@@ -38,47 +37,33 @@ SyslogIdentifier={name}-{part}
 _FIRST_UNPRIVILEGED_PORT = 1024
 
 
-@dataclass(frozen=True)
-class Units:
-    """What the units share. Each one's name begins with `name`."""
+def target(name: str, services: Sequence[str]) -> str:
+    return _HEADING + _TARGET.format(name=name, services=" ".join(services))
 
-    name: str
-    user: str
 
-    def file_of(self, part: str) -> str:
-        return f"{self.name}-{part}.service"
+def service(name: str, part: str, user: str, command: Sequence[str], settings: Sequence[str]) -> str:
+    words = " ".join(map(_word, command))
+    return _HEADING + _SERVICE.format(name=name, part=part, user=user, command=words, settings="\n".join(settings))
 
-    def target(self, services: Sequence[str]) -> str:
-        return _HEADING + _TARGET.format(name=self.name, services=" ".join(services))
 
-    def replica(self, part: str, command: Sequence[str], cpuset: CpuSet, folder: str, variables_file: str) -> str:
-        settings = [
-            f"AllowedCPUs={cpuset}",
-            f"WorkingDirectory={_path(folder)}",
-            # Every user can ask systemd for a unit's Environment=, but not for this file.
-            f"EnvironmentFile={_path(variables_file)}",
-            "TasksMax=infinity",
-            # The server stops its own workers.
-            "KillMode=mixed",
-            "TimeoutStopSec=30",
-        ]
-        return self._service(part, command, settings)
+def replica_settings(cpuset: CpuSet, folder: str, variables_path: str) -> list[str]:
+    return [
+        f"AllowedCPUs={cpuset}",
+        f"WorkingDirectory={folder.replace('%', '%%')}",
+        # Every user can ask systemd for a unit's Environment=, but not for this file.
+        f"EnvironmentFile={variables_path.replace('%', '%%')}",
+        "TasksMax=infinity",
+        # The server stops its own workers.
+        "KillMode=mixed",
+        "TimeoutStopSec=30",
+    ]
 
-    def proxy(self, script: str, config: str, health_path: str, program: str, port: int) -> str:
-        runtime = f"{self.name}-nginx"
-        settings = [f"RuntimeDirectory={runtime}"]
-        if port < _FIRST_UNPRIVILEGED_PORT:
-            settings.append("AmbientCapabilities=CAP_NET_BIND_SERVICE")
-        return self._service("nginx", ["/bin/sh", script, config, f"/run/{runtime}", health_path, program], settings)
 
-    def _service(self, part: str, command: Sequence[str], settings: Sequence[str]) -> str:
-        return _HEADING + _SERVICE.format(
-            name=self.name,
-            part=part,
-            user=self.user,
-            command=" ".join(map(_word, command)),
-            settings="\n".join(settings),
-        )
+def proxy_settings(runtime_folder: str, port: int) -> list[str]:
+    settings = [f"RuntimeDirectory={runtime_folder}"]
+    if port < _FIRST_UNPRIVILEGED_PORT:
+        settings.append("AmbientCapabilities=CAP_NET_BIND_SERVICE")
+    return settings
 
 
 def variables_file(env: Mapping[str, str]) -> str:
@@ -100,7 +85,3 @@ def _character(character: str) -> str:
     if character in '"\\':
         return "\\" + character
     return character if character.isprintable() else "".join(f"\\x{byte:02x}" for byte in character.encode())
-
-
-def _path(path: str) -> str:
-    return path.replace("%", "%%")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Literal
 
 from ..config.settings import read_flags_and_count
 from ..model.errors import LaunchError
@@ -16,19 +17,19 @@ from ..model.plan import Note, info
 from ..resolve.planning import Job, make_plan
 from .values import MOST_REPLICAS, replica_count
 
-AUTO = "auto"
+Count = int | Literal["auto"]
 
 
-def count_or_auto(text: str) -> int | str:
+def count_or_auto(text: str) -> Count:
     try:
-        return AUTO if name_of(text) == AUTO else replica_count(text)
+        return "auto" if name_of(text) == "auto" else replica_count(text)
     except ValueError as error:
-        raise ValueError(f"{error}, or {AUTO}") from None
+        raise ValueError(f"{error}, or auto") from None
 
 
 def read_flags_and_replicas(
-    flags: Mapping[str, Given], env: Mapping[str, str], typed: int | str | None
-) -> tuple[dict[str, Given], int | str]:
+    flags: Mapping[str, Given], env: Mapping[str, str], typed: Count | None
+) -> tuple[dict[str, Given], Count]:
     """The launch options of every source, and the count: that of --replicas, else the settings file's."""
     merged, stored = read_flags_and_count(flags, env)
     if typed is not None:
@@ -96,4 +97,4 @@ def _are(count: int, noun: str) -> str:
 
 
 def _chosen(count: int, reason: str) -> tuple[int, Note]:
-    return count, info("replica-count", f"{AUTO} chose {plural(count, 'replica')}: {reason}")
+    return count, info("replica-count", f"auto chose {plural(count, 'replica')}: {reason}")

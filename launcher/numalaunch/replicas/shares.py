@@ -18,12 +18,12 @@ from ..resolve.planning import Job, make_plans, refuse_if_strict
 from ..resolve.resolution import Subject, read_invocation, read_job, read_subject
 from ..system.probe import probe
 from ..system.reader import Reader
-from .count import automatic_count
+from .count import Count, automatic_count
 
 
 @dataclass(frozen=True)
 class HostPlan:
-    """`notes` are about the replicas together. Each plan has its own."""
+    """The plans of one host's replicas. `notes` are about them together; each plan has its own."""
 
     machine: Machine
     subjects: Sequence[Subject]
@@ -32,18 +32,18 @@ class HostPlan:
 
 
 def plan_host(
-    flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str], count: int | str, reader: Reader
+    flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str], count: Count, reader: Reader
 ) -> HostPlan:
     """Plan the replicas that run side by side on one host, each behind `--replica I/N`.
 
-    `count` is a number or `auto`. `flags` come from `read_flags`, so that the settings file is not read again.
+    `flags` come from `read_flags`, so that the settings file is not read again.
     """
     command = with_ranks(command, flags)
     env = {name: value for name, value in env.items() if name != OPTIONS["settings"].variable}
-    subjects = read_replicas(flags, command, env, 1 if isinstance(count, str) else count, reader.live)
+    subjects = read_replicas(flags, command, env, 1 if count == "auto" else count, reader.live)
     machine = probe(reader, affinity=subjects[0].before.affinity)
     notes = []
-    if isinstance(count, str):
+    if count == "auto":
         count, reason = automatic_count(machine, read_job(subjects[0], reader))
         subjects = read_replicas(flags, command, env, count, reader.live)
         notes.append(reason)
@@ -64,7 +64,7 @@ def fill(words: Iterable[str], index: int, port: int) -> list[str]:
 
 
 def with_ranks(words: Iterable[str], flags: Mapping[str, Given]) -> list[str]:
-    """`{ranks}` filled in, so that the command that `autotune` was given goes with the settings that it wrote."""
+    """Fill in `{ranks}`, so that the command that `autotune` was given goes with the settings that it wrote."""
     ranks = flags["ranks"].parse(whole(1)) if "ranks" in flags else 1
     return [word.replace("{ranks}", str(ranks)) for word in words]
 

@@ -56,7 +56,7 @@ def published(text: str) -> str:
 
 
 def host_folder(text: str) -> str:
-    """Absolute, since Compose would look for it beside its own file."""
+    """Make the folder absolute, since Compose would look for it beside its own file."""
     if not text or ":" in text:
         raise ValueError("write a folder of the host, without a colon")
     return os.path.abspath(os.path.expanduser(text))

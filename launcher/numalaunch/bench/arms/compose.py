@@ -16,8 +16,7 @@ from typing import Any
 import psutil
 import yaml
 
-from ...deploy import compose_file
-from ...deploy.compose_file import COMPOSE, MARK, Document
+from ...deploy.compose import COMPOSE, MARK, SCHEMA, Document, dump
 from ...model.errors import LaunchError
 from ...model.phrases import quoted
 from ...replicas import nginx
@@ -90,7 +89,7 @@ class ComposeArm(Arm):
     async def _create(self) -> None:
         """Create the containers as a project of their own, so that a stack from the same folder is left alone."""
         name = f"numalaunch-bench-{os.urandom(4).hex()}"
-        path = self.supervisor.write_scratch(COMPOSE, compose_file.dump(self.document))
+        path = self.supervisor.write_scratch(COMPOSE, dump(self.document))
         compose = [*self.project.compose, "--project-name", name]
         self.supervisor.start(name, (), cleanup=[*compose, "down", "--timeout", "10"])
         compose += ["--project-directory", str(self.project.folder), "--file", str(path)]
@@ -120,7 +119,7 @@ def _read_project(given: Path, env: Mapping[str, str]) -> Project:
     try:
         document = yaml.safe_load(path.read_bytes())
         mark, services = document[MARK], document["services"]
-        if mark["schema"] > compose_file.SCHEMA:
+        if mark["schema"] > SCHEMA:
             raise LaunchError(f"{origin} has schema {mark['schema']}, which is too new; upgrade numalaunch")
         if mark["placement"] == DEFAULT:
             raise LaunchError(f"{origin} has no placement to compare; name a planned folder, which gives both arms")
