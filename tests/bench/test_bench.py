@@ -298,6 +298,11 @@ def test_a_replica_that_fails_to_start_shows_its_last_words(bench):
     assert "was ended by signal 9" in done.stderr and "no model for" in done.stderr
 
 
+def test_a_replica_whose_own_program_is_missing_says_so(bench):
+    done = bench.run("--replicas", 1, "--", "no-server-{replica}", "{port}", status=125)
+    assert "exited with status 127" in done.stderr and "cannot run 'no-server-0'" in done.stderr
+
+
 def test_a_replica_that_never_gets_healthy_is_given_up(bench):
     done = bench.run("--replicas", 1, "--start-timeout", 1, "--", *SERVER, "--fault", "loading", status=125)
     assert "replica-0 of the default arm was not healthy after 1 s" in done.stderr

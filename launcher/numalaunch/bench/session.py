@@ -18,28 +18,10 @@ from .arms.compose import compose_arms
 from .arms.local import ONE_AT_A_TIME, local_arms
 from .arms.resources import FreeMemory, held_by
 from .request import BenchRequest, base_url
-from .results import charts, wording
+from .results import charts, stored, wording
 from .results.report import render_bench
 from .results.stats import compare, compare_paired, is_precise
-from .results.stored import (
-    CHART,
-    DEFAULT,
-    KIND,
-    PLANNED,
-    REPORT,
-    RESULT,
-    SCHEMA,
-    ArmResult,
-    Comparison,
-    Output,
-    Result,
-    Status,
-    dumps,
-    now,
-    print_json,
-    read_result,
-    status_after,
-)
+from .results.stored import CHART, DEFAULT, PLANNED, REPORT, RESULT, ArmResult, Comparison, Output, Result, Status
 from .results.terminal import print_lines, print_table
 from .tasks import in_turn
 
@@ -47,27 +29,28 @@ _SOME_FAILED = 1
 
 
 def measure(request: BenchRequest) -> int:
-    output, as_json = Output.at(request.out, request.force), request.as_json
+    """Run the arms, save and show what they gave, and return the exit status."""
+    output = Output.at(request.out, request.force)
     request.check()
     bench = _Bench(request, _arms(request, output))
     output.open()
     failure = bench.bed.run(bench.run_arms)
-    found = bench.result(status_after(failure), failure)
+    found = bench.result(stored.status_after(failure), failure)
     try:
         _save(found, output)
     except LaunchError:
-        _show(found, as_json, None)
+        _show(found, request.as_json, None)
         raise
-    _show(found, as_json, output)
+    _show(found, request.as_json, output)
     if failure:
         raise failure
     return _SOME_FAILED if any(arm["failures"] for arm in found["arms"]) else 0
 
 
 def show_saved(path: str, out: str | None, force: bool, as_json: bool) -> int:
-    found = read_result(Path(path) / RESULT if Path(path).is_dir() else Path(path))
+    found = stored.read_result(Path(path) / RESULT if Path(path).is_dir() else Path(path))
     try:
-        dumps(found)
+        stored.dumps(found)
         render_bench(found)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, TemplateError):
         raise LaunchError(f"{quoted(path)} from --from is damaged; name a result.json as bench saved it") from None
@@ -81,15 +64,15 @@ def show_saved(path: str, out: str | None, force: bool, as_json: bool) -> int:
 def _arms(request: BenchRequest, output: Output) -> list[Arm]:
     """Build the arms that were asked for. Nothing is started or written here."""
     if request.url is not None:
-        url = base_url(request.url)
-        return [Arm(Testbed(request, output, request.key_for((), {}), None), "endpoint", url, {}, request.env)]
+        bed = Testbed(request, output, request.key_for((), {}), machine=None)
+        return [Arm(bed, "endpoint", base_url(request.url), {}, request.env)]
     if request.compose is not None:
         return compose_arms(request, Path(request.compose), output)
     return local_arms(request, output)
 
 
 def _save(result: Result, output: Output) -> None:
-    output.write({RESULT: dumps(result), REPORT: render_bench(result), CHART: charts.throughput(result)})
+    output.write({RESULT: stored.dumps(result), REPORT: render_bench(result), CHART: charts.throughput(result)})
 
 
 def _show(result: Result, as_json: bool, output: Output | None) -> None:
@@ -104,7 +87,7 @@ def _show(result: Result, as_json: bool, output: Output | None) -> None:
         if output:
             say(f"\nSaved {output.folder / RESULT} and {output.folder / REPORT}")
     if as_json:
-        print_json(result)
+        stored.print_json(result)
 
 
 class _Bench:
@@ -113,10 +96,11 @@ class _Bench:
     def __init__(self, request: BenchRequest, arms: Sequence[Arm]) -> None:
         self.request, self.arms, self.bed = request, arms, arms[0].bed
         self.memory = FreeMemory.on(self.bed.machine) if self.bed.machine else None
-        self.started = now()
+        self.started = stored.now()
 
     async def run_arms(self) -> None:
-        for group in [self.arms] if self.request.takes_turns else [[arm] for arm in self.arms]:
+        groups = [self.arms] if self.request.takes_turns else [[arm] for arm in self.arms]
+        for group in groups:
             for arm in group:
                 await arm.prepare(asks_check=True)
                 self._require_memory(len(group))
@@ -142,7 +126,7 @@ class _Bench:
             for arm in in_turn(arms, number - 1):
                 await arm.measure_round(batch, label)
                 result = self.result("running")
-                self.bed.output.write({RESULT: dumps(result)})
+                self.bed.output.write({RESULT: stored.dumps(result)})
             if self._is_enough(result["comparisons"], number, time.monotonic() - began):
                 return
 
@@ -161,8 +145,8 @@ class _Bench:
         if request.precision:
             load |= {"precision": request.precision, "time_budget": request.seconds_for_precision}
         return {
-            "schema": SCHEMA,
-            "kind": KIND,
+            "schema": stored.SCHEMA,
+            "kind": stored.KIND,
             "version": __version__,
             "started": self.started,
             "status": status,

@@ -43,8 +43,11 @@ class Testbed:
     def __init__(
         self, request: Request, output: Output, key: str | None, machine: Machine | None, confined: CpuSet = NO_CPUS
     ) -> None:
-        self.request, self.output, self._key = request, output, key
-        self.machine, self.confined = machine, confined
+        self.request = request
+        self.output = output
+        self._key = key
+        self.machine = machine
+        self.confined = confined
         self.host = host_facts(machine, confined) if machine else None
         self.progress = Progress(quiet="quiet" in request.flags)
         self.loaded: list[Arm] = []
@@ -83,7 +86,10 @@ class Arm:
     def __init__(
         self, bed: Testbed, name: str, url: str, commands: dict[str, list[str]], env: Mapping[str, str]
     ) -> None:
-        self.bed, self.name, self.url, self.commands = bed, name, url, commands
+        self.bed = bed
+        self.name = name
+        self.url = url
+        self.commands = commands
         self.load = bed.request.load
         key = ["--api-key", bed.request.api_key] if bed.request.api_key else []
         secrets = secrets_in([*commands.values(), key], env)

@@ -219,7 +219,8 @@ class Space:
 
     def along(self, line: Line, origin: Candidate) -> list[Candidate]:
         """The distinct candidates of a line through `origin`, which is among them."""
-        found = list(dict.fromkeys(filter(None, map(self.planner.candidate, line(origin.layout)))))
+        candidates = (self.planner.candidate(layout) for layout in line(origin.layout))
+        found = list(dict.fromkeys(each for each in candidates if each))
         return found if origin in found else [origin, *found]
 
     def every(self) -> Iterator[Candidate]:

@@ -42,6 +42,7 @@ _MISSES_THE_BOUND = 1
 
 
 def tune(request: TuneRequest, dry_run: bool) -> int:
+    """Run, resume or forecast the search, and return the exit status."""
     output = Output(Path(request.out))
     tuning = Tuning(request, output)
     if not request.force and os.path.lexists(output.folder / RESULT):

@@ -160,7 +160,7 @@ def throughput_against_latency(result: Mapping[str, Any]) -> str:
     if bound:
         parts.append(f'<path d="M{x_of(bound):.1f} {top}V{bottom}" stroke="{_SLOW}" stroke-dasharray="5 4"/>')
         parts.append(_text_at(x_of(bound), top - 6, "bound", 12, _SLOW, "middle"))
-    winner = result["winner"] and result["winner"]["name"]
+    winner = result["winner"]["name"] if result["winner"] else None
     for number, each in sorted(points, key=lambda point: point[1]["name"] == winner):
         x, y = x_of(each[figure]), y_of(each["tokens_per_second"])
         colour = _SLOW if each["error"] else _COLOURS[PLANNED if each["name"] == winner else DEFAULT]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal
 
 import jinja2
@@ -50,7 +51,9 @@ def core_map(host: Mapping[str, Any] | None, arm: Mapping[str, Any]) -> CoreMap 
         label: [_cell(CpuSet.parse(str(core)), replicas, spare) for core in cores]
         for label, cores in (nodes or {"CPUs": CpuSet.parse(host["cpus"])}).items()
     }
-    first = {cell.kind: cell for cells in reversed(rows.values()) for cell in reversed(cells)}
+    first: dict[CellKind, Cell] = {}
+    for cell in chain.from_iterable(rows.values()):
+        first.setdefault(cell.kind, cell)
     return CoreMap(rows, [(first[kind], meaning) for kind, meaning in _MEANINGS.items() if kind in first])
 
 

@@ -56,7 +56,7 @@ def _replicas(names: Sequence[str], rounds: Sequence[Round]) -> list[ReplicaFigu
     served = {name: [sample for samples in rounds for sample in samples if sample.replica == name] for name in names}
     tokens = {name: sum(sample.tokens for sample in samples) for name, samples in served.items()}
     rates = {name: _rate_at_full_load(name, rounds) for name in names}
-    per_stream = {name: _per(tokens[name], sum(s.ended - s.started for s in served[name])) for name in served}
+    per_stream = {name: _per(tokens[name], sum(each.ended - each.started for each in served[name])) for name in served}
     return [
         {
             "name": name,
