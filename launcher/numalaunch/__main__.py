@@ -1,37 +1,32 @@
-"""The entry point. `run` stays within the standard library; everything else goes to click."""
-
-from __future__ import annotations
+"""The entry point. A launch stays within the standard library, and every other subcommand goes to click."""
 
 import os
-import signal
 import sys
 
 
 def main() -> int:
-    # Inside an import a KeyboardInterrupt can turn into another error. cli/main.py brings it back for its commands.
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, lambda *_: os._exit(130))
-    _demote_pythonpath()
-    from .launch import process
+    """Make the process safe to import in, then import only what the command needs."""
+    _put_pythonpath_last()
+    from numalaunch.launch import process
 
     process.stop_on_signals()
-    from .config.arguments import parse_run, refuse_misspelt_command
-    from .model.errors import LaunchError
+    from numalaunch.config.arguments import parse_run, refuse_misspelt_command
+    from numalaunch.launch import callbacks, run
+    from numalaunch.model.errors import LaunchError
 
+    argv = sys.argv[1:]
     try:
         env = process.true_environment()
         process.undo_preloaded_binding(env)
-        if sys.argv[1:2] == ["--from-hook"]:
-            return _from_hook(sys.argv[2], sys.argv[3:], env)
-        parsed = None if "_NUMALAUNCH_COMPLETE" in env else parse_run(sys.argv[1:])
-        if parsed is None:
-            from .cli.main import main as click_main
+        if argv[:1] == ["--from-hook"] and argv[2:]:
+            callbacks.answer(argv[1], argv[2:], env)
+            return 0
+        if "_NUMALAUNCH_COMPLETE" not in env and (parsed := parse_run(argv)):
+            refuse_misspelt_command(argv, env)
+            run.run(*parsed, env)
+        from numalaunch.cli.main import main as other_subcommands
 
-            return click_main(sys.argv[1:])
-        from .launch.run import run
-
-        refuse_misspelt_command(sys.argv[1:], env)
-        run(*parsed, env)
+        return other_subcommands(argv)
     except LaunchError as error:
         process.say(f"numalaunch: {error}")
         return error.status
@@ -39,23 +34,14 @@ def main() -> int:
         return 130
 
 
-def _from_hook(hook: str, words: list[str], env: dict[str, str]) -> int:
-    """The calls of launch/hook/ and the shims, which are no part of the interface."""
-    if hook in ("python", "shim"):
-        from .launch.handover import hand_over
-
-        hand_over(hook, words, env)
-    from .launch.workers import answer
-
-    return answer(hook, words[0], int(words[1]), env)
-
-
-def _demote_pythonpath() -> None:
-    """PYTHONPATH is the server's. Put it last, so that none of its modules can stand in for one that we import."""
+def _put_pythonpath_last() -> None:
+    """PYTHONPATH is the server's, so none of its modules may stand in for one that we import."""
     if not sys.flags.ignore_environment and (value := os.environ.get("PYTHONPATH")):
         theirs = {os.path.abspath(folder) for folder in value.split(os.pathsep)}
         sys.path.sort(key=theirs.__contains__)
 
 
 if __name__ == "__main__":
+    if not __package__:  # the hooks and the watcher run the package's folder
+        sys.path.append(os.path.dirname(sys.path.pop(0)))
     sys.exit(main())

@@ -15,7 +15,7 @@ from numalaunch.config.arguments import parse_run
 from numalaunch.deploy.compose import ComposeRequest, compose_stack
 from numalaunch.model.errors import LaunchError
 from numalaunch.model.options import Given
-from numalaunch.resolve.resolution import read_invocation, resolve
+from numalaunch.resolve.resolution import read_subject, resolve
 from support import machines
 from support.lab import ROOT, clean_env
 from support.launcher import cpu_ids
@@ -78,7 +78,7 @@ def test_each_replica_has_its_node_and_nginx_needs_none_to_start(generate, servi
 
 
 def planned(flags, command, shape):
-    return resolve(read_invocation(flags, command, {}, live=False), shape.reader()).plan
+    return resolve(read_subject(flags, command, {}, live=False), shape.reader()).plan
 
 
 def test_the_machine_is_read_once_for_all_replicas():

@@ -21,6 +21,61 @@ def test_it_keeps_the_nodes_of_all_its_devices(command):
     assert (got["affinity"], got.memory) == ("0-31", "none")
 
 
-def test_devices_on_one_node_draw_it_there():
-    got = plan(GPU_HOST, "tritonserver", {"CUDA_VISIBLE_DEVICES": "2,3"})
-    assert (got["affinity"], got.memory) == ("16-31", "preferred:1")
+@pytest.mark.parametrize("command", ["./server", "bash start.sh", "uvicorn app:app"])
+@pytest.mark.parametrize(
+    ("options", "affinity", "memory"), [("", "0-31", "none"), ("--device cuda", "16-31", "preferred:1")]
+)
+def test_only_the_user_draws_it_to_the_node_of_its_devices(command, options, affinity, memory):
+    got = plan(GPU_HOST, f"{options} {command}", {"CUDA_VISIBLE_DEVICES": "2,3"})
+    assert (got["affinity"], got.memory) == (affinity, memory)
+
+
+FOLLOWERS = {"MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS"}
+OPENMP = {"OMP_NUM_THREADS", *FOLLOWERS}
+
+
+@pytest.mark.parametrize(
+    ("text", "left_to_it"),
+    [
+        ("export OMP_NUM_THREADS=1", OPENMP),
+        ('export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"', OPENMP),
+        (": ${MKL_NUM_THREADS:=2}", {"MKL_NUM_THREADS"}),
+        ('[ -z "$OMP_NUM_THREADS" ] && export OMP_NUM_THREADS=$N', OPENMP),
+        ("unset FOO RAYON_NUM_THREADS", {"RAYON_NUM_THREADS"}),
+        ("set -a; . ./settings", OPENMP),
+        ("exec dotenv -f app.env run ./server", OPENMP),
+        ("exec /app/llama-server -m m.gguf -t 6", {"LLAMA_ARG_THREADS"}),
+        ("exec /app/llama-server -m m.gguf # -t 6", set()),
+        ("# export OMP_NUM_THREADS=1", set()),
+        ('echo "OMP_NUM_THREADS=$OMP_NUM_THREADS"; ./server --threads "${OMP_NUM_THREADS}"', set()),
+        ("export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$(nproc)}", set()),
+    ],
+)
+def test_a_count_that_a_script_or_its_env_file_chooses_is_left_to_it(tmp_path, text, left_to_it):
+    for name, content in {"start.sh": text, "settings": "OMP_NUM_THREADS=1", "app.env": "OMP_NUM_THREADS=1"}.items():
+        (tmp_path / name).write_text(f"{content}\n")
+    got = plan(LAPTOP, f"env -C {tmp_path} bash start.sh")
+    assert plan(LAPTOP, "./server")["env"].keys() - got["env"].keys() == left_to_it
+    assert ("own-count" in [note["code"] for note in got["notes"]]) == bool(left_to_it)
+
+
+@pytest.mark.parametrize(
+    ("first", "ranks"),
+    [('"""Not vllm serve."""', 1), ("x = 1  # import vllm", 1), ("url = 'a #b'; import vllm", 0), ("import vllm", 0)],
+)
+def test_an_engine_in_a_comment_or_a_docstring_is_none(tmp_path, first, ranks):
+    (tmp_path / "app.py").write_text(f"{first}\n")
+    assert len(plan(LAPTOP, f"python3 {tmp_path}/app.py")["ranks"]) == ranks
+
+
+@pytest.mark.parametrize(
+    ("command", "warnings"),
+    [
+        ("opentelemetry-instrument uvicorn app:app", []),
+        ("opentelemetry-instrument /venv/bin/uvicorn app:app", ["opaque-command"]),
+        ("gdb --args llama-server -m m.gguf", ["opaque-command"]),
+        ("strace llama-server -m m.gguf", []),
+    ],
+)
+def test_a_wrapper_that_costs_a_placement_is_a_warning(command, warnings):
+    assert plan(LAPTOP, command).warnings == warnings

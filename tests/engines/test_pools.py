@@ -2,8 +2,7 @@
 
 import pytest
 
-from numalaunch.launch.workers import longest_unclaimed
-from support.machines import GPU_HOST, LAPTOP, TWO_NODES, ids
+from support.machines import GPU_HOST, LAPTOP, TWO_NODES
 from support.planning import plan
 
 
@@ -65,15 +64,6 @@ def test_no_share_is_claimed_where_the_hook_cannot_work(start, warnings):
     assert (got["enforced_by"], got.warnings, got["env"]["OMP_NUM_THREADS"]) == ("mask", warnings, "4")
 
 
-@pytest.mark.parametrize(
-    ("oldest_first", "share"),
-    [
-        ("0-7", 0),  # a helper that has the master's mask
-        ("4-5 0-1 6-7", 1),
-        ("4-5 0-1 6-7 2-3", 2),
-        ("4-5 0-1 6-7 2-3 4-5 0", 3),  # in a reload, and OpenMP has narrowed one
-    ],
-)
-def test_a_new_worker_takes_the_free_share_or_the_oldest_workers(oldest_first, share):
-    shares = [ids(cpus) for cpus in ("0-1", "2-3", "4-5", "6-7")]
-    assert longest_unclaimed(shares, [ids(mask) for mask in oldest_first.split()]) == share
+@pytest.mark.parametrize(("options", "warnings"), [("", []), ("--hook never", ["no-watcher"])])
+def test_a_daemon_that_would_lose_its_record_is_a_warning(options, warnings):
+    assert plan(LAPTOP, f"{options} gunicorn -w 2 -D app:app").warnings == warnings

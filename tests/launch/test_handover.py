@@ -53,7 +53,7 @@ STARTS = {
         {"run.py": f"import os; os.environ.setdefault('PYTHONPATH', 'lib'); os.execvp('vllm', {SERVE.split()})"},
     ),
     "a text that leaves no doubt and no hook": text(f"export PYTHONPATH=/app; . venv/bin/activate; exec {SERVE}"),
-    "a cleared environment": script(f"env -i PATH=$PATH VLLM_CPU_KVCACHE_SPACE=1 {SERVE}; true"),
+    "a default in a comment": script("# was: export PYTHONPATH=${PYTHONPATH:-/app}\nexec venv/bin/" + SERVE),
     "a path that is looked up": script(f'test -f "$(dirname "$(command -v vllm)")/../start.sh" && {SERVE}'),
     "a parent that has gone": script(f"(sleep 0.2; {SERVE}) <&0 &"),
 }
@@ -77,12 +77,35 @@ def test_the_engine_is_placed_and_sees_no_trace(tmp_path, case):
     assert_placed(folder.launched(command), folder.plain(command))
 
 
-@pytest.mark.parametrize("first", ["", "export PYTHONPATH=/app; python3 -c 'import sys; print(sys.prefix)';"])
-def test_a_module_is_placed(tmp_path, first):
-    module = STAND_IN.replace("/../..", "/../../..")
+def module_start(first):
     command, files = script(f"{first} exec python3 -um vllm.entrypoints.cli serve m -tp 2")
-    folder = Folder(tmp_path, {**files, "vllm/entrypoints/cli.py": module})
+    return command, {**files, "vllm/entrypoints/cli.py": STAND_IN.replace("/../..", "/../../..")}
+
+
+def test_a_module_is_placed(tmp_path):
+    command, files = module_start("")
+    folder = Folder(tmp_path, files)
     assert_placed(folder.launched(command), folder.plain(command))
+
+
+def assert_started_with_a_warning(got, plain):
+    assert (got.status, got.output) == (plain.status, plain.output)
+    assert [seen["args"] for seen in got.servers] == [seen["args"] for seen in plain.servers] != []
+    assert (got.groups, "warning" in got.log, "vllm rank" in got.log) == (None, True, False)
+
+
+@pytest.mark.parametrize(
+    ("command", "files"),
+    [
+        module_start("export PYTHONPATH=/app; python3 -c 'import sys; print(sys.prefix)';"),
+        script(f"env -i PATH=$PATH VLLM_CPU_KVCACHE_SPACE=1 {SERVE}; true"),
+        script(f"python3 -m cProfile -o /dev/null venv/bin/{SERVE}"),
+        script(f"export PYTHONPATH=/app; f() {{ :; }}; export -f f; {SERVE}"),
+    ],
+)
+def test_a_start_that_no_hook_can_safely_meet_is_left_alone_with_a_warning(tmp_path, command, files):
+    folder = Folder(tmp_path, files)
+    assert_started_with_a_warning(folder.launched(command), folder.plain(command))
 
 
 def test_make_is_seen_through(tmp_path):
@@ -97,7 +120,7 @@ def test_a_hidden_launcher_takes_the_hooks_away(tmp_path):
     command, files = script(f"{shlex.join(NUMALAUNCH)} --reserve 0 {SERVE}")
     got = Folder(tmp_path, files).launched(command)
     env = got.servers[0]["env"]
-    assert (len(got.groups), "PYTHONPATH" in env, "hooks" in env["PATH"].replace(str(tmp_path), "")) == (
+    assert (len(got.groups), "PYTHONPATH" in env, "/shims/" in env["PATH"]) == (
         2,
         False,
         False,
@@ -113,11 +136,13 @@ def test_the_images_own_sitecustomize_still_runs(tmp_path, pythonpath):
     assert got.servers[0]["site"] == ("yes" if pythonpath else None)
 
 
-@pytest.mark.parametrize("case", ["a full path", "a replaced PYTHONPATH"])
-def test_the_zipapp_hands_over(tmp_path, zipapp, case):
+@pytest.mark.parametrize(
+    ("case", "judge"), [("a full path", assert_placed), ("a replaced PYTHONPATH", assert_started_with_a_warning)]
+)
+def test_the_zipapp_hands_over_but_has_no_shims(tmp_path, zipapp, case, judge):
     command, files = STARTS[case]
     folder = Folder(tmp_path, files)
-    assert_placed(folder.launched(command, launcher=[sys.executable, "-I", zipapp]), folder.plain(command))
+    judge(folder.launched(command, launcher=[sys.executable, "-I", zipapp]), folder.plain(command))
 
 
 @pytest.mark.parametrize("rest", ["", ":"])

@@ -12,7 +12,7 @@ from support.lab import NUMALAUNCH, need_cpus, need_program
 from support.launcher import cpu_ids
 
 PATH = {"PATH": os.environ["PATH"]}
-HOOK_VARIABLES = {b"PYTHONPATH", b"_NUMALAUNCH_HOOK", b"_NUMALAUNCH_HOOK_COMMAND", b"_NUMALAUNCH_HOOK_RECORD"}
+HOOK_VARIABLES = {b"PYTHONPATH", *(b"_NUMALAUNCH_HOOK" + end for end in (b"", b"_LAUNCHER", b"_RECORD", b"_COUNTS"))}
 SCRIPT = str(Path(sys.executable).with_name("numalaunch"))
 
 

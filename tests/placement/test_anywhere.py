@@ -2,7 +2,7 @@
 
 import pytest
 
-from numalaunch.model.codec import workload_document, workload_from
+from numalaunch.model.codec import MemoryBudget, workload_document, workload_from
 from numalaunch.model.options import Given, Options
 from numalaunch.model.plan import Binding, Workload
 from numalaunch.placement.planner import place
@@ -53,4 +53,4 @@ def test_an_option_still_narrows_it(flags, affinity):
 
 def test_a_launch_record_keeps_the_rules_that_a_repin_needs():
     workload = Workload(reserve=4, reserve_is_inherited=True, binding=Binding(may_compute_anywhere=True))
-    assert workload_from(workload_document(workload)) == workload
+    assert workload_from(workload_document(workload), MemoryBudget()) == workload

@@ -1,12 +1,10 @@
 """Ranks and replicas that share a node or a limit each get their part of its memory."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
-from numalaunch.config.arguments import parse_run
-from numalaunch.resolve.resolution import read_invocation, resolve
+from numalaunch.resolve.resolution import read_subject, resolve
 from support.machines import CGROUP, LAPTOP, NODE, TWO_NODES, Shape
 from support.planning import installed, plan, sparse_file
 
@@ -95,9 +93,9 @@ def test_llamas_download_is_found_by_its_quantisation(tmp_path, model, warnings)
 
 def test_weights_are_found_through_a_containers_mounts(tmp_path):
     sparse_file(tmp_path / "m/model.safetensors", 2)
-    invocation = read_invocation(*parse_run(["vllm", "serve", "/models/m"]), {}, live=False)
     mounts = {"/models/": str(tmp_path), "/models/m2": "/absent", "/": "/absent"}
-    assert resolve(replace(invocation, mounts=mounts), LAPTOP.reader()).job.workload.memory.weight_bytes == 2 << 30
+    subject = read_subject({}, ["vllm", "serve", "/models/m"], {}, live=False, mounts=mounts)
+    assert resolve(subject, LAPTOP.reader()).job.workload.memory.weight_bytes == 2 << 30
 
 
 @pytest.mark.parametrize(

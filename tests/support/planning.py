@@ -7,7 +7,7 @@ import pytest
 from numalaunch.config.arguments import parse_run
 from numalaunch.model.errors import LaunchError
 from numalaunch.render.explain import as_document
-from numalaunch.resolve.resolution import read_invocation, resolve
+from numalaunch.resolve.resolution import read_subject, resolve
 
 
 class Planned(dict):
@@ -31,7 +31,7 @@ def resolved(shape, line, env=None, reader=None, **keywords):
     """`line` is what follows `numalaunch` on a command line."""
     flags, command = parse_run(shlex.split(line))
     reader = reader or shape.reader()
-    return resolve(read_invocation(flags, command, env or {}, reader.live), reader, **keywords)
+    return resolve(read_subject(flags, command, env or {}, live=reader.live), reader, **keywords)
 
 
 def plan(shape, line="vllm serve m", env=None, reader=None):

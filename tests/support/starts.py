@@ -22,7 +22,7 @@ seen.update(name=open("/proc/self/comm").read(), path=sys.path, site=os.environ.
 seen.update(cpus=sorted(os.sched_getaffinity(0)), input=sys.stdin.read())
 print(seen, file=open(os.path.abspath(__file__ + "/../..").removesuffix("/venv") + "/report", "a"))
 """
-_PLANNED = (BIND, "CPU_VISIBLE_MEMORY_NODES")
+_PLANNED = (BIND, "CPU_VISIBLE_MEMORY_NODES", "PWD")  # a shim is a shell script, and a shell sets PWD
 
 
 @dataclass(frozen=True)

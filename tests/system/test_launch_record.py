@@ -19,7 +19,7 @@ from numalaunch.live.replan import record_after, recount, replan
 from numalaunch.live.report_json import as_document
 from numalaunch.live.report_text import as_text
 from numalaunch.model.errors import LaunchError
-from numalaunch.resolve.resolution import read_invocation, resolve
+from numalaunch.resolve.resolution import read_subject, resolve
 from numalaunch.system import launch_record
 from support.machines import GPU_HOST, TWO_NODES
 
@@ -97,7 +97,7 @@ def use_in_every_command(launch):
         mock.patch.object(launch_record, "find", return_value=launch),
         mock.patch("os.sched_getaffinity", return_value=launch.plan.affinity),
     ):
-        resolve(read_invocation({}, ["true"], {}, live=True), NOW_READER)
+        resolve(read_subject({}, ["true"], {}, live=True), NOW_READER)
 
 
 def edited(text, place, damage):

@@ -14,7 +14,7 @@ from ..model.options import Given
 from ..render.explain import as_document, explain, explain_replicas, replicas_document
 from ..replicas.count import Count, count_or_auto
 from ..replicas.shares import plan_host
-from ..resolve.resolution import read_invocation, resolve
+from ..resolve.resolution import read_subject, resolve
 from ..system.snapshot import open_machine, take_snapshot
 from .common import TAKES_COMMAND, launch_options, machine_option, option, wants_colour
 
@@ -57,7 +57,7 @@ def plan(
     """Show where a command would run, and start nothing."""
     reader, env, colour = open_machine(machine), true_environment(), wants_colour()
     if replicas is None:
-        one = resolve(read_invocation(flags, server, env, reader.live), reader, thorough=not as_json)
+        one = resolve(read_subject(flags, server, env, live=reader.live), reader, thorough=not as_json)
         if as_json:
             print(json.dumps(as_document(one.plan), indent=2))
         else:

@@ -7,16 +7,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from numalaunch_native import Numa
-
 from ..model.errors import LaunchError
 from ..model.parsers import natural
 from ..model.phrases import unopened
 from ..model.plan import Weights
-from .program import Program
+from .program import Program, head_of
 from .weights import read_weights
-
-_HEAD_BYTES = 1 << 16
 
 
 class Unreadable(Exception):
@@ -46,7 +42,6 @@ class Installation:
     def __init__(self, program: Program, live: bool, mounts: Mapping[str, str] | None = None) -> None:
         self._program, self._live, self._mounts = program, live, mounts or {}
         self._packages: dict[str, str] | None = None
-        self._script: list[str | None] = []
 
     def release(self, package: str) -> Release | None:
         """From the name of its dist-info folder, in the environment that the command will use."""
@@ -64,41 +59,24 @@ class Installation:
         return self._live and self.release(package) is None
 
     def has_program(self, name: str) -> bool:
-        return not self._live or self._which(name) is not None
-
-    def names_a_program(self) -> bool:
-        """Whether the command has a program among its arguments, and so is probably a wrapper."""
-        return any(word.endswith((".sh", ".py")) or self._which(word) for word in self._program.words[1:])
+        return not self._live or self._program.which(name) is not None
 
     def may_set_memory_policy(self) -> bool:
         if not self._live:
             return True
         try:
+            from numalaunch_native import Numa  # it needs ctypes, which some Pythons lack
+
             Numa().get_policy()  # seccomp profiles allow or refuse the policy calls together
-        except OSError:
+        except (OSError, ImportError):
             return False
         return True
 
     def libraries(self, subfolder: str = "") -> list[str]:
         """The names of the files beside the program and in its prefix's lib."""
-        path = self._which(self._program.words[0]) if self._live and self._program.words else None
+        path = self._program.which(self._program.words[0]) if self._live and self._program.words else None
         folder = os.path.dirname(os.path.realpath(path)) if path else None
         return [*_listing(folder), *_listing(f"{folder}/../lib/{subfolder}")] if folder else []
-
-    @property
-    def script(self) -> str | None:
-        """The start of the script that the command runs: "" for a compiled program, None if it cannot be read."""
-        program = self._program
-        if program.kind in ("code", "text"):
-            return program.words[0]
-        if program.kind == "module" or not program.words:
-            return None
-        if not self._script:
-            head = head_of(
-                self._which(program.words[0]) if program.kind == "program" else program.path(program.words[0])
-            )
-            self._script.append("" if head and "\0" in head else head)
-        return self._script[0]
 
     def config(self, path: str, source: str) -> dict[Any, Any]:
         path = self._on_host(path)
@@ -142,18 +120,13 @@ class Installation:
                 return self._mounts[inside] + path[len(inside.rstrip("/")) :]
         return path
 
-    def _which(self, name: str) -> str | None:
-        folders = [""] if "/" in name else self._program.env.get("PATH", os.defpath).split(":")
-        paths = (self._program.path(os.path.join(folder, name)) for folder in folders)
-        return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
-
     def _site_folders(self) -> Iterator[str]:
         program = self._program
         yield from (program.path(folder) for folder in program.env.get("PYTHONPATH", "").split(":") if folder)
-        script = self._which(program.python or (program.words[0] if program.words else "python3"))
+        script = self._program.which(program.python or (program.words[0] if program.words else "python3"))
         interpreter = None if program.python else self._interpreter(script)
         if not (program.python or interpreter):
-            interpreter = self._which("python3")
+            interpreter = self._program.which("python3")
         for path in dict.fromkeys(filter(None, (script, interpreter))):
             prefix = os.path.dirname(os.path.dirname(os.path.abspath(path)))
             yield from _sites_under(prefix)
@@ -170,7 +143,7 @@ class Installation:
         head = head_of(script, 1024) or ""
         words = " ".join(head[2:].split("\n")[:2]).split() if head.startswith("#!") else []
         names = (word.strip("'\"") for word in words)
-        return next((self._which(name) for name in names if name.rpartition("/")[2].startswith("python")), None)
+        return next((self._program.which(name) for name in names if name.rpartition("/")[2].startswith("python")), None)
 
 
 def _sites_under(prefix: str) -> Iterator[str]:
@@ -186,14 +159,3 @@ def _listing(folder: str) -> list[str]:
         return sorted(os.listdir(folder))
     except (OSError, ValueError):
         return []
-
-
-def head_of(path: str | None, size: int = _HEAD_BYTES) -> str | None:
-    """Only of a regular file: reading a pipe would take the text from the server."""
-    if not path or not os.path.isfile(path):
-        return None
-    try:
-        with open(path, "rb") as file:
-            return os.fsdecode(file.read(size))
-    except OSError:
-        return None

@@ -34,6 +34,10 @@ class Program:
     forecast: bool = False
     # Python is told to ignore PYTHONPATH or sitecustomize.
     isolated: bool = False
+    # The files from which a wrapper takes variables.
+    env_files: tuple[str, ...] = ()
+    # The user that a wrapper such as gosu changes to: "" for none, and None where it may be anyone.
+    user: str | None = ""
     # A second numalaunch further down the command: its flags, and how many words follow its name.
     inner_flags: Mapping[str, Given] | None = None
     inner_words: int = 0
@@ -52,12 +56,6 @@ class Program:
         # What follows the last slash of a URL or of a whole command could be a secret, and would not look like one.
         return quoted_program(self.words[0] if set(self.words[0]) & set(" =@?") else self.name)
 
-    @property
-    def keeps_pythonpath(self) -> bool:
-        """Whether a Python that it starts will import a sitecustomize from the launcher's PYTHONPATH."""
-        extended = "$PYTHONPATH" in self.shell_text.replace("${PYTHONPATH:-", "").replace("${", "$")
-        return not (self.isolated or self.clears_env or ("PYTHONPATH" in self.overrides and not extended))
-
     def with_variables(self, changes: Mapping[str, str | None]) -> Program:
         env = {name: value for name, value in {**self.env, **changes}.items() if value is not None}
         return replace(self, env=env, overrides=self.overrides | set(changes))
@@ -69,3 +67,20 @@ class Program:
     def path(self, relative: str) -> str:
         """A path as the program will find it, from the launcher's folder."""
         return os.path.join(self.cwd, relative)
+
+    def which(self, name: str) -> str | None:
+        """The file that the program would run by this name or path."""
+        folders = [""] if "/" in name else self.env.get("PATH", os.defpath).split(":")
+        paths = (self.path(os.path.join(folder, name)) for folder in folders)
+        return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+
+
+def head_of(path: str | None, size: int = 1 << 16) -> str | None:
+    """The start of a regular file, or None. Reading a pipe would take the text from the server."""
+    if not path or not os.path.isfile(path):
+        return None
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read(size))
+    except OSError:
+        return None

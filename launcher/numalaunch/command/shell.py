@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..model.errors import LaunchError
-from .installation import head_of
+from .hooks import why_no_hook
 from .program import Program
+from .scripts import Scripts
 from .shell_words import Command, Opaque, Scanner
 
 _PLAIN_FLAGS = ("--noprofile", "--norc", "--posix", "--")
@@ -90,15 +91,10 @@ def _one_plain_command(shell: _Shell, unwrap: Callable[[Program], Program]) -> P
 
 
 def _meets_a_hook(program: Program) -> bool:
-    if program.inner_flags is not None:
-        return True
-    if program.python or program.clears_env:
-        return program.keeps_pythonpath
-    if "/" not in program.words[0]:
-        return "PATH" not in program.overrides or program.keeps_pythonpath
+    scripts = Scripts(program)
     # What cannot be read is in another image, where it is most likely a console script.
-    head = head_of(program.path(program.words[0]), 256)
-    return program.keeps_pythonpath and (head is None or (head.startswith("#!") and "python" in head))
+    in_python = scripts.is_python or scripts.own is None
+    return program.inner_flags is not None or not why_no_hook(scripts, program.name, in_python=in_python)
 
 
 def _first_server(

@@ -24,9 +24,9 @@ _PLAIN_WRAPPERS = {
     "nice": ("-n --adjustment", 0),
     "stdbuf": ("-i -o -e", 0),
     "timeout": ("-s -k --signal --kill-after", 1),
-    "gosu": ("", 1),
-    "su-exec": ("", 1),
 }
+# The first two take the user as their first word. The others are not seen through.
+_CHANGE_USER = ("gosu", "su-exec", "sudo", "su", "runuser", "setpriv", "chroot", "chpst", "s6-setuidgid")
 _UV_VALUED = (
     "-p --python -w --with --with-editable --with-requirements --extra --no-extra --group --no-group --only-group "
     "--package --project --directory --env-file --index --default-index -i --index-url --extra-index-url -f "
@@ -43,23 +43,36 @@ def see_through(
     return _unwrap(Program(tuple(command), env, tuple(command)), is_engine, forecast)
 
 
+def past_wrappers(command: Sequence[str], env: Mapping[str, str]) -> Program:
+    """The program behind all wrappers but a shell. It opens no file, so the command may be another user's."""
+    return _unwrap_to_a_shell(Program(tuple(command), env, tuple(command)), _MAX_WRAPPERS)[0]
+
+
 def find_engine(program: Program, is_engine: Callable[[Program], object]) -> Program:
     """Look among the arguments of an unknown wrapper, such as `conda run`, for an engine that the user has named."""
     if program.kind != "program" or is_engine(program):
         return program
-    starts = range(1, _MAX_WRAPPERS)
-    tails = (_unwrap(replace(program, words=program.words[start:]), is_engine, forecast=False) for start in starts)
-    return next(filter(is_engine, tails), program)
+    for start in range(1, _MAX_WRAPPERS):
+        changes_user = any(os.path.basename(word) in _CHANGE_USER for word in program.words[:start])
+        tail = replace(program, words=program.words[start:], user=None if changes_user else program.user)
+        if is_engine(found := _unwrap(tail, is_engine, forecast=False)):
+            return found
+    return program
 
 
 def _unwrap(
     program: Program, is_engine: Callable[[Program], object], forecast: bool, budget: int = _MAX_WRAPPERS
 ) -> Program:
-    while budget and (inner := _unwrap_once(program)) and inner.words:
-        program, budget = inner, budget - 1
+    program, budget = _unwrap_to_a_shell(program, budget)
     if not (budget and program.kind == "program" and program.name in SHELLS):
         return program
     return through_shell(program, lambda inner: _unwrap(inner, is_engine, forecast, budget // 2), is_engine, forecast)
+
+
+def _unwrap_to_a_shell(program: Program, budget: int) -> tuple[Program, int]:
+    while budget and (inner := _unwrap_once(program)) and inner.words:
+        program, budget = inner, budget - 1
+    return program, budget
 
 
 def _unwrap_once(program: Program) -> Program | None:
@@ -84,6 +97,8 @@ def _unwrap_once(program: Program) -> Program | None:
     if name in _PLAIN_WRAPPERS:
         valued, operands = _PLAIN_WRAPPERS[name]
         return replace(program, words=_split_options(args, valued)[1][operands:])
+    if name in _CHANGE_USER[:2]:
+        return replace(program, words=args[1:], user="".join(args[:1]).partition(":")[0])
     if name == "env":
         return _through_env(program)
     if name == "uv":
@@ -133,7 +148,8 @@ def _through_uv(program: Program) -> Program | None:
         return None
     after, words = _split_options(words[1:], _UV_VALUED)
     options = dict(before + after)
-    program = replace(program, cwd=program.path(options.get("--directory", "")))
+    env_files = (*program.env_files, options.get("--env-file") or program.env.get("UV_ENV_FILE", ""))
+    program = replace(program, cwd=program.path(options.get("--directory", "")), env_files=env_files)
     project = os.path.join(options.get("--project", ""), program.env.get("UV_PROJECT_ENVIRONMENT", ".venv"))
     env = {**program.env, "PATH": f"{program.path(project)}/bin:{program.env.get('PATH', '')}"}
     if "-m" in options or "--module" in options:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from ..command.hooks import why_no_hook
 from ..command.installation import Installation
-from ..command.program import SHELLS, Program
+from ..command.program import Program
 from ..command.scripts import Scripts
 from ..model.machine import Machine
 from ..model.options import Options, Span, variable
 from ..model.parsers import clean, natural
 from ..model.phrases import plural
-from ..model.plan import Placement, Plan, Rank, Translation, Workload, warning
+from ..model.plan import Harm, Note, Placement, Plan, Rank, Translation, Workload, warning
 
 OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_HW_SUBSET")
 
@@ -49,6 +50,7 @@ class Engine:
 
     def __init__(self, program: Program, installation: Installation) -> None:
         self.program, self.installation, self.env = program, installation, program.env
+        self.scripts = Scripts(program)
 
     @classmethod
     def recognises(cls, program: Program) -> bool:
@@ -59,11 +61,6 @@ class Engine:
     def is_enabled(cls, program: Program, installation: Installation) -> bool:
         """For a plugin, which shares its command with its host: whether it will take over."""
         return True
-
-    @classmethod
-    def is_imported_by(cls, script: str) -> bool:
-        """For an engine that can be planned for without its arguments: whether this Python program will start it."""
-        return False
 
     @classmethod
     def plain_workload(cls, ranks: int) -> Workload:
@@ -108,72 +105,41 @@ class Engine:
     def is_set(self, name: str) -> bool:
         return variable(self.env, name) is not None
 
-    def script_and_arguments(self) -> str:
-        """A wrapper that is not known, such as numactl or a profiler, can have an engine among its arguments."""
-        return " ".join([self.installation.script or "", *self.program.words])
-
-    def is_shell_script(self) -> bool:
-        if self.program.kind != "program":
-            return self.program.kind in ("script", "text")
-        script = self.installation.script
-        if script is None:
-            return self.program.name.endswith(".sh")
-        return bool(script) and "python" not in script.partition("\n")[0]
-
-    def is_python_program(self) -> bool:
-        return bool(self.program.python) or (bool(self.installation.script) and not self.is_shell_script())
-
     def count_is_hidden(self) -> bool:
         """Whether the command does not show how many workers it starts."""
         return True
 
-    def hides_ranks(self, has_rank_flag: bool) -> bool:
-        """Whether the command is something other than the engine, which may start it with flags of its own."""
-        if not self.program.words or self.recognises(self.program) or has_rank_flag:
-            return False
-        if self.installation.script == "":
-            return self.program.name in SHELLS or self.installation.names_a_program()
-        return self.installation.script is None or self.is_shell_script() or bool(self.phrases_shown())
-
-    def may_start_an_engine(self, options: Options) -> bool:
-        """Whether the launch leaves its hooks. Whoever asks for `generic` or `openmp` wants just that."""
+    def wants_hooks(self, options: Options) -> bool:
+        """Whether the command may start an engine later. Whoever asks for `generic` or `openmp` wants just that."""
         chose_a_kind = options.engine and not self.programs
         return options.hook != "never" and not chose_a_kind and not self.recognises(self.program)
 
-    def pool_of(self, plan: Plan) -> str:
-        """For a worker pool whose workers the hook is to place: how the hook knows them."""
-        return ""
-
-    def phrases_shown(self) -> list[str]:
-        """The signs of an engine in the command and its script."""
-        text = self.script_and_arguments()
-        return [phrase for phrase in self.script_phrases if phrase in text]
-
-    def scripts_in_sight(self) -> Scripts:
-        return Scripts(self.program, self.script_and_arguments())
-
-    def starts_engine_as_a_program(self) -> bool:
-        """Whether a hidden engine will probably pass a hook. One that a program imports does not."""
-        phrases = self.phrases_shown()
-        if self.scripts_in_sight().evades_both_hooks(phrases):
-            return False
-        imports = [phrase.startswith(("import ", "from ")) for phrase in phrases]
-        if self.is_python_program():
-            return bool(imports) and not any(imports)
-        return not imports or not all(imports)
-
-    def left_alone(self, why: str = "") -> Workload:
+    def left_alone(self, options: Options, why: str = "") -> Workload:
         """For a command whose workers cannot be counted: a wrong count would crash the server or slow it."""
-        message = (
-            f"{why or f'{self.program.title} hides how many workers it starts'}, so it starts unchanged; "
-            "set --engine and --ranks (or NUMALAUNCH_ENGINE and NUMALAUNCH_RANKS)"
-        )
-        return Workload(ranks=0, notes=(warning("opaque-command", message),))
+        shown = self.scripts.shown(self.script_phrases)
+        starts = [phrase for phrase in shown if not phrase.startswith(("import ", "from "))]
+        # An engine that a program imports has no start of its own for a hook to meet.
+        only_imported = not starts and (shown or self.scripts.is_python)
+        is_imported = only_imported or (self.scripts.is_python and starts != shown)
+        missed = next(filter(None, (why_no_hook(self.scripts, start, in_python=True) for start in starts)), "")
+        if self.wants_hooks(options) and not is_imported and not missed:
+            return Workload(ranks=0, notes=(self.hand_over_note(),))
+        why = why or f"{self.program.title} hides how many workers it starts"
+        return Workload(ranks=0, notes=(self.unplaced_note(f"{why} ({missed})" if missed else why),))
+
+    def hand_over_note(self) -> Note:
+        message = f"if {self.program.title} starts an engine through a hook, it is planned then and logs its own ranks"
+        return Note("opaque-command", "info", message, "aside")
+
+    @staticmethod
+    def unplaced_note(why: str) -> Note:
+        remedy = "set --engine and --ranks (or NUMALAUNCH_ENGINE and NUMALAUNCH_RANKS)"
+        return warning("opaque-command", f"{why}, so it starts unchanged; {remedy}")
 
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
         """For the launch's log. It is empty unless the server will follow the count."""
         instructed = any(plan.env.values()) or plan.command != plan.typed_command
-        overridden = any(note.code in ("too-many-threads", "variable-overridden") for note in plan.notes)
+        overridden = any(note.harm is Harm.COUNT_OVERRIDDEN for note in plan.notes)
         if not instructed or overridden or workload.accelerated:
             return ""
         # A hidden command can have a flag that beats the variables.

@@ -36,8 +36,9 @@ class BindingEngine(Engine):
             self.unreadable = f"{path} cannot be read yet"
 
     def count_is_hidden(self) -> bool:
-        """Whether the command does not show how many workers it starts."""
-        return bool(self.unreadable) or self.hides_ranks(any(map(self.flags.get, self.sizes)))
+        if not self.program.words or self.recognises(self.program) or any(map(self.flags.get, self.sizes)):
+            return bool(self.unreadable)
+        return self.scripts.may_start_programs() or bool(self.scripts.shown(self.script_phrases))
 
     def own_groups(self) -> list[CpuSet]:
         """The groups of the list that the user wrote, if there is one."""

@@ -66,7 +66,7 @@ _SPELLINGS = {
 _GPU_BACKENDS = ("libggml-cuda", "libggml-hip", "libggml-cann", "libggml-vulkan", "libggml-sycl")
 ALL_LAYERS = 99  # what people write to mean all of them
 _MODEL_PRESET = re.compile(r"--(?!spec-).+-(default|spec)")  # such as --gpt-oss-20b-default
-_THREADS_FLAG = re.compile(r"""(?<!\[)[\s"'](-t|--threads)[\s"'=]""")  # but not the shell's [ -t 1 ]
+THREADS_FLAG = re.compile(r"""(?<!\[)[\s"'](-t|--threads)[\s"'=]""")  # but not the shell's [ -t 1 ]
 
 
 class LlamaCpp(Engine):
@@ -156,7 +156,7 @@ class LlamaCpp(Engine):
     def _has_other_count(self, threads: int) -> bool:
         """Whether a -t may differ from the plan. The fork ik_llama.cpp would let the variable override it."""
         if not self.recognises(self.program):
-            return bool(_THREADS_FLAG.search(self.script_and_arguments()))
+            return bool(THREADS_FLAG.search(self.scripts.text))
         return bool(self.flags.get("threads")) and natural(self.flags.text("threads")) != threads
 
     def _spreads_threads(self) -> bool:
@@ -221,6 +221,3 @@ class LlamaCpp(Engine):
     def _is_on(self, flag: str, name: str = "") -> bool:
         text = self._text(flag, name)
         return self.flags.is_on(flag) or is_true(text) or text == "enabled"
-
-
-ENGINE = LlamaCpp

@@ -95,6 +95,3 @@ class LlamaCppPython(Engine):
 
     def _text(self, name: str) -> str:
         return clean(given.text) if (given := self._setting(name)) else ""
-
-
-ENGINE = LlamaCppPython

@@ -61,6 +61,3 @@ class Ollama(Engine):
         """Whether its files show a release before 0.30. Asking would start it, and reach for a running server."""
         files = self.installation.libraries("ollama") if self.recognises(self.program) else []
         return bool(files) and "llama-server" not in files
-
-
-ENGINE = Ollama

@@ -50,7 +50,7 @@ class Ray(Engine):
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         """Tell it its CPUs, SMT siblings included. By itself it sees no mask, and no cpuset of cgroup v2."""
         # The variable would beat a count in the command or the program.
-        text = self.script_and_arguments()
+        text = self.scripts.text
         if "num-cpus" in text or "num_cpus" in text or self.is_set("RAY_USE_MULTIPROCESSING_CPU_COUNT"):
             return Translation()
         cpus = cpus_of_a_rank(placement, machine, options)
@@ -62,6 +62,3 @@ class Ray(Engine):
 
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
         return ""
-
-
-ENGINE = Ray

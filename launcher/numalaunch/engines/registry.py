@@ -1,4 +1,4 @@
-"""Load the engines that model/options.py names, and find the one for a command. Each is loaded only when asked for."""
+"""All engines, and the one for a command."""
 
 from __future__ import annotations
 
@@ -6,43 +6,64 @@ from collections.abc import Iterator
 
 from ..command.installation import Installation
 from ..command.program import Program
-from ..model.options import ENGINES
 from .base import Engine
+from .generic import Generic, OpenMp
+from .llamacpp import LlamaCpp
+from .llamacpp_python import LlamaCppPython
+from .ollama import Ollama
+from .pools import Granian, Gunicorn, Uvicorn
+from .ray import Ray
+from .sglang import Sglang
+from .spyre import Spyre
+from .vllm import Vllm
+from .whispercpp import WhisperCpp
+
+# The first to recognise a command gets it, so a plugin stands before its host.
+_ENGINES: tuple[type[Engine], ...] = (
+    Spyre,
+    Vllm,
+    Sglang,
+    LlamaCpp,
+    LlamaCppPython,
+    Ollama,
+    WhisperCpp,
+    Ray,
+    Gunicorn,
+    Uvicorn,
+    Granian,
+    OpenMp,
+    Generic,
+)
+# The names of the engines' programs and top-level modules.
+STEMS = tuple(dict.fromkeys(name.partition(".")[0] for engine in _ENGINES for name in engine.programs))
+
+
+def all_engines() -> tuple[type[Engine], ...]:
+    return _ENGINES
 
 
 def engine_named(name: str) -> type[Engine]:
-    # importlib is not loaded yet, and __import__ needs none of it.
-    engine: type[Engine] = __import__(name, globals(), level=1, fromlist=["ENGINE"]).ENGINE
-    return engine
-
-
-def all_engines() -> Iterator[type[Engine]]:
-    return map(engine_named, ENGINES)
+    return next(engine for engine in _ENGINES if engine.name == name)
 
 
 def engines_mentioned(text: str) -> Iterator[type[Engine]]:
     """Those whose programs this text could name."""
-    return (engine_named(name) for name, stem in ENGINES.items() if stem and stem in text)
+    return (engine for engine in _ENGINES if any(name.partition(".")[0] in text for name in engine.programs))
 
 
 def is_engine(program: Program) -> bool:
-    return any(engine.recognises(program) for engine in engines_mentioned(program.name))
+    return any(engine.recognises(program) for engine in _ENGINES)
 
 
 def engine_for(program: Program, installation: Installation, chosen: str | None) -> Engine:
     """The engine that the user chose, or else the first that this command starts."""
     if chosen:
         return engine_named(chosen)(program, installation)
-    found = (
-        engine
-        for engine in engines_mentioned(program.name)
-        if engine.recognises(program) and engine.is_enabled(program, installation)
-    )
-    if engine := next(found, None):
-        return engine(program, installation)
-    generic = engine_named("generic")(program, installation)
-    script = installation.script or ""
-    for engine in engines_mentioned(script):
-        if engine.is_imported_by(script) and generic.is_python_program() and not generic.phrases_shown():
+    for engine in _ENGINES:
+        if engine.recognises(program) and engine.is_enabled(program, installation):
             return engine(program, installation)
+    generic = Generic(program, installation)
+    scripts = generic.scripts
+    if scripts.is_python and not scripts.shown(generic.script_phrases) and Ray.is_imported_by(scripts.text):
+        return Ray(program, installation)
     return generic

@@ -77,7 +77,7 @@ class Sglang(BindingEngine):
     def workload(self, options: Options, accelerated: bool) -> Workload:
         sizes = self._sizes(options, accelerated)
         if not options.ranks and self.count_is_hidden() and (accelerated or not self.own_groups()):
-            return self.left_alone(self.unreadable)
+            return self.left_alone(options, self.unreadable)
         if accelerated:
             chooses_devices = self._may_run_a_recipe() or bool(self.flags.get("num-gpus"))
             own_nodes = bool(self.flags.get("numa-node"))  # it binds a worker only to CPUs of its mask
@@ -135,7 +135,7 @@ class Sglang(BindingEngine):
         return translation
 
     def _has_expert_pools(self) -> bool:
-        return any(map(self.flags.get, _EXPERT_POOLS)) or "--kt-" in self.script_and_arguments()
+        return any(map(self.flags.get, _EXPERT_POOLS)) or "--kt-" in self.scripts.text
 
     def _needs_numa_nodes(self, placement: Placement, workload: Workload) -> bool:
         """Whether to add --numa-node for the store cores. It binds each worker and its memory strictly."""
@@ -224,6 +224,3 @@ def _memory_overrides(placement: Placement, machine: Machine) -> Iterator[Note]:
                 f"SGLang binds the memory of rank {index} to nodes {bound}, of which it should not use {foreign}; "
                 "pass --span node",
             )
-
-
-ENGINE = Sglang

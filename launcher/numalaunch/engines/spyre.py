@@ -32,7 +32,7 @@ class Spyre(Vllm):
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
         if not options.ranks and self.count_is_hidden():
-            return self.left_alone()
+            return self.left_alone(options)
         counts = [variable(self.env, name) for name in _COUNTS]
         own = [given for given in counts if given and clean(given.text) != "0"]
         implied = {"num-cpus": own[0]} if own else {}
@@ -42,6 +42,3 @@ class Spyre(Vllm):
         # The plugin divides by the workers of one engine, and every data-parallel engine reads the same count.
         count = min(rank.threads for rank in placement.ranks) * layout_of(self.flags, options.ranks).world
         return Translation(dict.fromkeys(_COUNTS, str(count)))
-
-
-ENGINE = Spyre

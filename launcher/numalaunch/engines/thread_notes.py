@@ -6,7 +6,7 @@ from ..command.installation import Installation
 from ..model.machine import Machine
 from ..model.options import Given, Options
 from ..model.parsers import natural
-from ..model.plan import Note, Placement, info, warning
+from ..model.plan import Harm, Note, Placement, info, warning
 
 NO_KNOB = "no-thread-knob"
 _ONNX_RUNTIMES = ("onnxruntime", "onnxruntime_gpu", "onnxruntime_openvino")
@@ -24,7 +24,7 @@ def too_many_threads(given: Given | None, fitting: int) -> list[Note]:
     if given is None or 0 < (natural(given.text) or 0) <= fitting:
         return []
     message = f"{given} overrides the {fitting} threads that fit; remove it, or write {given.source} {fitting}"
-    return [warning("too-many-threads", message)]
+    return [warning("too-many-threads", message, Harm.COUNT_OVERRIDDEN)]
 
 
 def libraries_without_a_knob(

@@ -58,7 +58,7 @@ class Vllm(VllmCommand):
     def workload(self, options: Options, accelerated: bool) -> Workload:
         layout = self._layout(options, accelerated)
         if not options.ranks and self.count_is_hidden() and (accelerated or not self.own_groups()):
-            return self.left_alone(self.unreadable)
+            return self.left_alone(options, self.unreadable)
         if not layout.ranks or self._runs_no_worker():
             return Workload(ranks=0, notes=(info("no-local-workers", "this vLLM runs no worker here"),))
         common = self.plain_workload(layout.ranks)
@@ -101,6 +101,3 @@ class Vllm(VllmCommand):
     def _for_other_accelerator(self) -> bool:
         is_other_build = any(build in self.build for build in _OTHER_BUILDS)
         return is_other_build or any(map(self.installation.release, _OTHER_PLATFORMS))
-
-
-ENGINE = Vllm

@@ -8,7 +8,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from ..command.installation import Installation, Unreadable
+from ..command.installation import Unreadable
 from ..model.plan import Placement, Translation, warning
 from .flags import Flags
 from .vllm_flags import SPELLINGS, VllmCommand
@@ -28,13 +28,14 @@ def with_store_cores(vllm: VllmCommand, translation: Translation, placement: Pla
     try:
         if not vllm.can_edit_command():
             raise _Undeliverable("a command inside a script cannot be edited; put numalaunch directly before vllm")
-        return _to_ucm(translation, vllm.flags, vllm.installation, cores)
+        return _to_ucm(translation, vllm, cores)
     except _Undeliverable as reason:
         message = f"nothing holds the store threads to their cores: {reason}"
         return translation.noted(warning("store-cores-not-bound", message))
 
 
-def _to_ucm(translation: Translation, flags: Flags, installation: Installation, cores: list[int]) -> Translation:
+def _to_ucm(translation: Translation, vllm: VllmCommand, cores: list[int]) -> Translation:
+    flags, installation = vllm.flags, vllm.installation
     try:
         config = json.loads(flags.text(_FLAG))
     except (ValueError, RecursionError):
@@ -53,7 +54,8 @@ def _to_ucm(translation: Translation, flags: Flags, installation: Installation, 
         except Unreadable as path:
             raise _Undeliverable(f"{path} is not a regular file; name one in {_FILE_KEY}") from None
         text = dump(_with_cores(document, cores))
-        name = f"numalaunch-ucm-{os.getuid()}-{hashlib.sha256(text.encode()).hexdigest()[:16]}.yaml"
+        digest = hashlib.sha256(os.fsencode(vllm.program.user or "") + text.encode()).hexdigest()
+        name = f"numalaunch-ucm-{os.getuid()}-{digest[:16]}.yaml"
         extra[_FILE_KEY] = os.path.join(installation.scratch_folder(), name)
         files[extra[_FILE_KEY]] = text
     else:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ..command.installation import Installation
 from ..command.program import Program
+from ..command.scripts import Scripts
 from ..model.machine import Machine
 from ..model.options import Options
 from ..model.parsers import natural
@@ -35,7 +36,7 @@ class WhisperCpp(Engine):
     @classmethod
     def is_enabled(cls, program: Program, installation: Installation) -> bool:
         """Leave out the commands of these names that Python packages install, since they would refuse -t."""
-        return "python" not in (installation.script or "").partition("\n")[0]
+        return not Scripts(program).is_python
 
     def set_to_cpu(self) -> bool:
         return self.flags.is_on("no-gpu")
@@ -67,6 +68,3 @@ class WhisperCpp(Engine):
     def _takes_a_flag(self) -> bool:
         """Whether -t can be added. It reads its arguments from @FILE only if that is the sole one."""
         return self.can_edit_command() and not (self.flags.args and self.flags.args[0].startswith("@"))
-
-
-ENGINE = WhisperCpp

@@ -1,16 +1,18 @@
-"""Set this process's mask and memory policy, and correct the plan to what the kernel then holds."""
+"""Set this process's mask and memory policy, write the server's files, and correct the plan to what then holds."""
 
 from __future__ import annotations
 
 import errno
 import os
+import pwd
+import stat
 from dataclasses import replace
 from typing import get_args
 
-from numalaunch_native import Numa
-
 from ..model.cpuset import CpuSet
 from ..model.plan import Memory, Plan, Policy, info, warning
+from ..resolve.planning import Job, refuse_if_strict
+from ..system.files import write_whole
 
 _POLICY_REMEDIES = {
     errno.EPERM: "add the SYS_NICE capability (docker run --cap-add SYS_NICE), or pass --mem-policy none",
@@ -45,6 +47,8 @@ def apply_memory(plan: Plan, inherited: Memory, *, defer: bool) -> Plan:
     if wanted.policy == "none" and inherited.policy == "none":
         return plan
     try:
+        from numalaunch_native import Numa  # it needs ctypes, which some Pythons lack
+
         numa = Numa()
         if defer and (found := numa.get_policy())[0] != "default" and found != (inherited.policy, inherited.nodes):
             kept = Memory(next((name for name in get_args(Policy) if name == found[0]), "unknown"), CpuSet(found[1]))
@@ -59,3 +63,32 @@ def apply_memory(plan: Plan, inherited: Memory, *, defer: bool) -> Plan:
         return plan
     message = f"memory policy {wanted} holds only for node {held}; allow the other nodes in cpuset.mems"
     return replace(plan, memory=Memory(wanted.policy, held)).noted(warning("memory-policy-refused", message))
+
+
+def write_files(plan: Plan, job: Job) -> Plan:
+    """Write the edited configs for the server's user alone. Without them the server starts as it was typed."""
+    user = job.engine.program.user if job.engine else ""
+    for path, text in plan.files.items():
+        try:
+            write_whole(path, text.encode(), 0o600, owner=_reader_of(path, user))
+        except OSError as error:
+            note = warning("store-cores-not-bound", f"cannot write {path} ({error.strerror}); set a writable TMPDIR")
+            refuse_if_strict([note], job.options)
+            enforced_by = "mask" if job.workload.accelerated else plan.enforced_by
+            return replace(plan, command=plan.typed_command, files={}, enforced_by=enforced_by).noted(note)
+    return plan
+
+
+def _reader_of(path: str, user: str | None) -> int | None:
+    """The id of the user that a wrapper changes to, if any. It raises OSError unless that user can reach the path."""
+    if user == "":
+        return None
+    try:
+        uid = int(user) if user and user.isdecimal() else pwd.getpwnam(user or "").pw_uid
+    except KeyError:
+        raise OSError(errno.EPERM, "the server's user is not known") from None
+    while uid and path != "/":
+        found = os.stat(path := os.path.dirname(path))
+        if found.st_uid != uid and not found.st_mode & stat.S_IXOTH:
+            raise OSError(errno.EACCES, f"the server's user cannot enter {path}")
+    return uid

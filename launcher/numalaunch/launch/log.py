@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..engines.pools import Pool
 from ..model.plan import Plan
 from ..render.explain import explain
 from ..resolve.planning import Job
@@ -21,17 +22,22 @@ def report(plan: Plan, resolution: Resolution) -> None:
     for note in plan.notes:
         if note.level == "warning":
             lines.append(f"warning: {note.message} [{note.code}]")
-        elif options.quiet or not note.logged:
+        elif options.quiet or note.logged == "never":
             continue
-        elif note.code == "opaque-command" and lines:
+        elif note.logged == "line":
+            lines.append(f"{note.message} [{note.code}]")
+        elif lines:
             lines[-1] += f" ({note.message})"
         else:
-            lines.append(note.message if note.code == "opaque-command" else f"{note.message} [{note.code}]")
+            lines.append(note.message)
     if lines:
         say("\n".join(f"numalaunch: {line}" for line in lines))
 
 
 def _rank_lines(plan: Plan, job: Job) -> Iterator[str]:
+    if isinstance(job.engine, Pool) and plan.enforced_by == "engine":
+        yield f"{plan.engine}: {len(plan.ranks)} workers will divide CPUs {plan.affinity.brief()}; each logs its share"
+        return
     for index, rank in enumerate(plan.ranks):
         if plan.enforced_by == "engine":
             parts = [f"on CPUs {rank.cpus.brief()}"]
@@ -44,8 +50,6 @@ def _rank_lines(plan: Plan, job: Job) -> Iterator[str]:
             parts[0] = f"{threads} {parts[0]}"
         if rank.device:
             parts.append(f"near {rank.device}")
-        if plan.memory.policy != "none" and plan.enforced_by == "engine" and job.engine and job.engine.pool_of(plan):
-            parts.append(f"memory on node {rank.nodes}")
-        elif plan.memory.policy != "none":
+        if plan.memory.policy != "none":
             parts.append(f"memory {plan.memory}")
         yield f"{plan.engine} rank {index}: {', '.join(parts)}"

@@ -12,13 +12,14 @@ from typing import NoReturn
 
 from ..model.errors import CANNOT_RUN, NOT_FOUND, LaunchError
 from ..model.phrases import quoted_program
-from .gomp import restore_mask
 
 _GOMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
 
 def stop_on_signals() -> None:
-    """The kernel drops a signal that PID 1 has no handler for. An entrypoint may have blocked it until now."""
+    """End at once on SIGINT, and as PID 1 on SIGTERM too, for which the kernel has no default there."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, lambda *_: os._exit(130))
     if os.getpid() == 1:
         for number in (signal.SIGTERM, signal.SIGINT):
             if signal.getsignal(number) != signal.SIG_IGN:
@@ -43,16 +44,16 @@ def true_environment() -> dict[str, str]:
 def undo_preloaded_binding(env: Mapping[str, str]) -> None:
     """A preloaded libgomp that is told to bind narrows the mask to one place before Python starts."""
     if env.get("LD_PRELOAD") and any(map(env.get, _GOMP_BINDING)) and sys.platform == "linux":
-        restore_mask()
+        with contextlib.suppress(ImportError):  # it needs ctypes, which some Pythons lack
+            from .gomp import restore_mask
+
+            restore_mask()
 
 
 def self_command() -> list[str]:
     """The words that run this very launcher again, whatever the folder, PATH or PYTHONPATH is by then."""
-    home = os.path.abspath(__file__).rsplit(os.sep, 3)[0]
-    if os.path.isfile(home):
-        return [sys.executable, "-I", home]
-    run = f"import sys; sys.path[:] = {[os.path.abspath(folder) for folder in sys.path]!a}"
-    return [sys.executable, "-IS", "-c", f"{run}; from numalaunch.__main__ import main; sys.exit(main())"]
+    package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    return [sys.executable, "-I", package if os.path.isdir(package) else os.path.dirname(package)]
 
 
 def say(line: str) -> None:

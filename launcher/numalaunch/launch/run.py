@@ -4,59 +4,80 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NoReturn
 
-from ..model.errors import LaunchError
+from ..model.errors import REFUSED, LaunchError
 from ..model.options import OPTIONS, Given
-from ..model.plan import Memory, Plan, warning
+from ..model.parsers import is_true
+from ..model.phrases import quoted_program
+from ..model.plan import Memory, Plan
+from ..resolve.nesting import find_outer_launch, inner_launch
 from ..resolve.planning import refuse_if_strict
-from ..resolve.resolution import Invocation, Resolution, read_invocation, resolve
+from ..resolve.resolution import Resolution, read_subject, resolve
 from ..system import launch_record
-from ..system.files import remove, write_whole
+from ..system.files import remove
 from ..system.launch_record import LaunchRecord
 from ..system.reader import LiveReader
-from .apply import apply_affinity, apply_memory
+from .apply import apply_affinity, apply_memory, write_files
 from .hooks import with_hooks
 from .log import report
 from .neighbours import overlap_with
-from .process import execute
+from .process import execute, say
 from .watcher import start_watcher
 from .weights import with_local_weights
 
 
 def run(flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
-    """Plan for this command, apply the plan and become the command."""
+    """Launch the command that the user typed, or leave that to a second numalaunch in it."""
     if not command:
         raise LaunchError("no command to run; write it after --, as in: numalaunch -- vllm serve MODEL")
-    invocation = read_invocation(flags, command, env, live=True, forecast=False)
-    if invocation.delegation:
-        execute(invocation.delegation.command, invocation.delegation.env)
-    launch(invocation)
+    if inner := inner_launch(flags, command, env):
+        execute(*inner)
+    launch(flags, command, env, handed_over=False)
 
 
-def launch(invocation: Invocation) -> NoReturn:
-    resolution = resolve(invocation, LiveReader())
-    before, job = resolution.before, resolution.job
+def launch(
+    flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str], *, handed_over: bool
+) -> NoReturn:
+    """Plan for the command and become it. A fault of the launcher's own never stops the command.
+
+    Nor does a refusal stop an engine that a hook has `handed_over`, unless the launch is strict.
+    """
+    try:
+        subject = read_subject(flags, command, env, live=True, forecast=False, handed_over=handed_over)
+        _apply_and_execute(resolve(subject, LiveReader()), handed_over)
+    except LaunchError as error:
+        if not handed_over or error.status != REFUSED or _is_strict(env):
+            raise
+        reason = str(error)
+    except Exception as error:
+        reason = f"numalaunch failed with {type(error).__name__}; please report that"
+    say(f"numalaunch: warning: {quoted_program(command[0])} starts without a plan: {reason} [not-planned]")
+    execute(command, find_outer_launch(env).env)
+
+
+def _apply_and_execute(resolution: Resolution, handed_over: bool) -> NoReturn:
+    before, job, options = resolution.before, resolution.job, resolution.job.options
     plan = apply_affinity(resolution.plan)
     inherited = before.outer.plan.memory if before.outer else Memory()
-    plan = apply_memory(plan, inherited, defer=invocation.handed_over and job.options.mem_policy == "auto")
+    plan = apply_memory(plan, inherited, defer=handed_over and options.mem_policy == "auto")
     if job.workload.memory.mapped_files and len(resolution.machine.nodes) > 1:
         plan = with_local_weights(plan, resolution.machine, job.workload)
-    refuse_if_strict(plan.notes, job.options)
-    plan = _write_files(plan, resolution)
+    refuse_if_strict(plan.notes, options)
+    plan = write_files(plan, job)
     record = record_of(plan, resolution)
     # Written before looking at the others', so that of two servers which start together at least one sees the other.
     path = launch_record.write(record)
     try:
-        plan = _with_neighbours(plan, record)
-        refuse_if_strict(plan.notes, job.options)
+        if plan.pinned and plan.engine != "generic" and (note := overlap_with(record, launch_record.launched_pids())):
+            plan = plan.noted(note)
+        refuse_if_strict(plan.notes, options)
         report(plan, resolution)
         env = {name: value for name, value in {**before.env, **plan.env}.items() if value is not None}
-        if job.options.watch != "never":
-            start_watcher(env, restart=job.options.watch == "restart", quiet=job.options.quiet)
+        if options.watch != "never":
+            start_watcher(os.getpid(), env, options)
         search_path = env.get("PATH")
-        if job.engine and job.engine.may_start_an_engine(job.options):
+        if job.engine and job.engine.wants_hooks(options):
             env = with_hooks(env, job.engine, record)
         execute(plan.command, env, search_path)
     finally:
@@ -64,23 +85,9 @@ def launch(invocation: Invocation) -> NoReturn:
             remove(path)
 
 
-def _with_neighbours(plan: Plan, record: LaunchRecord) -> Plan:
-    if plan.pinned and plan.engine != "generic" and (note := overlap_with(record, launch_record.launched_pids())):
-        return plan.noted(note)
-    return plan
-
-
-def _write_files(plan: Plan, resolution: Resolution) -> Plan:
-    """Without its edited config the server starts as it was typed."""
-    for path, text in plan.files.items():
-        try:
-            write_whole(path, text.encode(), 0o600)
-        except OSError as error:
-            note = warning("store-cores-not-bound", f"cannot write {path} ({error.strerror}); set a writable TMPDIR")
-            refuse_if_strict([note], resolution.job.options)
-            enforced_by = "mask" if resolution.job.workload.accelerated else plan.enforced_by
-            return replace(plan, command=plan.typed_command, files={}, enforced_by=enforced_by).noted(note)
-    return plan
+def _is_strict(env: Mapping[str, str]) -> bool:
+    outer = find_outer_launch(env).outer
+    return is_true(env.get("NUMALAUNCH_STRICT", "")) or bool(outer and is_true(outer.options.get("strict", "")))
 
 
 def record_of(plan: Plan, resolution: Resolution) -> LaunchRecord:

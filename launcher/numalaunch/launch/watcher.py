@@ -1,4 +1,4 @@
-"""Start the watcher of the server that this process is about to become, and leave no trace of it here."""
+"""Start the watcher of a server, and leave no trace of it in this process."""
 
 from __future__ import annotations
 
@@ -6,13 +6,17 @@ import os
 import signal
 from collections.abc import Mapping, Sequence
 
+from ..model.options import Options
 from .process import say, self_command
 
 
-def start_watcher(env: Mapping[str, str], *, restart: bool, quiet: bool) -> None:
-    """The child that forks it exits at once, so init adopts it. A failure never stops the launch."""
-    command = [*self_command(), "repin", str(os.getpid()), "--watch", "--from-launch"]
-    command += [flag for flag, wanted in (("--restart", restart), ("--quiet", quiet)) if wanted]
+def start_watcher(pid: int, env: Mapping[str, str], options: Options) -> None:
+    """Start it from a child that exits at once, so that init adopts it. A failure never stops the launch."""
+    command = [*self_command(), "repin", str(pid), "--watch", "--from-launch"]
+    if options.watch == "restart":
+        command.append("--restart")
+    if options.quiet:
+        command.append("--quiet")
     was_pending = signal.SIGCHLD in signal.sigpending()
     try:
         if not (child := os.fork()):

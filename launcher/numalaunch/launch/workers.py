@@ -1,114 +1,107 @@
-"""Answer a pool's worker that asks for its share. This runs as a short-lived child of that worker."""
+"""Work out the shares of a running pool's workers. This runs in a short-lived child of the process that asks."""
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
-import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
 
-import numalaunch_native
-
-from ..engines.pool import Pool
-from ..model.cpuset import CpuSet
+from ..command.hooks import without_hooks
+from ..engines.pools import Pool
 from ..model.machine import cpus_of
 from ..model.options import Given
-from ..model.plan import Plan, Rank
-from ..resolve.resolution import Resolution, read_invocation, resolve
+from ..model.plan import Rank
+from ..resolve.resolution import Resolution, read_subject, resolve
 from ..system import launch_record
-from ..system.reader import LiveReader, Reader
+from ..system.reader import LiveReader
 from ..system.tasks import children_by_parent, read_stat
-from .process import say
+from .run import record_of
+from .watcher import start_watcher
 
 
-def answer(question: str, engine: str, count: int, env: Mapping[str, str]) -> int:
-    """Print the variables and the memory policy of a "worker", or only the "counts" for a master's preloaded app."""
-    reader, asker = LiveReader(), os.getppid()
-    resolution = _plan_pool(engine, count, env, reader)
-    plan, job = resolution.plan, resolution.job
-    variables, policy, rank = plan.env, None, plan.ranks[0]
-    stat = read_stat(reader, asker)
-    with _one_at_a_time(stat.parent if stat else asker):
-        _record_new_count(asker, resolution)
-        if question == "worker" and stat and plan.pinned and len(plan.ranks) > 1 and isinstance(job.engine, Pool):
-            masks = [_mask_of(rank, plan) for rank in plan.ranks]
-            index = longest_unclaimed(masks, _siblings(reader, asker, stat.parent))
-            rank = plan.ranks[index]
-            os.sched_setaffinity(asker, masks[index])
-            variables = job.engine.thread_variables(rank, plan, resolution.machine, job.options)
-            policy = _policy_of(rank, resolution)
-    outer = resolution.before.outer
-    if question == "worker" and outer and len(outer.plan.ranks) != len(plan.ranks) and not job.options.quiet:
-        # What the launch said no longer holds, and the other workers may still have their old shares.
-        share = f"thread variables at {rank.threads} on CPUs {CpuSet(os.sched_getaffinity(asker)).brief()}"
-        say(f"numalaunch: {engine} worker {asker} of {len(plan.ranks)}: {share}")
-    library = os.path.dirname(os.path.dirname(numalaunch_native.__file__))
-    print(
-        json.dumps(
-            {"env": {name: value for name, value in variables.items() if value}, "policy": policy, "library": library}
-        )
-    )
-    return 0
+def shares_for_master(pool: str, count: int, env: Mapping[str, str]) -> dict[str, Any]:
+    """The share of each worker, and the counts for an app that the master preloads. The record is kept true."""
+    resolution = _plan_pool(pool, count, env)
+    _record(os.getppid(), resolution, env)
+    return {"env": _counts(resolution.plan.env), "shares": _shares(resolution)}
 
 
-def longest_unclaimed(shares: Sequence[CpuSet], holders: Sequence[frozenset[int]]) -> int:
-    """The share that no worker holds, or else the one whose latest holder is the oldest. `holders` are oldest first.
+def share_for_old_hook(pool: str, count: int, env: Mapping[str, str], *, is_worker: bool) -> dict[str, Any]:
+    """The share of the worker that asks, whose mask is set from here, or only the counts for a master."""
+    resolution, reader, asker = _plan_pool(pool, count, env), LiveReader(), os.getppid()
+    shares, stat = _shares(resolution), read_stat(reader, asker)
+    if not (is_worker and stat and shares[0]["cpus"]):
+        return {"env": _counts(resolution.plan.env), "policy": None}
+    # Workers choose one at a time, under a lock that only their own user can take. It ends with this process.
+    fcntl.flock(os.open(f"/proc/{stat.parent}/fdinfo", os.O_RDONLY), fcntl.LOCK_EX)
+    newest = [-1] * len(shares)
+    for pid in children_by_parent(reader)[stat.parent]:
+        sibling, mask = read_stat(reader, pid), reader.mask(pid)
+        for index, share in enumerate(shares):
+            if sibling and sibling.state != "Z" and mask and mask <= set(share["cpus"]):
+                newest[index] = max(newest[index], sibling.started)
+    share = shares[newest.index(min(newest))]
+    os.sched_setaffinity(asker, share["cpus"])
+    return share
 
-    So a replacement takes the dead worker's share, and the new workers of a reload take one share each.
-    """
-    latest = [max((age for age, mask in enumerate(holders) if mask <= share), default=-1) for share in shares]
-    return latest.index(min(latest))
+
+def _plan_pool(pool: str, count: int, env: Mapping[str, str]) -> Resolution:
+    """Plan for the CPUs that the pool has now, with the options of its launch. A running pool is never refused."""
+    subject = read_subject({"engine": Given(pool, pool), "strict": Given("false", pool)}, (), env, live=True)
+    outer = subject.before.outer
+    ranks = count or (len(outer.plan.ranks) if outer else subject.options.ranks)
+    return resolve(replace(subject, options=replace(subject.options, ranks=ranks)), LiveReader())
 
 
-def _plan_pool(engine: str, count: int, env: Mapping[str, str], reader: Reader) -> Resolution:
-    """For the CPUs that the pool has now, with the options of its launch. A running pool is never refused."""
-    invocation = read_invocation({}, (), env, live=True)
-    outer = invocation.before.outer
-    if not count and outer and len(outer.plan.ranks) > 1:
-        count = len(outer.plan.ranks)
-    texts = {"engine": engine, "strict": "false", **({"ranks": str(count)} if count else {})}
-    return resolve(replace(invocation, flags={name: Given(text, engine) for name, text in texts.items()}), reader)
-
-
-def _record_new_count(asker: int, resolution: Resolution) -> None:
-    """The launch could not know a count from a config file, nor one that a reload has changed."""
-    plan = resolution.plan
-    with contextlib.suppress(OSError, launch_record.DamagedRecord):
-        record = launch_record.find(asker, own=True)
-        if record and record.plan.engine == plan.engine and len(record.plan.ranks) != len(plan.ranks):
+def _record(master: int, resolution: Resolution, env: Mapping[str, str]) -> None:
+    """Record a number of workers that the launch did not know, or a master that has left its launch as a daemon."""
+    plan, options = resolution.plan, resolution.job.options
+    with suppress(OSError, launch_record.DamagedRecord):
+        record = launch_record.find(master, own=True)
+        if not record or record.plan.engine != plan.engine:
+            launch_record.write(replace(record_of(plan, resolution), pid=master))
+            if options.watch != "never":
+                start_watcher(master, without_hooks(env), options)
+        elif len(record.plan.ranks) != len(plan.ranks):
             launch_record.update(replace(record, plan=plan, workload=resolution.job.workload))
 
 
-@contextlib.contextmanager
-def _one_at_a_time(master: int) -> Iterator[None]:
-    """The master's folder in /proc is a lock that needs no writable place."""
-    descriptor = os.open(f"/proc/{master}", os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+def _shares(resolution: Resolution) -> list[dict[str, Any]]:
+    """What `take` in the hook applies. Workers that get no CPUs of their own all get the same share."""
+    plan, job, outer = resolution.plan, resolution.job, resolution.before.outer
+    if not (plan.pinned and len(plan.ranks) > 1 and isinstance(job.engine, Pool)):
+        is_news = outer and len(outer.plan.ranks) != len(plan.ranks) and not job.options.quiet
+        place = f"not pinned, on CPUs {plan.affinity.brief()}" if is_news else ""
+        return [{"name": plan.engine, "place": place, "cpus": [], "env": _counts(plan.env), "policy": None}]
+    native = find_spec("numalaunch_native")
+    shares = []
+    for index, rank in enumerate(plan.ranks):
+        # Whole cores: a worker's threads float, and the siblings are of no use to another worker.
+        cpus = cpus_of(core for core in plan.cores if not rank.cpus.isdisjoint(core.cpus))
+        policy = _policy_of(rank, resolution)
+        place = f"on CPUs {cpus.brief()}" + (f", memory on node {rank.nodes}" if policy else "")
+        share = {
+            "name": f"{plan.engine} rank {index}",
+            "place": "" if job.options.quiet else place,
+            "cpus": list(cpus),
+            "env": _counts(job.engine.thread_variables(rank, plan, resolution.machine, job.options)),
+            "policy": policy,
+            "library": native and native.origin and os.path.dirname(os.path.dirname(native.origin)),
+        }
+        shares.append(share)
+    return shares
 
 
-def _siblings(reader: Reader, worker: int, master: int) -> list[frozenset[int]]:
-    """The masks of the master's other live children, oldest first. Those that have no share have the master's."""
-    found = []
-    for pid in children_by_parent(reader).get(master, ()):
-        stat, mask = read_stat(reader, pid), reader.mask(pid)
-        if pid != worker and stat and stat.state != "Z" and mask:
-            found.append((stat.started, pid, mask))
-    return [mask for _, _, mask in sorted(found)]
-
-
-def _mask_of(rank: Rank, plan: Plan) -> CpuSet:
-    """Whole cores: a worker's threads float, and the siblings are of no use to another worker."""
-    return cpus_of(core for core in plan.cores if not rank.cpus.isdisjoint(core.cpus))
+def _counts(variables: Mapping[str, str | None]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if value}
 
 
 def _policy_of(rank: Rank, resolution: Resolution) -> tuple[str, list[int]] | None:
-    """By default its node is only preferred, since a strict policy would kill an app that outgrows it."""
+    """By default a worker's node is only preferred, since a strict policy would kill an app that outgrows it."""
     options, memory = resolution.job.options, resolution.plan.memory
     if memory.policy == "none" or memory.nodes == rank.nodes:
         return None

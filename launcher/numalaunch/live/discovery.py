@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from ..command.wrappers import see_through
-from ..engines.registry import all_engines, engines_mentioned, is_engine
+from ..command.wrappers import past_wrappers
+from ..engines.registry import all_engines, engines_mentioned
 from ..model.codec import MemoryBudget
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
@@ -239,7 +239,7 @@ def _recognised(pid: int, stat: Stat) -> Identity | None:
 
 
 def _by_command(words: list[str], process_name: str) -> Identity | None:
-    program = see_through(words, {}, is_engine)
+    program = past_wrappers(words, {})
     # A wrapper such as tini or sh -c has the engine's words too. Only an interpreter is the program that it runs.
     is_itself = len(program.words) == len(words) or words[0] == program.python
     if program.inner_flags is not None or not (is_itself or process_name == program.name[:NAME_BYTES]):

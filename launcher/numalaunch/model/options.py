@@ -13,23 +13,11 @@ from .phrases import quoted
 
 T = TypeVar("T")
 
-# Each is a module in engines/, with how the names of its programs begin, so that a launch loads only those that
-# could match. The first to recognise a command gets it, so a plugin stands before its host.
-ENGINES = {
-    "spyre": "vllm",
-    "vllm": "vllm",
-    "sglang": "sglang",
-    "llamacpp": "llama",
-    "llamacpp_python": "llama_cpp",
-    "ollama": "ollama",
-    "whispercpp": "whisper-",
-    "ray": "ray",
-    "gunicorn": "gunicorn",
-    "uvicorn": "uvicorn",
-    "granian": "granian",
-    "openmp": "",
-    "generic": "",
-}
+# The names of the engines in engines/registry.py.
+ENGINES = (
+    *("spyre", "vllm", "sglang", "llamacpp", "llamacpp_python", "ollama", "whispercpp", "ray"),
+    *("gunicorn", "uvicorn", "granian", "openmp", "generic"),
+)
 Span = Literal["node", "socket", "all"]
 CoreType = Literal["auto", "performance", "all"]
 PolicyChoice = Literal["auto", "bind", "preferred", "interleave", "none"]
@@ -91,7 +79,7 @@ class Options:
 
     given: Mapping[str, Given] = field(default_factory=dict)
     engine: str | None = _choice(
-        tuple(ENGINES), "Whose variables to write. Default: from the command.", llamaserver="llamacpp"
+        ENGINES, "Whose variables to write. Default: from the command.", llamaserver="llamacpp"
     )
     ranks: int | None = _option("N", parsers.whole(1), "Workers on this host. Default: from the command.")
     reserve: int | None = _option(

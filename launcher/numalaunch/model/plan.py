@@ -19,10 +19,11 @@ Policy = Literal["none", "bind", "preferred", "interleave", "local", "weighted-i
 
 
 class Harm(Enum):
-    """What a note foretells, for a caller that chooses among plans."""
+    """What a note foretells, for a caller that chooses among plans or describes one."""
 
     RANKS_NOT_APART = auto()
     OUT_OF_MEMORY = auto()
+    COUNT_OVERRIDDEN = auto()
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class Note:
     code: str
     level: Literal["warning", "info"]
     message: str
-    # Whether a launch prints it without --verbose.
-    logged: bool = False
+    # How a launch prints it without --verbose: not at all, on a line of its own, or at the end of the last rank's.
+    logged: Literal["never", "line", "aside"] = "never"
     harm: Harm | None = None
 
     def as_document(self) -> dict[str, str]:
@@ -41,11 +42,11 @@ class Note:
 
 
 def warning(code: str, message: str, harm: Harm | None = None) -> Note:
-    return Note(code, "warning", message, logged=True, harm=harm)
+    return Note(code, "warning", message, "line", harm)
 
 
 def info(code: str, message: str, *, logged: bool = False) -> Note:
-    return Note(code, "info", message, logged)
+    return Note(code, "info", message, "line" if logged else "never")
 
 
 @dataclass(frozen=True)

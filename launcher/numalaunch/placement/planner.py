@@ -171,7 +171,7 @@ class _Planner:
         if self.workload.lockstep:
             raise LaunchError(f"{problem}, and ranks that share one spin against each other; use fewer, or more CPUs")
         note = warning("too-few-cores", f"{problem}, so nothing is pinned; allow more CPUs", Harm.RANKS_NOT_APART)
-        self.notes.append(replace(note, level="info", logged=False) if self.workload.independent else note)
+        self.notes.append(replace(note, level="info", logged="never") if self.workload.independent else note)
 
     def _reserve_of(self, cores: int) -> int:
         """The reserve of a share of this size. An inherited one shrinks to leave most of the share computing."""

@@ -15,7 +15,7 @@ from ..model.parsers import whole
 from ..model.phrases import quoted_program
 from ..model.plan import Note, Plan, warning
 from ..resolve.planning import Job, make_plans, refuse_if_strict
-from ..resolve.resolution import Subject, read_invocation, read_job, read_subject
+from ..resolve.resolution import Subject, read_job, read_subject
 from ..system.probe import probe
 from ..system.reader import Reader
 from .count import Count, automatic_count
@@ -90,7 +90,7 @@ def read_replicas(
 
     def read(index: int) -> Subject:
         words = [word.replace("{replica}", str(index)) for word in command]
-        return read_subject(replace(read_invocation(flags, words, env, live), mounts=mounts or {}))
+        return read_subject(flags, words, env, live=live, mounts=mounts)
 
     if any("{replica}" in word for word in command):
         return [read(index) for index in range(count)]

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ..command.hooks import RECORD, without_hooks
 from ..command.program import Program
+from ..command.wrappers import see_through
+from ..engines.registry import is_engine
 from ..model.cpuset import CpuSet
 from ..model.options import OPTIONS, Given, Options
 from ..system import launch_record
 from ..system.launch_record import LaunchRecord, fields_of
-from .hook_variables import RECORD, without_hooks
 
 # Two different values of these ask for a part of a part, so there both launchers act.
 _NARROWING = ("cpus", "replica")
@@ -30,32 +32,31 @@ class Before:
     affinity: CpuSet | None = None
 
 
-@dataclass(frozen=True)
-class Delegation:
-    """How to start a command whose own numalaunch will do the placing, so that it gets our flags too."""
-
-    command: tuple[str, ...]
-    env: Mapping[str, str]
-
-
-def leave_to_inner_launcher(
-    program: Program, flags: Mapping[str, Given], original_env: Mapping[str, str], env: Mapping[str, str]
-) -> tuple[Program, Mapping[str, Given], Delegation | None]:
-    """For a second numalaunch in plain sight: the program, the flags of both, and how to leave the work to it."""
-    inner, command = program.inner_flags, program.typed
-    if inner is None:
-        return program, flags, None
-    if any(name in flags and name in inner and flags[name].text != inner[name].text for name in _NARROWING):
-        return Program(command, original_env, command), flags, None
-    ours = {name: given.text for name, given in flags.items() if name not in inner}
+def inner_launch(
+    flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str]
+) -> tuple[Sequence[str], Mapping[str, str]] | None:
+    """For a command with a second numalaunch in plain sight: how to start it so that that one gets our flags too."""
+    program = see_through(command, without_hooks(env), is_engine, forecast=False)
+    if program.inner_flags is None or _divides_further(flags, program.inner_flags):
+        return None
+    ours = {name: given.text for name, given in flags.items() if name not in program.inner_flags}
     if program.shell_text:
-        delegation = Delegation(command, {**env, **{OPTIONS[name].variable: text for name, text in ours.items()}})
-    else:
-        at = len(command) - program.inner_words
-        delegation = Delegation(
-            (*command[:at], *(f"--{name}={text}" for name, text in ours.items()), *command[at:]), env
-        )
-    return program, {**flags, **inner}, delegation
+        return command, {**env, **{OPTIONS[name].variable: text for name, text in ours.items()}}
+    at = len(command) - program.inner_words
+    return (*command[:at], *(f"--{name}={text}" for name, text in ours.items()), *command[at:]), env
+
+
+def with_inner_flags(
+    program: Program, flags: Mapping[str, Given], env: Mapping[str, str]
+) -> tuple[Program, Mapping[str, Given]]:
+    """The program and the flags to plan for, where the command may hold a second numalaunch."""
+    if program.inner_flags is not None and _divides_further(flags, program.inner_flags):
+        return Program(program.typed, env, program.typed), flags
+    return program, {**flags, **(program.inner_flags or {})}
+
+
+def _divides_further(outer: Mapping[str, Given], inner: Mapping[str, Given]) -> bool:
+    return any(name in outer and name in inner and outer[name].text != inner[name].text for name in _NARROWING)
 
 
 def find_outer_launch(env: Mapping[str, str]) -> Before:
@@ -63,9 +64,8 @@ def find_outer_launch(env: Mapping[str, str]) -> Before:
     record, env = _outer_record(env), without_hooks(env)
     if record is None:
         return Before(env)
-    undone = {
-        name: value for name, value in record.env_before.items() if record.plan.env.get(name) == env.get(name) != value
-    }
+    untouched = {name for name in record.env_before if env.get(name) == record.plan.env.get(name)}
+    undone = {name: value for name, value in record.env_before.items() if name in untouched and value != env.get(name)}
     original = {name: value for name, value in {**env, **undone}.items() if value is not None}
     mask_untouched = CpuSet(os.sched_getaffinity(0)) == record.plan.affinity
     return Before(original, undone, record, record.affinity_before if mask_untouched else None)

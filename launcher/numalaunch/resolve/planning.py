@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ..command.program import Program
 from ..engines.base import Engine
 from ..model.errors import LaunchError
 from ..model.machine import Device, Limit, Machine
 from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import Note, Placement, Plan, Workload, warning
+from ..model.plan import Harm, Note, Placement, Plan, Translation, Workload, info, warning
 from ..placement.planner import place
-from .caveats import caveats
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,33 @@ def _plan(placement: Placement, index: int, machine: Machine, job: Job) -> Plan:
         env={**switched, **translation.env},
         command=program.typed if translation.args is None else program.with_arguments(translation.args),
         files=translation.files,
-        notes=(*plan.notes, *translation.notes, *caveats(placement, translation, options, program)),
+        notes=(*plan.notes, *translation.notes, *_caveats(placement, translation, options, program)),
     )
+
+
+def _caveats(placement: Placement, translation: Translation, options: Options, program: Program) -> Iterator[Note]:
+    """Say so wherever the server will get something other than what the plan shows, or loses a variable."""
+    lost = [
+        name
+        for name, value in translation.env.items()
+        if (program.clears_env or name in program.overrides) and program.env.get(name) != value
+    ]
+    if lost and program.inner_flags is None:
+        yield warning(
+            "variable-overridden",
+            f"the command itself sets or clears {', '.join(lost)} after the launcher has gone; "
+            "put numalaunch directly before the server",
+            Harm.COUNT_OVERRIDDEN,
+        )
+    if options.store_cores and not translation.takes_store:
+        has_cores = any(rank.store for rank in placement.ranks)
+        reason = "only vLLM with UCM takes them" if has_cores else "no core could be set aside; allow more whole CPUs"
+        yield warning("store-cores-not-bound", f"{options.given['store-cores']} binds no store thread: {reason}")
+    only_masked = translation.enforced_by == "mask" and not translation.binds_workers
+    if len(placement.ranks) > 1 and placement.pinned and only_masked:
+        yield info("mask-only", "the process mask covers all ranks; nothing holds each rank to its own share")
+    if removed := [name for name, value in translation.env.items() if value is None]:
+        yield info("removed-variable", f"the plan replaces, and so removes, {', '.join(removed)}")
 
 
 def _typed_limits(options: Options) -> list[Limit]:

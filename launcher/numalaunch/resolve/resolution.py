@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from ..command.installation import Installation
-from ..command.program import Program
 from ..command.wrappers import find_engine, see_through
 from ..config.settings import read_options
 from ..engines.base import Engine
@@ -17,27 +16,11 @@ from ..model.plan import Note, Plan, info
 from ..system.accelerators import find_devices
 from ..system.probe import probe, with_load
 from ..system.reader import Reader
-from .nesting import Before, Delegation, find_outer_launch, leave_to_inner_launcher, options_under
+from .nesting import Before, find_outer_launch, options_under, with_inner_flags
 from .planning import Job, job_for, make_plan, refuse_if_strict, runs_on_cpu
 
 _FORECAST = "this is a forecast from the shell text; the engine is planned when it starts, from its real arguments"
 _UNHOOKED_FORECAST = "this is a forecast from the shell text; under --hook never the launch will not follow it"
-
-
-@dataclass(frozen=True)
-class Invocation:
-    """What was typed. With `live` off, nothing counts as installed or as launched before."""
-
-    program: Program
-    flags: Mapping[str, Given]
-    before: Before
-    live: bool
-    # Set where a second numalaunch in the command will do the placing.
-    delegation: Delegation | None = None
-    # The command is an engine's real start, which a hook has brought back to the launcher.
-    handed_over: bool = False
-    # For a command that will run in a container: the host's path for each that is mounted there.
-    mounts: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -58,35 +41,40 @@ class Resolution:
     before: Before
 
 
-def read_invocation(
-    flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str], live: bool, *, forecast: bool = True
-) -> Invocation:
-    """See through the command. No file of the user's is read yet, since it may be a pipe that is not ours to empty."""
+def read_subject(
+    flags: Mapping[str, Given],
+    command: Sequence[str],
+    env: Mapping[str, str],
+    *,
+    live: bool,
+    forecast: bool = True,
+    handed_over: bool = False,
+    mounts: Mapping[str, str] | None = None,
+) -> Subject:
+    """See through the command, read the options, choose the engine, and let it read its flags and config.
+
+    With `live` off, nothing counts as installed or as launched before. A command that is `handed_over` is an engine's
+    real start, which a hook has brought back. `mounts` gives the host's path for each that a container will mount.
+    """
     before = find_outer_launch(env) if live else Before(env)
-    program = see_through(command, before.env, is_engine, forecast=forecast)
-    program, flags, delegation = leave_to_inner_launcher(program, flags, before.env, env)
-    return Invocation(program, flags, before, live, delegation)
-
-
-def read_subject(invocation: Invocation) -> Subject:
-    """Read the options, choose the engine, and let it read its flags and config."""
-    program, outer = invocation.program, invocation.before.outer
+    program, flags = with_inner_flags(see_through(command, before.env, is_engine, forecast=forecast), flags, before.env)
+    outer = before.outer
     # The outer launch has read the file, from another folder or from a pipe, and its record holds the result.
     env = {**program.env, OPTIONS["settings"].variable: ""} if outer and "settings" in outer.options else program.env
-    options, notes = read_options(invocation.flags, env)
-    options, before = options_under(invocation.before, options, invocation.flags)
+    options, notes = read_options(flags, env)
+    options, before = options_under(before, options, flags)
     if options.engine and engine_named(options.engine).programs:
-        if invocation.handed_over and not engine_named(options.engine).recognises(program):
+        if handed_over and not engine_named(options.engine).recognises(program):
             options = replace(options, engine=None, ranks=None)
         program = find_engine(program, is_engine)
-    engine = engine_for(program, Installation(program, invocation.live, invocation.mounts), options.engine)
+    engine = engine_for(program, Installation(program, live, mounts), options.engine)
     if known := {name: value for name, value in options.switches.items() if value in engine.switches.get(name, ())}:
         program = replace(program, env={**known, **program.env})
-        engine = engine_for(program, Installation(program, invocation.live, invocation.mounts), options.engine)
-    if len(known) < len(options.switches) and not engine.may_start_an_engine(options):
+        engine = engine_for(program, Installation(program, live, mounts), options.engine)
+    if len(known) < len(options.switches) and not engine.wants_hooks(options):
         message = f"{options.given['switches'].source} names a switch or value that {engine.name} does not have"
         notes.append(info("unknown-switch", f"{message}, which is ignored"))
-    if invocation.handed_over and not engine.count_is_hidden():
+    if handed_over and not engine.count_is_hidden():
         options = replace(options, ranks=None)  # it described a script, and now the engine's own flags are known
     if program.forecast:
         notes.append(info("forecast", _FORECAST if options.hook != "never" else _UNHOOKED_FORECAST))
@@ -120,22 +108,11 @@ def read_machine(job: Job, before: Before, reader: Reader, *, thorough: bool = F
     return machine
 
 
-def resolve(invocation: Invocation, reader: Reader, *, thorough: bool = False) -> Resolution:
+def resolve(subject: Subject, reader: Reader, *, thorough: bool = False) -> Resolution:
     """The plan of one launch."""
-    subject = read_subject(invocation)
     job = read_job(subject, reader)
     machine = read_machine(job, subject.before, reader, thorough=thorough)
     plan = make_plan(machine, job)
-    notes = [_as_hand_over(note, subject) if note.code == "opaque-command" else note for note in plan.notes]
-    plan = replace(plan, env={**subject.before.undone, **plan.env}, notes=(*subject.notes, *notes))
+    plan = replace(plan, env={**subject.before.undone, **plan.env}, notes=(*subject.notes, *plan.notes))
     refuse_if_strict(plan.notes, job.options)
     return Resolution(plan, job, machine, subject.before)
-
-
-def _as_hand_over(note: Note, subject: Subject) -> Note:
-    """A command that hides an engine is no fault where the engine's start will come back to the launcher."""
-    engine = subject.engine
-    if not (engine.may_start_an_engine(subject.options) and engine.starts_engine_as_a_program()):
-        return note
-    message = f"if {engine.program.title} starts an engine through a hook, it is planned then and logs its own ranks"
-    return info(note.code, message, logged=True)

@@ -1,4 +1,7 @@
-"""Every Python below a launch runs this, so it is short, never raises, and is valid in any Python version."""
+"""Every Python below a launch runs this, so it is short, never raises, and is valid in any Python version.
+
+The modules beside it run in the server's Python too, from 3.8. launch/callbacks.py describes their calls.
+"""
 
 import os
 import sys
@@ -15,9 +18,12 @@ try:
         with open("/proc/self/cmdline", "rb") as _file:
             _name = os.fsdecode(_file.read().split(b"\0")[-1 - len(sys.argv)])
         _name = _name.partition("m")[2] if _name.startswith("-") else _name
-    _suspect = _name.startswith(tuple(_stems.split(","))) and not _name.endswith(".py") and _name[:1] not in "-"
-    if _suspect or _pool:
-        __import__("_numalaunch_hook").start(_name, _suspect, _pool)
+    _is_suspect = _name.startswith(tuple(_stems.split(","))) and not _name.endswith(".py") and _name[:1] not in "-"
+    if "_NUMALAUNCH_HOOK_COUNTS" in os.environ:
+        __import__("_numalaunch_counts").adopt()
+    _is_in_pool = _pool and __import__("_numalaunch_pool").join(_name, _pool)
+    if _is_suspect and not _is_in_pool:
+        __import__("_numalaunch_hook").hand_over(_name)
 except Exception:
     pass
 

@@ -1,0 +1,147 @@
+"""gunicorn, uvicorn and granian: equal workers that run an unknown app, each placed by the hook."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..command.hooks import why_no_hook
+from ..command.installation import Installation
+from ..command.program import Program
+from ..model import parsers
+from ..model.errors import LaunchError
+from ..model.machine import Machine
+from ..model.options import Given, Options, variable
+from ..model.plan import Binding, Harm, Placement, Threads, Translation, Workload, info, warning
+from .flags import Flags
+from .generic import Generic
+
+_GUNICORN_CONFIG = "gunicorn.conf.py"
+
+
+class Pool(Generic):
+    listens_on_loopback = True
+    # The flags that it reads, as Flags takes them.
+    spellings: Mapping[str, str]
+
+    def __init__(self, program: Program, installation: Installation) -> None:
+        super().__init__(program, installation)
+        self.flags = Flags(program.words[1:] if self.recognises(program) else (), self.spellings, prefixes=False)
+
+    def worker_count(self) -> Given | None:
+        """The setting that decides it, as the pool itself finds it. None means one worker."""
+        raise NotImplementedError
+
+    def file_with_count(self) -> str:
+        """A file that may set the count, and that only the pool can read."""
+        return ""
+
+    def count_is_hidden(self) -> bool:
+        return not self.recognises(self.program) or bool(self.file_with_count())
+
+    def wants_hooks(self, options: Options) -> bool:
+        return options.hook != "never"
+
+    def workload(self, options: Options, accelerated: bool) -> Workload:
+        path = "" if options.ranks else self.file_with_count()
+        workload = Workload(
+            1 if path else options.ranks or self._count(),
+            independent=True,
+            threads=Threads(preset=self.preset("OMP_NUM_THREADS")),
+            binding=Binding(uses_all_devices=accelerated, may_compute_anywhere=accelerated),
+        )
+        if path:
+            later = "they get their shares as they start" if self._is_hooked(options) else "set --ranks to that number"
+            note = info("workers-unknown", f"{path} may set the number of workers; {later}", logged=True)
+            workload = replace(workload, notes=(note,))
+        if accelerated and workload.ranks > 1:  # nothing says which device a worker will use
+            workload = replace(workload, implied={"pin": Given("never", "the accelerator")})
+        return workload
+
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+        """The smallest share's counts, which an app that is loaded before the fork keeps."""
+        translation = super().translate(placement, machine, workload, options)
+        has_shares = placement.pinned and len(placement.ranks) > 1
+        if self._is_hooked(options):
+            return replace(translation, enforced_by="engine") if has_shares else translation
+        if self.flags.is_on("daemon"):
+            message = "as a daemon without the hook it loses its launch record and its watcher; remove --daemon"
+            translation = translation.noted(warning("no-watcher", message))
+        if has_shares and options.hook != "never" and self.recognises(self.program):
+            message = f"the workers share one mask, since {self._why_no_hook()}; put numalaunch directly before it"
+            translation = translation.noted(warning("binding-bypassed", message, Harm.RANKS_NOT_APART))
+        return translation
+
+    def _count(self) -> int:
+        try:
+            return given.parse(parsers.whole(1)) if (given := self.worker_count()) else 1
+        except LaunchError:  # the pool itself reports a count that it cannot read
+            return 1
+
+    def _is_hooked(self, options: Options) -> bool:
+        return options.hook != "never" and self.recognises(self.program) and not self._why_no_hook()
+
+    def _why_no_hook(self) -> str:
+        return why_no_hook(self.scripts, self.name, in_python=True, by_shim=False)
+
+
+class Gunicorn(Pool):
+    """It forks its workers. Its config file is Python, which the launcher never runs."""
+
+    name = "gunicorn"
+    programs = ("gunicorn", "gunicorn.app.wsgiapp")
+    port_flags = host_flags = ("--bind", "-b")
+    spellings = {"workers": "-w", "config": "-c", "daemon": "-D"}
+
+    def worker_count(self) -> Given | None:
+        return self._setting("workers") or variable(self.env, "WEB_CONCURRENCY")
+
+    def file_with_count(self) -> str:
+        if self._setting("workers") or not self.recognises(self.program):
+            return ""
+        if self._setting("config") or any(word.startswith("-c") for word in self.flags.args):
+            return "its config file"
+        return _GUNICORN_CONFIG if os.path.exists(self.program.path(_GUNICORN_CONFIG)) else ""
+
+    def _setting(self, name: str) -> Given | None:
+        words = [word.strip("\"'") for word in self.env.get("GUNICORN_CMD_ARGS", "").split()]
+        return self.flags.get(name) or Flags(words, self.spellings, prefixes=False).get(name)
+
+
+class Uvicorn(Pool):
+    """It starts each worker as a new Python."""
+
+    name = "uvicorn"
+    programs = ("uvicorn",)
+    port_variable = "UVICORN_PORT"
+    host_variable = "UVICORN_HOST"
+    spellings = {"workers": "", "reload": "", "env-file": ""}
+
+    def worker_count(self) -> Given | None:
+        own = self.flags.get("workers") or variable(self.env, "UVICORN_WORKERS")
+        return None if self._reloads() else own or variable(self.env, "WEB_CONCURRENCY")
+
+    def file_with_count(self) -> str:
+        named = self.flags.get("env-file") or variable(self.env, "UVICORN_ENV_FILE")
+        return "its env file" if named and not self._reloads() and not self.worker_count() else ""
+
+    def _reloads(self) -> bool:
+        """Whether it watches its sources, and so runs one worker whatever the count."""
+        return self.flags.is_on("reload") or parsers.is_true(self.env.get("UVICORN_RELOAD", ""))
+
+
+class Granian(Pool):
+    """It starts its workers in Python's default way, or as threads on a free-threaded Python."""
+
+    name = "granian"
+    programs = ("granian",)
+    port_variable = "GRANIAN_PORT"
+    host_variable = "GRANIAN_HOST"
+    spellings = {"workers": ""}
+
+    def worker_count(self) -> Given | None:
+        python = os.path.realpath(self.program.python or self.scripts.shebang[2:].strip())
+        if python.endswith("t") and python[-2].isdigit():
+            return None
+        return self.flags.get("workers") or variable(self.env, "GRANIAN_WORKERS")

@@ -1,0 +1,54 @@
+"""The calls of the hooks, `numalaunch --from-hook CALL WORDS...`. They are no part of the interface.
+
+is-engine COMMAND...   Print yes or no. A hook asks first, so that it execs only a launcher that works.
+start COMMAND...       Plan an engine's real start, and become the engine.
+shares POOL COUNT      Print each worker's share for a pool's master, as JSON. A COUNT of 0 is the launch's.
+
+A server that was started before an upgrade may still hold the hooks of release 0.1, which call these:
+
+python COMMAND...        `start`, for a program that may be no engine.
+shim REAL SHIM ARGS...   The same from a shim, with the paths of the real program and of the shim.
+worker POOL COUNT        Set the asking worker's mask, and print the rest of its share.
+counts POOL COUNT        Print the counts for an app that the master preloads.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+
+from ..command.hooks import FILTER, SHIMS, without_hooks
+from ..command.wrappers import past_wrappers
+from ..engines.registry import is_engine
+from ..model.errors import LaunchError
+from ..model.phrases import quoted
+from . import workers
+from .process import execute
+from .run import launch
+
+
+def answer(call: str, words: Sequence[str], env: Mapping[str, str]) -> None:
+    if call == "is-engine":
+        print("yes" if _starts_a_server(words, env) else "no")
+    elif call == "start":
+        if env.get("_", "").startswith(SHIMS):  # bash tells a program its path
+            env = {**env, "_": shutil.which(words[0], path=env.get("PATH")) or words[0]}
+        launch({}, words, env, handed_over=True)
+    elif call == "shares":
+        print(json.dumps(workers.shares_for_master(words[0], int(words[1]), env)))
+    elif call in ("python", "shim"):
+        command = words if call == "python" else [words[0], *words[2:]]
+        if _starts_a_server(command, env):
+            launch({}, command, env, handed_over=True)
+        # A hook that was copied out of the zipapp does not call again once this variable holds its PID.
+        execute(command, {**env, f"{FILTER}_ASKED": str(os.getpid())}, without_hooks(env).get("PATH"))
+    elif call in ("worker", "counts"):
+        print(json.dumps(workers.share_for_old_hook(words[0], int(words[1]), env, is_worker=call == "worker")))
+    else:
+        raise LaunchError(f"--from-hook has no call {quoted(call)}; restart the server with this launcher")
+
+
+def _starts_a_server(command: Sequence[str], env: Mapping[str, str]) -> bool:
+    return is_engine(past_wrappers(command, env)) and {"--help", "--version"}.isdisjoint(command)

@@ -1,0 +1,49 @@
+"""An unknown Python program gets our thread counts only where it chooses none, as the C libraries see it."""
+
+import sys
+
+import pytest
+
+from support.lab import need_cpus
+from support.launcher import run
+
+# Behind a module, where the launcher reads no source, so that only the hook can tell.
+SHOW = """
+import ctypes
+getenv = ctypes.CDLL(None).getenv
+getenv.restype = ctypes.c_char_p
+print(*((getenv(name) or b"-").decode() for name in (b"OMP_NUM_THREADS", b"MKL_NUM_THREADS", b"RAYON_NUM_THREADS")))
+"""
+CHILD = "sys.exit(subprocess.call([sys.executable, '-m', 'show'], env=%s))"
+
+
+@pytest.mark.parametrize(
+    ("first", "preset", "seen"),
+    [
+        ("", {}, "2 2 2"),
+        ("os.environ.setdefault(OMP, '1')", {}, "1 - 2"),
+        ("os.environ[OMP] = os.getenv(OMP, '1')", {}, "1 - 2"),
+        ("if OMP not in os.environ: os.environ.update({OMP: '1'})", {}, "1 - 2"),
+        ("os.environ.setdefault('MKL_NUM_THREADS', '1')", {}, "2 1 2"),
+        ("os.environ.pop(OMP, None)", {}, "- - 2"),
+        ("assert os.environ[OMP] == os.environ.get('NUMEXPR_NUM_THREADS') == '2'", {}, "2 2 2"),
+        ("os.environ.setdefault(OMP, '1')", {"OMP_NUM_THREADS": "2"}, "2 2 2"),
+        (CHILD % "None", {}, "2 2 2"),
+        (CHILD % "os.environ.copy()", {}, "2 2 2"),
+        (CHILD % "{OMP: '1', **os.environ}", {}, "1 - 2"),
+    ],
+)
+def test_our_counts_are_defaults(tmp_path, first, preset, seen):
+    need_cpus(2)
+    (tmp_path / "show.py").write_text(SHOW)
+    (tmp_path / "app.py").write_text(f"import os, subprocess, sys\nOMP = 'OMP_NUM_THREADS'\n{first}\nimport show\n")
+    done = run("--num-cpus=2", "--device=cpu", "env", "-C", tmp_path, sys.executable, "-m", "app", env=preset)
+    assert done.stdout.strip() == seen
+
+
+def test_a_count_that_a_parent_chose_is_no_default_to_its_child(tmp_path):
+    need_cpus(2)
+    (tmp_path / "show.py").write_text(f"import os; os.environ.setdefault('OMP_NUM_THREADS', '1')\n{SHOW}")
+    (tmp_path / "app.py").write_text(f"import os, subprocess, sys\nos.environ['OMP_NUM_THREADS'] = '2'\n{CHILD % None}")
+    done = run("--num-cpus=2", "--device=cpu", "env", "-C", tmp_path, sys.executable, "-m", "app")
+    assert done.stdout.split()[0] == "2"
