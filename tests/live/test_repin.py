@@ -22,6 +22,7 @@ from live.running import (
     until,
 )
 from numalaunch.live import repin
+from numalaunch.live.moves import PageMove
 from numalaunch.model.cpuset import CpuSet
 from numalaunch.system import launch_record
 from support.lab import need_cpus, need_program
@@ -171,6 +172,18 @@ def test_a_thread_id_that_has_gone_to_a_stranger_is_not_moved(cpus, monkeypatch)
         outcome = repin.repin([pid], 0.1, dry_run=False)
         assert (outcome.moves.masks, outcome.masks) == ({pid: {cpus[1]}}, {})
         assert masks(pid) == {pid: [cpus[0]]}
+
+
+def test_the_pages_of_a_process_id_that_has_gone_to_a_stranger_are_not_moved(monkeypatch):
+    asked = []
+    monkeypatch.setattr(repin, "_migrate_private_pages", lambda pid, *_: asked.append(pid))
+    with running(stand_in("--sleepers", 1)) as pid:
+        outcome = repin.repin([pid], 0.1, dry_run=True)
+        (process,) = outcome.server.processes
+        earlier = replace(process, threads=tuple(replace(each, started=each.started - 1) for each in process.threads))
+        for sampled, expected in ((earlier, []), (process, [pid])):
+            repin._migrate(outcome, PageMove(sampled, CpuSet([1]), CpuSet([0]), 1 << 30))
+            assert asked == expected
 
 
 def test_a_plan_that_the_kernel_refused_is_not_recorded(cpus, monkeypatch):

@@ -16,7 +16,7 @@ from numalaunch.live.check import judge
 from numalaunch.live.findings import Report
 from numalaunch.live.moves import plan_moves
 from numalaunch.live.replan import record_after, recount, replan
-from numalaunch.live.report_json import as_document
+from numalaunch.live.report_data import as_document
 from numalaunch.live.report_text import as_text
 from numalaunch.model.errors import LaunchError
 from numalaunch.resolve.resolution import read_subject, resolve

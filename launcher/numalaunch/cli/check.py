@@ -9,8 +9,7 @@ from ..live import arguments
 from ..live.check import check, check_all
 from ..live.exporter import serve
 from ..live.findings import CODES
-from ..live.report_json import as_document
-from ..live.report_metrics import as_metrics
+from ..live.report_data import as_document, as_metrics
 from ..live.report_text import as_overview, as_text
 from ..model.errors import LaunchError
 from ..model.options import Given

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ..model.errors import LaunchError
 from ..model.phrases import plural
-from . import contention, drift, idle_masks
+from . import contention, drift
 from .discovery import ProcessTree, all_trees, find_trees
 from .findings import CODES, Code, Finding, Remark, Report
 from .observation import Server
@@ -54,7 +54,7 @@ def _report(
 def judge(servers: Sequence[Server], codes: Collection[Code] = CODES) -> tuple[Finding, ...]:
     """The findings with these codes, causes before their effects."""
     found = [finding for server in servers for rule in _RULES for finding in rule(server)]
-    found += [*contention.replicas_overlap(servers), *idle_masks.stacked_while_idle(servers)]
+    found += [*contention.replicas_overlap(servers), *contention.stacked_while_idle(servers)]
     # Wiped masks are only a sign of a change, so a finding that says more stands for them.
     explained = {f.pids for f in found if f.code in codes and f.code in _NEED_A_PLAN}
     found += [f for server in servers for f in drift.masks_wiped(server) if f.pids not in explained]

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from ..model.errors import LaunchError
 from .findings import Report
-from .report_metrics import Gauge, gauges
+from .report_data import Gauge, gauges
 
 # Prometheus gives a scrape 10 s by default.
 PATIENCE = 8.0
