@@ -44,7 +44,7 @@ def _cuda_devices(reader: Reader, env: Mapping[str, str]) -> list[Device]:
     granted = {
         address: fields
         for address, fields in described.items()
-        if _is_granted(reader, f"/dev/nvidia{fields.get('Device Minor', '?')}")
+        if is_granted(reader, f"/dev/nvidia{fields.get('Device Minor', '?')}")
     }
     if any("Device Minor" not in fields for fields in described.values()):
         minors = _granted_numbers(reader, "nvidia")
@@ -76,7 +76,7 @@ def _rocm_devices(reader: Reader, env: Mapping[str, str], topology: str) -> list
     for index in reader.numbered(topology, ""):
         fields = reader.fields(f"{topology}/{index}/properties", None)
         render = f"renderD{fields.get('drm_render_minor')}"
-        if fields.get("simd_count") != "0" and _is_granted(reader, f"/dev/dri/{render}"):
+        if fields.get("simd_count") != "0" and is_granted(reader, f"/dev/dri/{render}"):
             gpus.append(_locate(reader, fields, render))
             uuids.append(uuid_of(fields.get("unique_id", "")))
 
@@ -120,13 +120,13 @@ def _ascend_devices(reader: Reader, env: Mapping[str, str]) -> list[Device]:
     return _visible(npus, clean(env.get("ASCEND_RT_VISIBLE_DEVICES", "")) or None, lambda word: None)
 
 
-def _is_granted(reader: Reader, path: str) -> bool:
+def is_granted(reader: Reader, path: str) -> bool:
     """Whether a device file is there and may be opened. Slurm leaves all in place, and denies some by cgroup."""
     return reader.exists(path) and not reader.forbids(path)
 
 
 def _granted_numbers(reader: Reader, prefix: str) -> list[int]:
-    return [number for number in reader.numbered("/dev", prefix) if _is_granted(reader, f"/dev/{prefix}{number}")]
+    return [number for number in reader.numbered("/dev", prefix) if is_granted(reader, f"/dev/{prefix}{number}")]
 
 
 def pci_device(reader: Reader, address: str) -> Device:
