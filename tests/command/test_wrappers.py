@@ -96,6 +96,8 @@ def test_a_rank_count_is_never_guessed(line):
         ("--hook never --engine vllm ./start.sh", True),
         ("python -c 'from vllm import LLM'", True),
         ("torchrun train.py", True),
+        (f"sudo -u app {SERVE}", True),
+        ("sh -c 'sudo true\nenv -i date\nvllm serve m -tp $(nproc)'", False),
         (f"sh -c 'cd /; python3 -I /venv/bin/{SERVE}'", True),
         (f"sh -c './prepare; unset PYTHONPATH; /venv/bin/{SERVE}'", True),
         ("sh -c 'export PYTHONPATH=/app; vllm serve m -tp $(nproc)'", False),

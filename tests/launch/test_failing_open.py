@@ -87,6 +87,13 @@ def test_a_hook_folder_that_another_user_can_change_is_refused_with_a_warning(tm
     assert "warning" in got.log and "another user can change" in got.log
 
 
+def test_a_hook_that_the_user_has_named_is_trusted(tmp_path, copy):
+    copy[0].chmod(0o777)
+    env = {"PYTHONPATH": str(copy[0] / "launch/hook")}
+    got = Folder(tmp_path).launched(["sh", "-c", f"cd; venv/bin/{SERVE}"], env, launcher=copy[1])
+    assert (len(got.groups), "warning" in got.log) == (2, False)
+
+
 def test_hooks_are_files_of_the_installation(tmp_path, zipapp):
     for launcher, home in ((NUMALAUNCH, Path(numalaunch.__file__).parent), ([sys.executable, zipapp], zipapp)):
         folder = Folder(tmp_path)
@@ -122,6 +129,15 @@ def test_a_debugger_gets_the_program_itself(tmp_path):
 
 def test_a_python_that_is_given_the_shim_runs_the_real_script(tmp_path):
     files = {"start.sh": "#!/bin/sh\n./inner", "inner": '#!/bin/sh\npython3 -I "$(command -v vllm)" serve m'}
+    assert arguments(Folder(tmp_path, files).launched(["./start.sh"])) == (0, [["serve", "m"]])
+
+
+@pytest.mark.parametrize("change", ["env -i", "PATH=/bin"])
+def test_a_shim_that_is_run_under_another_path_finds_its_program(tmp_path, change):
+    files = {
+        "start.sh": "#!/bin/sh\n./inner",
+        "inner": f'#!/bin/sh\nkept=$(command -v vllm); {change} "$kept" serve m; :',
+    }
     assert arguments(Folder(tmp_path, files).launched(["./start.sh"])) == (0, [["serve", "m"]])
 
 

@@ -33,7 +33,7 @@ _HAS_A_DEFAULT = re.compile(
 )
 _READS_PYTHONPATH = re.compile(r"\$\{?PYTHONPATH")
 _SETS_PYTHONPATH = re.compile(r"""PYTHONPATH["']?\]?\s*=(?!=)|unset\s+PYTHONPATH""")
-_CLEARS_ALL = re.compile(r"\b(env +(-i|-|--ignore-environment)|exec +-c) ")
+_CLEARS_ALL = re.compile(r"\b(env +(-i|-|--ignore-environment)|exec +-c|sudo) ")
 _ISOLATED = re.compile(r"\bpython[\d.]*t? +-[bBdOPqsuv]*[EIS]")
 # The first puts its own sitecustomize before ours and runs no other. The rest run a program inside their own Python.
 _HIDES_FROM_SITE = re.compile(
@@ -48,15 +48,16 @@ def why_no_hook(scripts: Scripts, name: str, *, in_python: bool, by_shim: bool =
     """Why the program or module `name`, which the command starts, will probably meet no hook, or ""."""
     program, text = scripts.program, scripts.all_text
     replaces = "PYTHONPATH" in program.overrides or _SETS_PYTHONPATH.search(text)
-    if program.clears_env or _CLEARS_ALL.search(text):
+    lines = "\n".join(line for line in text.replace("\\\n", " ").splitlines() if name in line)
+    if program.clears_env or _CLEARS_ALL.search(lines):
         return "the command clears the environment"
     if not in_python:
         no_site = "it is no Python program"
-    elif program.isolated or _ISOLATED.search(f"{scripts.shebang}\n{text}"):
+    elif program.isolated or _ISOLATED.search(f"{scripts.shebang}\n{lines}"):
         no_site = "its Python ignores PYTHONPATH"
     elif replaces and not _READS_PYTHONPATH.search(text):
         no_site = "the command replaces PYTHONPATH"
-    elif wrapper := _HIDES_FROM_SITE.search(text):
+    elif wrapper := _HIDES_FROM_SITE.search(lines):
         no_site = f"{wrapper[0]} hides its start"
     else:
         no_site = why_site_is_withheld(scripts)
@@ -93,6 +94,8 @@ def why_shim_is_withheld(scripts: Scripts, name: str) -> str:
 
 def why_unsafe(folder: str) -> str:
     """Why another user could change what this folder holds, or ""."""
+    if folder in os.environ.get("PYTHONPATH", "").split(":"):
+        return ""  # the user has named it, as our Kubernetes component does
     if ":" in folder:
         return "the launcher's path has a colon"
     inside = [f"{folder}/{name}" for name in os.listdir(folder)] if os.path.isdir(folder) else []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 
 from ..model.parsers import natural
@@ -53,7 +54,9 @@ def _shards(path: str) -> list[str]:
 
 
 def _heads(folder: str) -> int:
-    """By searching the text, since the json package would take longer to import than all the rest."""
-    config = _FILES.text(f"{folder}/config.json") or ""
-    _, _, rest = config[max(0, config.find('"text_config"')) :].partition('"num_attention_heads"')
-    return natural(rest.partition(",")[0].partition("}")[0].strip(": \t\r\n")) or 0
+    """The attention heads of the model's text part, or 0 if its config does not say."""
+    try:
+        config = json.loads(_FILES.text(f"{folder}/config.json") or "")
+        return natural(str((config.get("text_config") or config).get("num_attention_heads"))) or 0
+    except (ValueError, AttributeError, RecursionError):
+        return 0
