@@ -4,8 +4,6 @@ Only libnuma's thin system-call wrappers are used: its numa_* helpers return not
 numa_available() can say yes under a seccomp filter that refuses every call. Each failure is an OSError.
 """
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import os

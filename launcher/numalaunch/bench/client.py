@@ -1,7 +1,5 @@
 """Send streamed OpenAI-style completions, time their chunks, and believe no more than a request allows."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """What `bench` and `autotune` are told, and the checks of it that need no plan."""
 
-from __future__ import annotations
-
 import resource
 import shlex
 import shutil

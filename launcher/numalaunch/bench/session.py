@@ -1,7 +1,5 @@
 """One use of `bench`, from the request to the last line on the terminal."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Run coroutines together so that none is left behind: asyncio.TaskGroup needs Python 3.11."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import signal

@@ -1,7 +1,5 @@
 """Options that several subcommands share, and the choice of colour."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

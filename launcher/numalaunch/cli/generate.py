@@ -1,7 +1,5 @@
 """The subcommands that write a folder of replicas: `compose` and `systemd-units`."""
 
-from __future__ import annotations
-
 import shlex
 from pathlib import Path
 from typing import Any

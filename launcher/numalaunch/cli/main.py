@@ -1,7 +1,5 @@
 """click wiring for everything but a launch. A subcommand's module is loaded when it is used."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import signal

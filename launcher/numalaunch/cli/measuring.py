@@ -1,7 +1,5 @@
 """The options that `bench` and `autotune` share, and the parsers of their values."""
 
-from __future__ import annotations
-
 import importlib.util
 import json
 from typing import Any

@@ -1,7 +1,5 @@
 """The subcommands around one plan: `run`, `plan` and `snapshot`."""
 
-from __future__ import annotations
-
 import json
 
 import click

@@ -1,7 +1,5 @@
 """Standard output and error that are full, closed or not UTF-8, for every subcommand."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import io

@@ -4,8 +4,6 @@ One is a `sitecustomize` at the front of PYTHONPATH. The other is a shim at the 
 Both are files of the installation.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import stat

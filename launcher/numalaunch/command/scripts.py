@@ -1,7 +1,5 @@
 """What the text of a command and its scripts shows. Comments and docstrings do not count."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable

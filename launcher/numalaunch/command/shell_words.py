@@ -1,7 +1,5 @@
 """Split a shell text into simple commands and expand their words, in time and memory that are linear in its length."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Find a model's weights: in one file, in a folder, or in a repository of the Hugging Face cache."""
 
-from __future__ import annotations
-
 import json
 import os
 

@@ -1,7 +1,5 @@
 """See through wrappers such as env, tini, sh -c, python -m and uv run to the program that will really run."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace

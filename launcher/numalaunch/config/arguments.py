@@ -1,7 +1,5 @@
 """The launcher's own command line, read without click so that `run` needs only the standard library."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 

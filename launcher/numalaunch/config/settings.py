@@ -1,7 +1,5 @@
 """Read the options from flags, NUMALAUNCH_* variables and the settings file, in that order of precedence."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 

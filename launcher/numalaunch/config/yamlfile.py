@@ -1,7 +1,5 @@
 """Read users' YAML files within limits. Messages give line numbers but never content, which may be secret."""
 
-from __future__ import annotations
-
 import unicodedata
 from json import detect_encoding
 from typing import Any

@@ -1,7 +1,5 @@
 """Where a server's command and variables tell it to listen."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Sequence

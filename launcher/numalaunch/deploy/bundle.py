@@ -1,7 +1,5 @@
 """Pack the launcher and its pure-Python libraries into one file that any Python from 3.10 can run."""
 
-from __future__ import annotations
-
 import io
 import os
 import stat

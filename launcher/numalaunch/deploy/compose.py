@@ -1,7 +1,5 @@
 """Write a folder that `docker compose up` runs: replicas on disjoint cpusets, behind nginx."""
 
-from __future__ import annotations
-
 import math
 import shlex
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Give each replica a cpuset, and the options with which the launcher inside it reaches the same plan."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 

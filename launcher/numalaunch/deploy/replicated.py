@@ -1,7 +1,5 @@
 """What `compose` and `systemd-units` share: a command, its variables and its options become replicas of a host."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

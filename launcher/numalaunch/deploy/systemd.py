@@ -1,7 +1,5 @@
 """Write systemd units that run replicas on their own cores, behind nginx, on a host without Docker."""
 
-from __future__ import annotations
-
 import getpass
 import os
 import pwd

@@ -1,7 +1,5 @@
 """The text of the systemd units: one service for each replica, one for nginx, and a target that holds them all."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """What every engine answers, and the pieces that several of them share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..command.hooks import why_no_hook

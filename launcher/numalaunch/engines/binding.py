@@ -1,7 +1,5 @@
 """What vLLM and SGLang share: workers that are counted from flags and pinned by a list of `|`-joined groups."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from ..command.installation import Installation, Unreadable

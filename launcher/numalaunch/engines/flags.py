@@ -1,7 +1,5 @@
 """Read a few flags from an engine's command as its argparse would, and leave all others alone."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Any other program: thread counts for the common maths libraries, and on request a core for each OpenMP thread."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """llama.cpp: one process that sizes its thread pool for the whole host unless it is told a count."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """llama-cpp-python's server: it sizes its threads for the host, and takes each setting as a flag or a variable."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ..command.installation import Installation

@@ -1,7 +1,5 @@
 """Ollama: from 0.30 it runs each model in a llama-server, which inherits its environment."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ..command.program import Program

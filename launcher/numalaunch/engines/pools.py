@@ -1,7 +1,5 @@
 """gunicorn, uvicorn and granian: equal workers that run an unknown app, each placed by the hook."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Ray: it gives each task a thread count while OMP_NUM_THREADS is unset, so it is told only how many CPUs it has."""
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """All engines, and the one for a command."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ..command.installation import Installation

@@ -1,7 +1,5 @@
 """SGLang: a bind list on CPU, where it always pins; on accelerators only the process mask."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 

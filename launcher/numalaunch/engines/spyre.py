@@ -1,7 +1,5 @@
 """IBM Spyre, a vLLM plugin: it takes one CPU count and divides it among its workers."""
 
-from __future__ import annotations
-
 from ..command.installation import Installation
 from ..command.program import Program
 from ..model.machine import Machine

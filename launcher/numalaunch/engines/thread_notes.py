@@ -1,7 +1,5 @@
 """Say where a program will not follow the plan's thread count: it has no knob for one, or its command sets another."""
 
-from __future__ import annotations
-
 from ..command.installation import Installation
 from ..model.machine import Machine
 from ..model.options import Given, Options

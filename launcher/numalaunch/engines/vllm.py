@@ -1,7 +1,5 @@
 """vLLM: which commands start it, and with how many workers. vllm_cpu.py and vllm_gpu.py place those."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

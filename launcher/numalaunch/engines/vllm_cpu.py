@@ -1,7 +1,5 @@
 """vLLM on CPU: a bind list and memory nodes for its workers, or a thread count where no list applies."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace

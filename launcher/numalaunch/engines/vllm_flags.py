@@ -1,7 +1,5 @@
 """Read vLLM's flags and its --config file: how many workers run here, and what they need."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ..command.installation import Installation

@@ -1,7 +1,5 @@
 """vLLM on GPUs: each worker goes to its GPU's node by vLLM's own means, which the plan must not get in the way of."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ..model.cpuset import CpuSet

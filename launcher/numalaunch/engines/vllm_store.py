@@ -1,7 +1,5 @@
 """Hand store cores to UCM's connector config. That may hold secrets, so no note quotes it."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

@@ -1,7 +1,5 @@
 """whisper.cpp: four threads whatever its CPUs, unless -t gives another count."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from ..command.installation import Installation

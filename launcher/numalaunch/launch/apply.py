@@ -1,7 +1,5 @@
 """Set this process's mask and memory policy, write the server's files, and correct the plan to what then holds."""
 
-from __future__ import annotations
-
 import errno
 import os
 import pwd

@@ -12,8 +12,6 @@ worker POOL COUNT        Set the asking worker's mask, and print the rest of its
 counts POOL COUNT        Print the counts for an app that the master preloads.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

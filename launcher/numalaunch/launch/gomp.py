@@ -1,7 +1,5 @@
 """Recover the CPU mask that a preloaded libgomp narrowed while it was being loaded."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

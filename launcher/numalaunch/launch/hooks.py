@@ -1,7 +1,5 @@
 """Leave the hooks in a command's environment, so that an engine's start comes back to the launcher."""
 
-from __future__ import annotations
-
 import shutil
 import sys
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """What a launch says on stderr: only what holds."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ..engines.pools import Pool

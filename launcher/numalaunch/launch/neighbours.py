@@ -1,7 +1,5 @@
 """Notice that a server is about to compute on the cores of another that numalaunch started here."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from ..model.cpuset import NO_CPUS, CpuSet, union

@@ -1,7 +1,5 @@
 """Undo what starting Python did to this process, and replace it with the server as `env COMMAND` would."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

@@ -1,7 +1,5 @@
 """A launch from start to end: plan, apply, record, report, exec."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from typing import NoReturn

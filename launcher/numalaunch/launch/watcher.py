@@ -1,7 +1,5 @@
 """Start the watcher of a server, and leave no trace of it in this process."""
 
-from __future__ import annotations
-
 import os
 import signal
 from collections.abc import Mapping, Sequence

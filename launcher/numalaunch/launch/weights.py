@@ -1,7 +1,5 @@
 """Mapped weights stay on whichever node read them first. If that was another, have the server read its own copy."""
 
-from __future__ import annotations
-
 import mmap
 import os
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Work out the shares of a running pool's workers. This runs in a short-lived child of the process that asks."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 from collections.abc import Mapping

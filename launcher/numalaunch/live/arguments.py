@@ -1,7 +1,5 @@
 """What check and repin are asked, checked before anything is sampled."""
 
-from __future__ import annotations
-
 from ..model import parsers
 from ..model.phrases import nearest
 from .findings import CODES, Code

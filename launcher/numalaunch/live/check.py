@@ -1,7 +1,5 @@
 """`check`: find the servers, sample them, apply every rule, and note what the sample could not see."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Sequence
 
 from ..model.errors import LaunchError

@@ -4,8 +4,6 @@ They need no file and cannot go stale. Only root and the process's own user can 
 Claiming or relieving a process that has ended raises OSError.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import time

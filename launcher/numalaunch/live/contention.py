@@ -1,7 +1,5 @@
 """Findings about CPU time: threads that wait, for each other or for a neighbour, and cores that go unused."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Find the process trees to look at: by PID, by launch record, or by an engine's command or process title."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Findings about a server whose limits have changed, or that is not where it was put, or not near its memory."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """`check --all --listen`: serve the report to Prometheus. One thread samples, and only when a scrape asks."""
 
-from __future__ import annotations
-
 import math
 import signal
 import socket

@@ -1,7 +1,5 @@
 """The phrases and text layout that check and repin share."""
 
-from __future__ import annotations
-
 from ..model.cpuset import CpuSet, union
 from ..model.phrases import GIB, gibibytes, plural
 from ..model.plan import Plan

@@ -1,7 +1,5 @@
 """What the watcher reads every second. It must cost next to nothing."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """What one sample of a running server holds. CPU times are fractions of the sampling time."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """`repin`: put a running server on a fresh plan, read back what the kernel really did, and tell it."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import os

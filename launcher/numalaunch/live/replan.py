@@ -1,7 +1,5 @@
 """The plan that a running server should be on now, and whether it needs another thread count. Pure."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple

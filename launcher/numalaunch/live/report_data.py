@@ -3,8 +3,6 @@
 No gauge's label names a thread or a child process, so series stay few, and none holds a command.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """A report for people: the findings, then each server in detail or as one row, then the verdict."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Readers for looking at many processes, and at those of other containers."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re

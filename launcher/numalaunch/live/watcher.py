@@ -1,7 +1,5 @@
 """`repin --watch`: wait for a server's limits to change, and repair it."""
 
-from __future__ import annotations
-
 import os
 import select
 import signal

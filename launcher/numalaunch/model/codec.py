@@ -1,7 +1,5 @@
 """A plan and its workload as JSON values, and back. The readers raise ValueError for a damaged document."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import asdict
 from operator import attrgetter

@@ -1,7 +1,5 @@
 """The launcher's own failures."""
 
-from __future__ import annotations
-
 REFUSED, CANNOT_RUN, NOT_FOUND = 125, 126, 127
 
 

@@ -1,7 +1,5 @@
 """What the probe learns about a machine: the planner's only knowledge of it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Values as people type them. Each parser raises a ValueError that says what to write instead."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import Literal, get_args

@@ -1,7 +1,5 @@
 """Show of a command what is known to be harmless, and hide the rest. So a gap in the lists costs only readability."""
 
-from __future__ import annotations
-
 import json
 import re
 import shlex

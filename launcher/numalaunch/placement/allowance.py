@@ -1,7 +1,5 @@
 """How much memory each rank can have, the cache size that follows from that, and whether the known need fits."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Decide each rank's memory nodes and the process's policy."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

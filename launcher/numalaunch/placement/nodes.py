@@ -1,7 +1,5 @@
 """Choose a server's nodes: those of its accelerators, or under --pin node the one with the most to spare."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 

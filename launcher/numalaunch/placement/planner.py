@@ -1,7 +1,5 @@
 """Decide where each rank runs. Pure: the same machine, workload and options always give the same placement."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace

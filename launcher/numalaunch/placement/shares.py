@@ -1,7 +1,5 @@
 """Divide cores into equal shares, one for each rank of each replica, and a share into its parts."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise

@@ -1,7 +1,5 @@
 """A plan, or those of all replicas of a host, for people and as JSON."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """Text for a terminal: colour, tables, wrapped paragraphs and the map of cores."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """How many replicas to run: the number that was asked for, or the rule behind `auto`."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace

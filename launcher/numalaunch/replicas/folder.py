@@ -1,7 +1,5 @@
 """Write a set of files into the --out folder, all or none."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Collection, Iterable, Mapping

@@ -1,7 +1,5 @@
 """The nginx configuration in front of the replicas. `compose`, `systemd-units` and `bench` use the same one."""
 
-from __future__ import annotations
-
 import shutil
 import textwrap
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Keep the secrets of a command or an environment out of logs and results, also where a server repeats them."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping, Sequence

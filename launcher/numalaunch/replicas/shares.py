@@ -1,7 +1,5 @@
 """Plan every replica of one command, with the planner that `run` uses."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence

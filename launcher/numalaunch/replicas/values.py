@@ -1,7 +1,5 @@
 """Parsers for the options of `compose` and `bench`. Each raises a ValueError that says what to write instead."""
 
-from __future__ import annotations
-
 import ipaddress
 import os
 import re

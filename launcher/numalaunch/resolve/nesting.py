@@ -1,7 +1,5 @@
 """Wrapping twice must place as wrapping once, so an inner launcher starts from what the outer one found."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """The one way to a plan. A launch, `plan`, `compose`, `bench` and `repin` all come through `make_plans`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 

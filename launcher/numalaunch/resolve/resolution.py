@@ -1,7 +1,5 @@
 """Read a command, its options and the machine, each once, and plan for them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 

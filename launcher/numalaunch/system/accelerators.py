@@ -1,7 +1,5 @@
 """Find the accelerators that this container has, in the order that the engine sees them. No driver is loaded."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 

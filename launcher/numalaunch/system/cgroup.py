@@ -1,7 +1,5 @@
 """Find a process's cgroups through the mount table, and read their limits: v1, v2, mixed, or a legacy cpuset mount."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Read and write files in folders that others can write to."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import stat

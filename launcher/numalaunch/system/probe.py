@@ -1,7 +1,5 @@
 """Read a Machine: which CPUs and memory a process may use, and how they are laid out."""
 
-from __future__ import annotations
-
 import os
 import time
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The one door to the system. A missing, empty or odd file reads as None, never as an error."""
 
-from __future__ import annotations
-
 import os
 import re
 from typing import Literal

@@ -1,7 +1,5 @@
 """Keep what the probe reads as one JSON file, and replay it."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

@@ -1,7 +1,5 @@
 """What /proc says of processes and threads. One that has exited reads as None, or as nothing."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 

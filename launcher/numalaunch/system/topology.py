@@ -1,7 +1,5 @@
 """Read cores, caches and nodes from sysfs: one file for each core or cache, not one for each CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Arms that are the containers of a `compose` folder: as it is written, and with its placement taken out."""
 
-from __future__ import annotations
-
 import copy
 import os
 import shlex

@@ -3,8 +3,6 @@
 Its stdin is a connection to bench. The job comes over it; the command's PID goes back, and its status if it ends.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import io

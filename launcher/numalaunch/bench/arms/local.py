@@ -1,7 +1,5 @@
 """Arms whose nginx and replicas are local processes."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Mapping, Sequence
 from functools import partial

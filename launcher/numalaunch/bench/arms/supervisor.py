@@ -1,7 +1,5 @@
 """Start processes that cannot outlive the bench, and say how one of them ended."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """The layouts that are worth trying: each is one way to divide the host, planned, and dropped if it cannot work."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace

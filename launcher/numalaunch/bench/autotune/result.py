@@ -1,7 +1,5 @@
 """What a search leaves: its JSON, from which it can also resume, and the settings of its winner."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections.abc import Mapping

@@ -4,8 +4,6 @@ The best layout so far is varied in one choice at a time. Along each line speed 
 layout that loses rules out all beyond it. The winner then meets the plain plan again, on fresh rounds.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean

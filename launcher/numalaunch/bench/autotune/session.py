@@ -1,7 +1,5 @@
 """One use of `autotune`: its real servers, and its search from the request to the last line on the terminal."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import os

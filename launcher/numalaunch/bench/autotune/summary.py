@@ -1,7 +1,5 @@
 """A search in words, before and after it runs: for the terminal, and for the report."""
 
-from __future__ import annotations
-
 import itertools
 import shlex
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Run one layout against another, for no more rounds than it takes to tell which is better."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field

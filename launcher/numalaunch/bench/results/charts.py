@@ -1,7 +1,5 @@
 """Charts of a result, as SVG that needs no script, font or style sheet."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A result as one HTML page that needs no network, with a map of each arm's cores."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Turn timed requests into rates and percentiles, and two arms' rounds into a ratio with an interval."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_right
 from collections import Counter

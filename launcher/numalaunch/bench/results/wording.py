@@ -1,7 +1,5 @@
 """A result in words and cells, shared by the table, the report and the charts."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
