@@ -53,6 +53,30 @@ def test_the_optional_parts_carry_the_files_and_find_the_pods():
     assert (endpoint["port"], endpoint["honorLabels"]) == (template["spec"]["containers"][0]["ports"][0]["name"], True)
 
 
+def test_pods_take_an_affinity_and_labels_that_cannot_change_the_selector():
+    terms = [{"matchExpressions": [{"key": "pool", "operator": "In", "values": ["inference"]}]}]
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
+    daemonset = chart({"affinity": affinity, "podLabels": {"team": "1", "app.kubernetes.io/name": "x"}})["DaemonSet"]
+    selector = chart()["DaemonSet"]["spec"]["selector"]
+    assert (pod_of(daemonset)["affinity"], daemonset["spec"]["selector"]) == (affinity, selector)
+    assert daemonset["spec"]["template"]["metadata"]["labels"] == {"team": "1", **selector["matchLabels"]}
+
+
+@pytest.mark.parametrize("peers", [[], [{"namespaceSelector": {"matchLabels": {"team": "monitoring"}}}]])
+def test_the_network_policy_lets_only_scrapes_in_and_nothing_out(peers):
+    objects = chart({"networkPolicy": {"enabled": True, "from": peers}, "port": 9000})
+    kubernetes_validate.validate(objects["NetworkPolicy"], kubernetes_validate.utils.latest_version(), strict=True)
+    assert objects["NetworkPolicy"]["spec"] == {
+        "podSelector": objects["DaemonSet"]["spec"]["selector"],
+        "policyTypes": ["Ingress", "Egress"],
+        "ingress": [{"from": peers or [{"podSelector": {}}], "ports": [{"protocol": "TCP", "port": 9000}]}],
+    }
+
+
+def test_the_values_of_an_earlier_release_are_enough():
+    assert chart({"networkPolicy": None, "affinity": None, "podLabels": None}) == chart()
+
+
 @pytest.mark.parametrize(
     "values", [{"port": 80}, {"port": "many"}, {"inspectMemory": "false"}, {"podmonitor": {}}, {"address": "::"}]
 )

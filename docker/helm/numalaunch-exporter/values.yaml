@@ -29,6 +29,12 @@ dashboard:
   labels:
     grafana_dashboard: "1"
 
+# Lets nothing out of the pods, and only scrapes of the metrics port in.
+networkPolicy:
+  enabled: false
+  # Who may scrape, as a NetworkPolicy's peers. Empty means the pods of the release's namespace.
+  from: []
+
 # With no CPU limit the pod is Burstable, so it runs in the shared pool and takes no CPU from a server.
 resources:
   requests: { cpu: 50m, memory: 64Mi }
@@ -36,8 +42,10 @@ resources:
 
 nodeSelector:
   kubernetes.io/os: linux
+affinity: {}
 # Inference nodes are often tainted.
 tolerations:
   - operator: Exists
 priorityClassName: ""
 podAnnotations: {}
+podLabels: {}

@@ -9,7 +9,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "exporter.selector" . | nindent 8 }}
+        {{- merge (include "exporter.selector" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
       # To see the other pods' threads.
@@ -18,6 +18,7 @@ spec:
       enableServiceLinks: false
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
+      affinity: {{ toJson (.Values.affinity | default dict) }}
       tolerations: {{ toJson .Values.tolerations }}
       priorityClassName: {{ .Values.priorityClassName | quote }}
       containers:
