@@ -27,3 +27,31 @@ replacements:
       - select: *statefulsets
         fieldPaths: *pythonpath
         options: *prepend
+
+  # Where there was no PYTHONPATH, that leaves a colon at the end, which Python reads as the working folder. So such a
+  # value is replaced. A replacement must match something, so a variable is added for it, and removed again below.
+  - sourceValue: "/numalaunch/numalaunch.pyz/numalaunch/launch/hook:"
+    targets:
+      - select: *deployments
+        fieldPaths: &scaffold ["spec.template.spec.containers.0.env.[name=_NUMALAUNCH_SCAFFOLD].value"]
+        options: { create: true }
+      - select: *statefulsets
+        fieldPaths: *scaffold
+        options: { create: true }
+  - sourceValue: /numalaunch/numalaunch.pyz/numalaunch/launch/hook
+    targets:
+      - select: *deployments
+        # A pattern, which is matched against the value as YAML writes it, with its quotes.
+        fieldPaths: &with_colon
+          - spec.template.spec.containers.0.env.[value=^\W?/numalaunch/numalaunch.pyz/numalaunch/launch/hook:(\x22|\x27)?$].value
+      - select: *statefulsets
+        fieldPaths: *with_colon
+
+# Unlike `patches`, these run after the replacements.
+transformers:
+  - |-
+    apiVersion: builtin
+    kind: PatchTransformer
+    metadata: { name: remove-scaffold }
+    target: { group: apps, kind: Deployment|StatefulSet, labelSelector: numalaunch!=off }
+    patch: '[{ "op": "remove", "path": "/spec/template/spec/containers/0/env/-1" }]'

@@ -31,7 +31,7 @@ def test_a_bare_workload_gets_the_installer_and_the_hook(builder, kind):
     kubernetes_validate.validate(wrapped, kubernetes_validate.utils.latest_version(), strict=True)
 
     (server, proxy), (installer,) = pod_of(wrapped)["containers"], pod_of(wrapped)["initContainers"]
-    added = {"env": [{"name": "PYTHONPATH", "value": f"{HOOK}:"}], "volumeMounts": [MOUNT]}
+    added = {"env": [{"name": "PYTHONPATH", "value": HOOK}], "volumeMounts": [MOUNT]}
     assert server == {"name": "any-name", "image": "engine", "args": ["MODEL"], **added}
     assert proxy == {"name": "proxy", "image": "proxy"}
     assert installer["image"].startswith("mine/numalaunch-installer:")
@@ -54,6 +54,21 @@ def test_what_the_workload_had_is_kept(builder):
     assert pod_of(wrapped)["containers"][0] == {"name": "any-name", "image": "engine", **expected}
     for field, items in others.items():
         assert [item for item in pod_of(wrapped)[field] if item["name"] != "numalaunch"] == items
+
+
+@BUILDERS
+@pytest.mark.parametrize(
+    "env",
+    [
+        [{"name": "PYTHONPATH", "value": ""}, {"name": "Z", "value": "a:"}],
+        [{"name": "PYTHONPATH"}],
+        [{"name": "POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
+    ],
+)
+def test_the_working_folder_is_not_put_on_the_path(builder, env):
+    for wrapped in with_component([workload(kind, {"env": env}) for kind in ("Deployment", "StatefulSet")], builder):
+        found = {each["name"]: each for each in pod_of(wrapped)["containers"][0]["env"]}
+        assert found == {each["name"]: each for each in [*env, {"name": "PYTHONPATH", "value": HOOK}]}
 
 
 @BUILDERS
