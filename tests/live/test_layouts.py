@@ -43,7 +43,7 @@ def test_a_pool_is_judged_by_its_workers_shares(workers, found):
 
 @pytest.mark.parametrize("unattended", [False, True])
 def test_each_worker_gets_a_share_with_its_children_and_no_thread_is_pinned(unattended):
-    busy, idle = process(threads("0-7", 4)), process(asleep("0-7"))
+    busy, idle = process(threads("0-7", 3)), process(asleep("0-7"))
     tracker, child = process(asleep("0-7"), assists=True), process(threads("0-7"), parent=busy.pid)
     done = Repinned(LAPTOP, *pool(tracker, busy, idle, child), launch=record(LAPTOP, POOL), unattended=unattended)
     master, tracker, busy, idle, child = ({str(t.mask) for t in each.threads} for each in done.processes)

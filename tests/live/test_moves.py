@@ -73,15 +73,41 @@ def test_each_worker_returns_to_the_node_of_its_pages():
         ("--replica 1/2", "16-31", 7, "24-30"),
         ("--cpus 4-7,20-23", "16-31", 3, "20-22"),
         ("", "8-23", 15, "8-22"),  # the default span gives way
-        ("--span node", "8-23", 15, "8-14"),
+        ("--span node", "8-23", 7, "8-14"),
         ("", "0-14", 15, "0-14"),  # and then the default reserve
-        ("--reserve 1", "0-14", 15, "0-13"),
+        ("--reserve 1", "0-14", 14, "0-13"),
         ("--reserve 1", "3", 15, "3"),  # unless it leaves nothing
     ],
 )
 def test_the_options_of_the_launch_hold_in_the_new_cpuset(options, now, count, cpus):
     launch = record(NODE_0, f"{options} {VLLM}")
     assert Repinned(TWO_NODES.but(cpuset=now), worker(threads(now, count)), launch=launch).cpus() == cpus
+
+
+@pytest.mark.parametrize("unattended", [False, True])
+@pytest.mark.parametrize(
+    ("line", "tree"),
+    [
+        (f"--reserve 1 {VLLM}", [worker(threads("0-7", 8))]),
+        ("--cpus 0 app", [process(pinned("0")), process(pinned("1"))]),
+        ("--cpus 0 app", [process(stack("0", 2), pinned("1"))]),
+        (f"--cpus 0 {VLLM}", [process(pinned("1")), worker(pinned("0"))]),
+        # One rank would gain what the other loses.
+        (f"--cpus 0-3 --reserve 0 {VLLM} -tp 2", [worker(stack("0", 2)), worker(pinned("2-4"))]),
+    ],
+)
+def test_busy_threads_that_are_apart_are_never_stacked(line, tree, unattended):
+    done = Repinned(LAPTOP, *tree, launch=record(LAPTOP, line), unattended=unattended)
+    assert (done.moves.masks, done.moves.awaits_load) == ({}, unattended) and "would share a CPU" in done.limits
+
+
+@pytest.mark.parametrize("unattended", [False, True])
+@pytest.mark.parametrize(("now", "computes", "store"), [("0-15", "0-12", "13-14"), ("16-31", "16-28", "29-30")])
+def test_store_threads_go_to_the_store_cores_and_get_no_core_of_their_own(now, computes, store, unattended):
+    strays = [replace(thread, name="ucm_psync_disp") for thread in (*threads(now), *asleep(now))]
+    tree, launch = worker(threads(now, 13), strays), record(NODE_0, f"--store-cores 2 {VLLM}")
+    (moved,) = Repinned(TWO_NODES.but(cpuset=now), tree, launch=launch, unattended=unattended).processes
+    assert [str(thread.mask) for thread in moved.threads] == [*map(str, ids(computes)), store, store]
 
 
 def test_a_mask_from_before_the_launch_holds():

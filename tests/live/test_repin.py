@@ -99,11 +99,12 @@ def test_a_stray_thread_returns_to_the_recorded_share(share, cpus):
         assert check_briefly(pid).codes == []
 
 
-def test_the_reserve_is_kept_and_the_thread_count_is_admitted(cpus):
+def test_two_threads_are_not_stacked_to_keep_the_reserve(cpus):
     options = f"--engine openmp --reserve 1 --cpus {cpus[0]},{cpus[1]}"
     with running(launched(options, stand_in("--spin", *cpus))) as pid:
-        assert "cannot change a thread count" in repin_briefly(pid)
-        assert [thread["mask"] for thread in check_briefly(pid).threads] == [str(cpus[0])] * 2
+        before, said = masks(pid), repin_briefly(pid)
+        assert "cannot change a thread count" in said and said.endswith("nothing was changed")
+        assert masks(pid) == before
 
 
 def test_a_whole_server_on_one_cpu_keeps_its_worker_and_frees_its_helpers(cpus):

@@ -49,6 +49,7 @@ def test_a_quota_counts_once_it_is_below_the_threads_and_a_repin_does_not_hide_i
         (VLLM, [process(asleep("0-7")), worker(pinned("0-6"))], False),
         (VLLM, [process(threads("0-7"))], False),  # still loading
         ("app", [process(threads("0-7", 8))], False),
+        ("sglang serve m --device cpu", [process(threads("0-7"), name="sglang::schedul")], False),  # it never bound
     ],
 )
 def test_masks_that_a_shrink_and_a_regrowth_wiped_are_found(line, tree, found):

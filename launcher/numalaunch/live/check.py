@@ -14,6 +14,7 @@ from .views import OneLook
 _RULES = (
     drift.cpuset_changed,
     drift.outside_plan,
+    drift.outside_store,
     contention.threads_stacked,
     contention.too_many_threads,
     contention.idle_cores,

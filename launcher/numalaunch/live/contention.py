@@ -326,7 +326,7 @@ def _confined_workers(server: Server, servers: Sequence[Server]) -> tuple[list[T
 
 def _pinned(server: Server, threads: Sequence[Thread]) -> list[Thread]:
     narrow = {mask for mask in {thread.mask for thread in threads} if len(server.cores_in(mask)) == 1}
-    return [thread for thread in threads if thread.mask in narrow]
+    return [thread for thread in threads if thread.mask in narrow and not thread.is_store]
 
 
 def _on_one_core(server: Server, processes: Sequence[Process]) -> bool:

@@ -10,7 +10,7 @@ from ..model.plan import Plan
 from ..system.launch_record import LaunchRecord
 from .findings import Finding
 from .formatting import cpus_named, nodes_named, prevention, size, through_launcher
-from .observation import Pages, Process, Server, Thread, masks_of
+from .observation import Pages, Process, Server, Thread, masks_of, store_of
 
 _PageKind = Literal["private memory", "mapped weights"]
 REMOTE_SHARE = 0.25
@@ -70,7 +70,9 @@ def masks_wiped(server: Server) -> Iterator[Finding]:
     narrowed = not now <= plan.affinity and (plan.pinned or plan.affinity != launch.cpuset)
     has_workers = server.pool_workers or any(process.titled_worker for process in server.processes)
     pins_workers = plan.enforced_by == "engine" and has_workers and not server.accelerated
-    if narrowed or (pins_workers and len(server.cores_in(now)) > 1):
+    # Unless the launcher itself set a mask, the engine may never have bound. SGLang does so only on some processors.
+    was_bound = pins_workers and plan.engine != "sglang"
+    if narrowed or (was_bound and len(server.cores_in(now)) > 1):
         yield Finding(
             "cpuset-changed",
             (server.pid,),
@@ -98,6 +100,22 @@ def outside_plan(server: Server) -> Iterator[Finding]:
             f" {'it' if len(strays) == 1 else 'them'}",
             {"cpus": str(cpus), "affinity": str(plan.affinity), "tids": sorted(strays)},
             f"run `numalaunch repin {launch.pid}`; {prevention(server)}",
+        )
+
+
+def outside_store(server: Server) -> Iterator[Finding]:
+    """Find the store threads that UCM did not bind, asleep or not."""
+    store = store_of(server.plan)
+    strays = [thread for thread in server.threads if thread.is_store and not thread.mask <= store]
+    if server.launch and store and strays:
+        cpus, busiest = masks_of(strays) - store, max(strays, key=lambda thread: thread.run)
+        yield Finding(
+            "outside-plan",
+            (server.pid,),
+            f"{plural(len(strays), 'store thread')}, such as {busiest.name}, may run on {cpus_named(cpus)},"
+            f" outside the store's {cpus_named(store)}",
+            {"cpus": str(cpus), "affinity": str(store), "tids": sorted(thread.tid for thread in strays)},
+            f"run `numalaunch repin {server.launch.pid}`",
         )
 
 

@@ -3,7 +3,7 @@
 from ..model.cpuset import CpuSet, union
 from ..model.phrases import GIB, gibibytes, plural
 from ..model.plan import Plan
-from .observation import Server
+from .observation import Server, store_of
 
 
 def prevention(server: Server) -> str:
@@ -41,6 +41,8 @@ def plan_line(plan: Plan | None) -> str:
     parts = [plan.engine, f"{plural(len(plan.ranks), 'rank')} on {computing}"]
     if plan.reserved:
         parts.append(f"reserved {plan.reserved.brief()}")
+    if store := store_of(plan):
+        parts.append(f"store {store.brief()}")
     if plan.memory.policy != "none":
         parts.append(f"memory {plan.memory}")
     return f"plan: {', '.join(parts)}"

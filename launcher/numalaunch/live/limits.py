@@ -7,10 +7,14 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ..model.cpuset import NO_CPUS, CpuSet
+from ..model.errors import LaunchError
 from ..model.phrases import plural
 from ..system.cgroup import Cgroups
-from ..system.launch_record import LaunchRecord
+from ..system.launch_record import LaunchRecord, find
 from ..system.reader import LiveReader
+from ..system.tasks import children_by_parent, thread_ids
+from .discovery import ProcessTree
+from .observation import STORE_THREAD, store_of
 from .views import cgroups_of, view_of
 
 
@@ -64,6 +68,21 @@ class LimitReader:
     def _find_cgroups(self) -> None:
         self._membership = cgroups_of(self._reader, self._pid)
         self._cgroups = Cgroups(view_of(self._reader, self._pid), str(self._pid))
+
+
+def stray_store_threads(tree: ProcessTree) -> set[int]:
+    """The store threads that may leave the store cores of the plan in force."""
+    reader, record = LiveReader(), None
+    with suppress(LaunchError):
+        record = find(tree.pid)
+    store = store_of(record.plan if record else None)
+    return {
+        tid
+        for pid in tree.members(reader, children_by_parent(reader))[0]
+        for tid in thread_ids(reader, pid)
+        if store and not (reader.mask(tid) or store) <= store
+        if (reader.text(f"/proc/{pid}/task/{tid}/comm") or "").startswith(STORE_THREAD)
+    }
 
 
 def cpu_seconds(pids: Iterable[int]) -> float:

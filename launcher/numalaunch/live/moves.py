@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from ..model.plan import Plan, Rank
 from .contention import IDLE_CPU, stacked_threads, too_many_threads
 from .drift import home_nodes
 from .formatting import cpus_named, nodes_named
-from .observation import Process, Server, Thread
+from .observation import Process, Server, Thread, grouped, masks_of, store_of
 from .replan import ENGINES_WITH_HELPERS, compute_threads, have_own_cores, rank_processes
 
 # Under a policy that cannot be changed, a few new pages always land on the old node.
@@ -30,6 +31,8 @@ class Moves:
     limits: tuple[str, ...]
     # Whether threads are still to be pinned, which only their work can show.
     awaits_load: bool = False
+    # Whether the server stays off the plan, which has too few CPUs for its threads.
+    would_stack: bool = False
 
 
 def plan_moves(server: Server, plan: Plan, unattended: bool = False) -> Moves:
@@ -48,13 +51,41 @@ def plan_moves(server: Server, plan: Plan, unattended: bool = False) -> Moves:
         limits += [f"cannot change a thread count: {finding.message}" for finding in too_many_threads(server)]
         loosened = loose - (_settled_workers(server) if stacked else set())
         masks = {t.tid: plan.affinity for t in server.threads if t.tid in loosened or not t.mask <= plan.affinity}
+    if would_stack := _would_stack(server, masks):
+        masks, awaits_load = {}, unattended
+        limits = [
+            "cannot change a thread count: busy threads that are apart would share a CPU, so they stay; restart it"
+        ]
+    if store := store_of(server.plan if would_stack else plan) & server.machine.allowed:
+        masks |= {t.tid: t.mask if t.mask <= store else store for t in server.threads if t.is_store}
     if not unattended:
         limits[:0] = _general_limits(server, plan)
-    elif awaits_load and server.launch:
+    elif awaits_load and server.launch and not would_stack:
         limits.append("its computing threads get their cores once they are at work")
     changed = {t.tid: masks[t.tid] for t in server.threads if masks.get(t.tid, t.mask) != t.mask}
     pages = [move for process in server.processes for move in _page_move(server, process, changed, limits)]
-    return Moves(changed, tuple(pages), tuple(limits), awaits_load)
+    return Moves(changed, tuple(pages), tuple(limits), awaits_load, would_stack)
+
+
+def _would_stack(server: Server, masks: Mapping[int, CpuSet]) -> bool:
+    """Whether fewer busy threads could then run at once: of the server, or of a process that had a CPU for each."""
+    computing = {thread.tid for thread in server.computing}
+    # Helpers that float over several CPUs share them by design.
+    busy = [t for t in server.busy if t.tid in computing or len(masks.get(t.tid, t.mask)) == 1]
+    groups = [busy]
+    for own in grouped(busy, lambda thread: thread.pid).values():
+        cpus = masks_of(own)
+        if sum(not cpus.isdisjoint(thread.mask) for thread in busy) <= len(cpus):
+            groups.append(own)
+    return any(_at_once(masks.get(t.tid, t.mask) for t in group) < _at_once(t.mask for t in group) for group in groups)
+
+
+def _at_once(masks: Iterable[CpuSet]) -> int:
+    """How many threads with these masks get a CPU each, if the narrowest choose first."""
+    taken: set[int] = set()
+    for mask, count in sorted(Counter(masks).items(), key=lambda item: (len(item[0]), min(item[0]))):
+        taken.update(sorted(mask - taken)[:count])
+    return len(taken)
 
 
 def _held_by_former_plan(server: Server, plan: Plan) -> set[int]:

@@ -21,6 +21,8 @@ BUSY_DEMAND = 1 / 3
 PEER_SHARE = 0.25
 # Behind a greedy neighbour, threads that only wake to poll wait a lot too. They hardly run, alone or together.
 LEAST_RUN, LEAST_JOINT_RUN = 0.02, 0.25
+# How UCM names the threads of its store, which move data and never compute.
+STORE_THREAD = "ucm_"
 _WORKER_TITLES = tuple(engine.worker_title[:NAME_BYTES] for engine in all_engines() if engine.worker_title)
 _ENGINE_TITLES = tuple(engine.process_title[:NAME_BYTES] for engine in all_engines() if engine.process_title)
 
@@ -41,6 +43,10 @@ class Thread:
     @property
     def demand(self) -> float:
         return min(1.0, self.run + self.wait)
+
+    @property
+    def is_store(self) -> bool:
+        return self.name.startswith(STORE_THREAD)
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,7 @@ class Process:
 
     @cached_property
     def busy(self) -> list[Thread]:
-        hungry = peers([thread for thread in self.threads if thread.demand >= BUSY_DEMAND])
+        hungry = peers([thread for thread in self.threads if thread.demand >= BUSY_DEMAND and not thread.is_store])
         if sum(thread.run for thread in hungry) >= LEAST_JOINT_RUN:
             return hungry
         return [thread for thread in hungry if thread.run >= LEAST_RUN]
@@ -105,6 +111,11 @@ class Process:
 def masks_of(threads: Iterable[Thread]) -> CpuSet:
     """The CPUs that any of these threads may run on."""
     return union(thread.mask for thread in threads)
+
+
+def store_of(plan: Plan | None) -> CpuSet:
+    """The store cores of all ranks, since UCM has one list for them."""
+    return union(rank.store for rank in plan.ranks) if plan else NO_CPUS
 
 
 def grouped(threads: Iterable[Thread], key: Callable[[Thread], K]) -> dict[K, list[Thread]]:

@@ -146,7 +146,7 @@ def _migrate(outcome: Outcome, move: PageMove) -> None:
 def _new_record(outcome: Outcome) -> LaunchRecord | None:
     """The record, if it changes. A part of a server cannot speak for the whole."""
     server, launch = outcome.server, outcome.server.launch
-    if launch is None or launch.pid != server.pid:
+    if launch is None or launch.pid != server.pid or outcome.moves.would_stack:
         return None
     record = record_after(launch, outcome.plan, server.machine)
     return record if record != launch else None
@@ -228,5 +228,5 @@ def verdict(outcome: Outcome) -> str:
     if outcome.recorded:
         done.append(f"{record} the new plan")
     if not done:
-        return "nothing was changed" if outcome.failures else "nothing to change"
+        return "nothing was changed" if outcome.failures or outcome.moves.would_stack else "nothing to change"
     return ("dry run: " if outcome.dry_run else "") + "; ".join(done)

@@ -110,7 +110,7 @@ def rank_processes(server: Server, engine: str, ranks: int) -> list[list[Process
 def compute_threads(processes: Sequence[Process]) -> list[Thread]:
     """The busy threads or, under a load so light that none is, those at work."""
     busy = [thread for process in processes for thread in process.busy]
-    return peers(busy or [thread for process in processes for thread in process.active])
+    return peers(busy or [thread for process in processes for thread in process.active if not thread.is_store])
 
 
 def _first_plan(server: Server) -> Plan:

@@ -9,18 +9,20 @@ from ..model.phrases import plural
 from ..render.terminal import IDLE, WIDTH, Mark, Style, draw_map, page, paragraph, styled, table
 from .findings import Code, Finding, Report
 from .formatting import cpus_named, plan_line, size
-from .observation import Pages, Process, Server, Thread
+from .observation import Pages, Process, Server, Thread, store_of
 
 _MOST_ROWS = 16
 _NOTABLE_WAIT = 0.05
 _MOST_IDLE_PROCESSES = 8
 _BUSY, _SHARED = Mark("#", "green"), Mark("+", "green")
 _STACKED, _RESERVED, _OTHERS = Mark("!", "red"), Mark("r", "yellow"), Mark("-", "dim")
+_STORE = Mark("s", "yellow")
 _LEGEND = (
     (_BUSY, "one thread"),
     (_SHARED, "several"),
     (_STACKED, "several, waiting"),
     (_RESERVED, "reserved"),
+    (_STORE, "store"),
     (IDLE, "unused"),
     (_OTHERS, "not in the plan"),
 )
@@ -97,11 +99,13 @@ def _map(report: Report, server: Server, colour: bool) -> list[str]:
         if finding.code in _CONTENTION and isinstance(tids := finding.evidence["tids"], list):
             waiting.update(tids)
     contested = {thread.cpu for thread in server.active if thread.tid in waiting}
-    reserved = server.plan.reserved if server.plan else NO_CPUS
+    reserved, store = server.plan.reserved if server.plan else NO_CPUS, store_of(server.plan)
 
     def mark(core: Core) -> Mark:
         if not contested.isdisjoint(core.cpus):
             return _STACKED
+        if not store.isdisjoint(core.cpus):
+            return _STORE
         if count := sum(working[cpu] for cpu in core.cpus):
             return _BUSY if count == 1 else _SHARED
         if server.own_cpus.isdisjoint(core.cpus):

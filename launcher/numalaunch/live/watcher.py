@@ -13,11 +13,13 @@ from ..system.reader import LiveReader
 from ..system.tasks import WATCHER_NAME, read_stat, users_of
 from .claims import claim, is_claimed, is_relieved, relieve
 from .discovery import ProcessTree, sole_tree, tree_of
-from .limits import LimitReader, cpu_seconds
+from .limits import LimitReader, cpu_seconds, stray_store_threads
+from .observation import store_of
 from .replan import options_of
 from .watcher_repair import History, RepairResult, repair_servers
 
 _TICK = 1.0
+_STORE_SECONDS = 5.0
 _READER = LiveReader()
 SETTLE_SECONDS = 1.5
 # Limits that never hold still are followed at this pace.
@@ -114,6 +116,7 @@ class Watcher:
         self.seen = self.limits.read()
         self.schedule = Schedule(time.monotonic())
         self.last = RepairResult()
+        self.store_due, self.store_strays = 0.0, set[int]()
         self.restarts: dict[ProcessTree, tuple[float, History]] = {}
         self.exit_notice: list[int] = []
         with suppress(OSError, AttributeError):  # without a pidfd, the end is noticed at the next tick
@@ -135,6 +138,7 @@ class Watcher:
     def tick(self, used_cpus: float) -> None:
         """Read the limits, and repair or restart if that is due. No restart comes between a change and its repair."""
         self._notice_changes()
+        self._notice_store_threads()
         if self.schedule.repair_is_due(time.monotonic(), used_cpus):
             self._repair()
         elif not self.schedule.is_settling:
@@ -150,6 +154,14 @@ class Watcher:
         self.seen = now
         self.limits.mark(now.cpus)
         self.schedule.changed(time.monotonic())
+
+    def _notice_store_threads(self) -> None:
+        """Repair for each new stray, since a store starts its threads at any time after the launch."""
+        if self.tree.record and store_of(self.tree.record.original.plan) and time.monotonic() >= self.store_due:
+            known, self.store_strays = self.store_strays, stray_store_threads(self.tree)
+            self.store_due = time.monotonic() + _STORE_SECONDS
+            if self.store_strays - known:
+                self.schedule.changed(time.monotonic())
 
     def _repair(self) -> None:
         said = () if self.schedule.is_settling else self.last.lines
