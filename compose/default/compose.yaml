@@ -23,7 +23,6 @@ services:
       VLLM_CPU_KVCACHE_SPACE: "1"
     volumes: ["models:/root/.cache/huggingface"]
     shm_size: "4g"
-    cap_add: ["SYS_NICE"]
     healthcheck:
       test:
         - "CMD-SHELL"
@@ -54,7 +53,6 @@ services:
       VLLM_CPU_KVCACHE_SPACE: "1"
     volumes: ["models:/root/.cache/huggingface"]
     shm_size: "4g"
-    cap_add: ["SYS_NICE"]
     healthcheck:
       test:
         - "CMD-SHELL"

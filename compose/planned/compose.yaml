@@ -29,7 +29,6 @@ services:
         read_only: true
       - "models:/root/.cache/huggingface"
     shm_size: "4g"
-    cap_add: ["SYS_NICE"]
     healthcheck:
       test:
         - "CMD"
@@ -72,7 +71,6 @@ services:
         read_only: true
       - "models:/root/.cache/huggingface"
     shm_size: "4g"
-    cap_add: ["SYS_NICE"]
     healthcheck:
       test:
         - "CMD"

@@ -18,8 +18,9 @@ from numalaunch.model.options import Given
 from numalaunch.resolve.resolution import read_subject, resolve
 from support import machines
 from support.lab import ROOT, clean_env
-from support.launcher import cpu_ids
-from support.replicas import AWKWARD_WORDS
+from support.launcher import cpu_ids, run
+from support.replicas import AWKWARD_WORDS, SERVER, listens
+from support.servers import free_port, serve
 
 VLLM = ["vllm", "serve", "m"]
 SGLANG = ["sglang", "serve", "--mem-fraction-static", "0.2"]
@@ -75,6 +76,68 @@ def test_each_replica_has_its_node_and_nginx_needs_none_to_start(generate, servi
         assert "models:/root/.cache/huggingface" in replica["volumes"] and "ports" not in replica
     assert "depends_on" not in proxy
     assert proxy["ports"] == ["127.0.0.1:8000:8080"]
+
+
+@pytest.mark.parametrize(
+    ("options", "command", "shape", "granted"),
+    [
+        ([], VLLM, machines.SMT_VM, False),
+        (["--mem-policy", "bind"], VLLM, machines.SMT_VM, True),
+        (["--mem-policy", "none"], VLLM, machines.TWO_NODES, False),
+        (["--placement", "static"], VLLM, machines.TWO_NODES, False),
+        (["--placement", "default"], VLLM, machines.TWO_NODES, False),
+        (["--placement", "default"], ["numactl", "--interleave=all", *VLLM], machines.TWO_NODES, True),
+    ],
+)
+def test_sys_nice_is_granted_only_where_a_policy_may_be_set(generate, services, options, command, shape, granted):
+    generate(*options, command=command, shape=shape)
+    assert services()["replica-0"].get("cap_add") == (["SYS_NICE"] if granted else None)
+
+
+@pytest.mark.parametrize(
+    ("image", "placement", "said"),
+    [
+        ("registry.example:5000/ggml-org/llama.cpp:server-b9222", "planned", True),
+        ("ollama/ollama", "planned", True),
+        ("ollama/ollama@sha256:abc", "static", True),
+        ("huggingface/text-embeddings-inference:cpu-1.8", "planned", True),
+        ("openvino/model_server:latest", "planned", True),
+        ("localai/localai:latest", "planned", True),
+        ("ggml-org/llama.cpp:server", "static", False),
+        ("ggml-org/llama.cpp:full", "planned", False),
+        ("openvino/model_server:latest-py", "planned", False),
+        ("ollama/with-python:1", "planned", False),
+    ],
+)
+def test_an_image_that_is_known_to_lack_python_is_named(generate, image, placement, said):
+    done = generate("--image", image, "--placement", placement)
+    assert ("--standalone DIR [no-python]" in done.stderr) == said
+
+
+@pytest.mark.parametrize(("placement", "entrypoint"), [("planned", ["/numalaunch/numalaunch", "--"]), ("static", [])])
+def test_the_standalone_launcher_is_mounted_and_asks_the_health(generate, services, tmp_path, placement, entrypoint):
+    (folder := tmp_path / "a$b").mkdir()
+    (folder / "numalaunch").touch()
+    options = ["--standalone", folder, "--image", "ollama/ollama", "--placement", placement]
+    assert "no-python" not in generate(*options, command=["ollama", "serve"]).stderr
+    replica = services()["replica-0"]
+    mount = {"type": "bind", "source": f"{tmp_path}/a$$b", "target": "/numalaunch", "read_only": True}
+    assert (replica["entrypoint"], replica["volumes"][0]) == (entrypoint, mount)
+    ask = ["CMD", "/numalaunch/numalaunch", "--from-hook", "health", "http://127.0.0.1:11434/api/version"]
+    assert replica["healthcheck"]["test"] == ask
+    assert not (tmp_path / "out/numalaunch.pyz").exists()
+
+
+def test_the_launchers_health_check_passes_only_on_200_and_takes_no_proxy():
+    def status(port):
+        url, env = f"http://127.0.0.1:{port}/health", {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": ""}
+        done = run("--from-hook", "health", url, env=env, check=False)
+        assert "Traceback" not in done.stderr
+        return done.returncode
+
+    with serve(SERVER) as ready, serve([*SERVER, "--fault", "loading"], wait=False) as loading:
+        loading.wait_until(lambda: listens(loading.port))
+        assert [status(port) for port in (ready.port, loading.port, free_port())] == [0, 1, 1]
 
 
 def planned(flags, command, shape):
@@ -282,6 +345,8 @@ def test_one_existing_file_stops_all_writing_until_force(generate, tmp_path):
         (["--replicas", "two"], VLLM, "'two' from --replicas"),
         (["--image", "a b"], VLLM, "'a b' from --image"),
         (["--publish", "everyone:80"], VLLM, "from --publish"),
+        (["--publish", "[fe80::1%eth0]:80"], VLLM, "without a %scope"),
+        (["--standalone", "/no/such"], VLLM, "build-standalone"),
         (["--shm-size", "big"], VLLM, "from --shm-size"),
         (["--volume", "/models"], VLLM, "SOURCE:TARGET"),
         (["--env", "A B=1"], VLLM, "from --env"),

@@ -1,12 +1,16 @@
 """What `numalaunch systemd-units` writes, for made-up machines. tests/systemd/test_replicas.py runs it."""
 
 import os
+import pwd
+import re
 import stat
 import subprocess
 
 import pytest
 
+from numalaunch.model.phrases import quoted
 from support.lab import need_program
+from support.launcher import install_stand_in
 from support.machines import GPU_HOST, TWO_NODES
 from support.replicas import AWKWARD_WORDS
 
@@ -104,6 +108,8 @@ def test_autotunes_settings_give_the_count_and_the_ranks_and_no_earlier_unit_sta
         ([], [*VLLM, "\ufffe"], "not UTF-8"),
         (["--server-port", 7999], VLLM, "--server-port"),
         (["--publish", 65535], VLLM, "--server-port"),
+        (["--publish", "[::1%a; include x; #]:80"], VLLM, "without a %scope"),
+        ([], [*VLLM, "--host", "127.0.0.\u0661"], "write 127.0.0.1"),
         (["--name", "a/b"], VLLM, "from --name"),
         (["--user", "a\nb"], VLLM, "from --user"),
         (["--env", "UNSET"], VLLM, "export it first"),
@@ -122,3 +128,59 @@ def test_what_would_keep_the_units_from_starting_here_is_named(call, tmp_path):
     options = ["--replicas", 1, "--user", 54321, "--out", tmp_path / "mine/out"]
     notes = call("systemd-units", *options, "--", "no-such-server", "{port}").stderr
     assert "'no-such-server' is not on PATH" in notes and "54321 may not enter" in notes
+
+
+@pytest.mark.parametrize(("user", "most_for_a_replica"), [("daemon", 4), ("root", 5)])
+def test_systemd_rates_the_units_as_little_exposed(generate, tmp_path, user, most_for_a_replica):
+    def exposure(part):
+        command = [need_program("systemd-analyze", "apt-get install systemd"), "security", "--offline=true"]
+        report = subprocess.check_output([*command, tmp_path / f"out/numalaunch-{part}.service"], text=True)
+        return float(re.search(r"Overall exposure level for \S+: ([\d.]+)", report)[1])
+
+    generate("--user", user, "--publish", 80)
+    assert exposure("nginx") < 4
+    assert exposure("replica-0") < most_for_a_replica
+
+
+@pytest.mark.parametrize("options", [[], ["--device", "cuda"]])
+def test_a_replica_with_gpus_may_run_the_drivers_set_uid_program(generate, text, tmp_path, options):
+    generate("--machine", GPU_HOST.write(tmp_path / "gpus"), *options)
+    unit = text("numalaunch-replica-0.service")
+    assert "ProtectSystem=full" in unit and not re.search("NoNewPrivileges|SystemCall|Capability|Device", unit)
+
+
+@pytest.mark.parametrize(
+    ("user", "command", "codes"),
+    [
+        ("root", VLLM, {"runs-as-root"}),
+        ("0", VLLM, {"runs-as-root"}),
+        ("daemon", [*VLLM, "--api-key", "hush"], {"stored-secret"}),
+        ("daemon", ["env", "HF_TOKEN=hush", *VLLM], {"stored-secret"}),
+        ("daemon", VLLM, set()),
+    ],
+)
+def test_root_and_a_key_in_the_command_are_warned_of(generate, user, command, codes):
+    said = generate("--user", user, "--env", "VLLM_API_KEY=hush", command=command).stderr
+    assert set(re.findall("runs-as-root|stored-secret|hush", said)) == codes
+
+
+@pytest.mark.parametrize(("umask", "closed"), [(0o077, True), (0o027, True), (0o022, False)])
+def test_a_new_out_folder_that_the_user_cannot_enter_is_named(generate, tmp_path, umask, closed):
+    before = os.umask(umask)
+    try:
+        said = generate("--user", pwd.getpwnam("daemon").pw_uid).stderr
+    finally:
+        os.umask(before)
+    assert (f"may not enter {quoted(str(tmp_path / 'out'))}," in said) == closed
+
+
+@pytest.mark.parametrize("command", [VLLM, ["env", "A=1", *VLLM], ["sh", "-c", "vllm serve m --port {port}"]])
+def test_path_keeps_only_the_folders_that_the_command_needs(generate, text, tmp_path, command):
+    install_stand_in(tmp_path / "venv", "vllm")
+    install_stand_in(tmp_path / "other", "editor")
+    env = {"PATH": f".:{tmp_path}/other/bin::{tmp_path}/venv/bin/"}
+    generate(command=command, env=env)
+    system = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+    assert f'PATH="{tmp_path}/venv/bin:{system}"\n' in text("numalaunch-replica-0.env")
+    generate("--force", "--env", "PATH", command=command, env=env)
+    assert f'PATH="{env["PATH"]}"\n' in text("numalaunch-replica-0.env")

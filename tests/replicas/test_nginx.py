@@ -3,7 +3,8 @@
 import json
 import subprocess
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ def proxied(nginx):
             folder, port = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_port()
             folder.chmod(0o711)
             addresses = {f"replica-{index}": f"127.0.0.1:{server.port}" for index, server in enumerate(servers)}
-            text = config(addresses, engine_named(engine).keeps_connections, f"127.0.0.1:{port}", workers=1)
+            text = config(addresses, engine_named(engine), f"127.0.0.1:{port}", workers=1)
             (folder / "nginx.conf").write_text(text)
             command = [nginx, "-e", "stderr", "-p", f"{folder}/", "-c", "nginx.conf", "-g", "daemon off;"]
             stack.callback(stack.enter_context(subprocess.Popen(command)).terminate)
@@ -57,6 +58,13 @@ def test_connections_to_a_replica_are_kept_alive(proxied):
 def test_connections_to_llama_server_are_not_reused(proxied):
     with proxied(engine="llamacpp") as (port, _):
         assert len({json.loads(fetch(port, "/self")[2])["client_port"] for _ in range(20)}) > 10
+
+
+@pytest.mark.parametrize(("engine", "seen"), [("ollama", "localhost"), ("vllm", "llm.example:80")])
+def test_only_a_server_that_refuses_other_names_is_told_localhost(proxied, engine, seen):
+    with proxied(engine=engine) as (port, _), closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/self", headers={"Host": "llm.example:80"})
+        assert json.load(connection.getresponse())["host_header"] == seen
 
 
 def test_a_large_body_passes(proxied):

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from numalaunch.engines.registry import engine_named
 from numalaunch.replicas.nginx import CONFIG, SCRIPT, watched
 from support.lab import need_program
 from support.replicas import SERVER, fetch, listens, wait_for
@@ -34,7 +35,7 @@ def proxy_without(nginx, servers, tmp_path):
     @contextmanager
     def proxy_without(frozen):
         port = free_port()
-        for name, data in watched(addresses, True, f"127.0.0.1:{port}").items():
+        for name, data in watched(addresses, engine_named("vllm"), f"127.0.0.1:{port}").items():
             (tmp_path / name).write_bytes(data)
         with ExitStack() as stack:
             for server in frozen:

@@ -66,6 +66,7 @@ class Handler(BaseHTTPRequestHandler):
                 "argv": sys.argv[1:],
                 "env": dict(os.environ),
                 "cpus": sorted(os.sched_getaffinity(0)),
+                "host_header": self.headers["Host"],
                 "client_port": self.client_address[1],
             },
         }

@@ -19,13 +19,14 @@ REPLICAS = {f"replica-{index}": f"numalaunch-replica-{index}.service" for index 
 PORT = 80
 
 
-@pytest.fixture
-def units(systemd, zipapp, monkeypatch):
-    """They run as a user who cannot read the units, from a folder with an awkward name."""
+@pytest.fixture(params=["daemon", "root"])
+def units(request, systemd, zipapp, monkeypatch):
+    """They run as root, or as a user who cannot read the units, from a folder with an awkward name."""
     with tempfile.TemporaryDirectory(prefix="100% $odd ", dir="/scratch") as name:
         folder = Path(name)
         folder.chmod(0o755)
-        options = ["--replicas", "auto", "--out", folder, "--publish", PORT, "--server-port", 8001, "--user", "daemon"]
+        options = ["--replicas", "auto", "--out", folder, "--publish", PORT, "--server-port", 8001]
+        options += ["--user", request.param]
         monkeypatch.chdir(folder)
         command = [f"./{Path(shutil.copy(STAND_IN, folder)).name}", "--port", "{port}", *WORDS]
         output_of("/usr/bin/python3", zipapp, "systemd-units", *options, "--env", f"ODD={VALUE}", "--", *command)
@@ -56,6 +57,9 @@ def test_a_replica_serves_on_each_node_and_comes_back_there_when_killed(systemd,
     assert placed == [("0-7", "0-7", "bind:0"), ("8-15", "8-15", "bind:1")]
     assert Path(f"/proc/{second.pid}/cmdline").read_bytes().decode().split("\0")[3:-1] == ["8002", *WORDS]
     assert f"\0ODD={VALUE}\0" in Path(f"/proc/{second.pid}/environ").read_bytes().decode()
+
+    for server in (second, systemd.process("numalaunch-nginx.service")):
+        assert {"NoNewPrivs:\t1", "Seccomp:\t2"} <= set(Path(f"/proc/{server.pid}/status").read_text().splitlines())
 
     os.kill(second.pid, signal.SIGSTOP)
     wait_until(lambda: left_out() == "127.0.0.1:8002", "the frozen replica to be left out")

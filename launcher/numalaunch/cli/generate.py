@@ -1,6 +1,7 @@
 """The subcommands that write a folder of replicas: `compose` and `systemd-units`."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import click
 
 from ..deploy.compose import COMPOSE, PLACEMENTS, ComposeRequest, compose_stack
 from ..deploy.replicated import Generated, Request
-from ..deploy.systemd import UnitsRequest, remove_surplus, unit_files, unit_name
+from ..deploy.systemd import UnitsRequest, closed_folders, remove_surplus, unit_files, unit_name
 from ..launch.process import say, true_environment
 from ..model.options import OPTIONS
 from ..model.parsers import choice
@@ -52,19 +53,17 @@ _COMPOSE_EPILOG = """\b
 Examples:
   numalaunch compose --replicas 2 --image vllm/vllm-openai-cpu:latest --out stack \\
       --env VLLM_CPU_KVCACHE_SPACE=8 -- vllm serve MODEL
-  numalaunch compose --replicas 4 --image IMAGE --out stack --placement static \\
+  numalaunch compose --replicas 4 --image IMAGE --out stack --standalone DIR \\
       --volume ./models:/models:ro -- /app/llama-server -m /models/m.gguf
 
 COMMAND is the server's whole command: the image's own entrypoint is not used."""
-_PLACEMENT_HELP = (
-    "planned: cpusets and the launcher. static: cpusets and fixed variables, for an image without Python. "
-    "default: neither."
-)
+_PLACEMENT_HELP = "planned: cpusets and the launcher. static: cpusets and fixed variables. default: neither."
 
 
 @click.command("compose", context_settings=TAKES_COMMAND, epilog=_COMPOSE_EPILOG)
 @option("--image", "IMAGE", values.image, "The server's image, as it is.", required=True)
 @option("--placement", "NAME", choice(*PLACEMENTS), _PLACEMENT_HELP, PLACEMENTS[0])
+@option("--standalone", "DIR", values.standalone_folder, "For an image without Python: what build-standalone wrote.")
 @option("--server-port", "PORT", values.port, "The server's port. Default: from the command or the engine.")
 @click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable, or pass one on without storing it.")
 @option("--volume", "SOURCE:TARGET", values.volume, "Mount a folder or a volume in each replica.", multiple=True)
@@ -85,7 +84,7 @@ Examples:
   numalaunch systemd-units --replicas 2 --out units --env HF_TOKEN -- vllm serve MODEL
   numalaunch systemd-units --replicas auto --out units -- ./serve.sh --port {port}
 
-The units run COMMAND in this folder, with this PATH, and read their other files from DIR."""
+The units run COMMAND in this folder, and read their other files from DIR."""
 
 
 @click.command("systemd-units", context_settings=TAKES_COMMAND, epilog=_UNITS_EPILOG)
@@ -100,6 +99,7 @@ def systemd_units(out: str, force: bool, machine: str | None, **given: Any) -> N
     generated = unit_files(request, folder, true_environment(), open_machine(machine))
     _write(generated, folder, force)
     remove_surplus(folder, request.name, generated)
+    generated = replace(generated, notes=[*generated.notes, *closed_folders(request.user, out)])
     units, target = shlex.quote(str(folder.absolute() / request.name)), f"{request.name}.target"
     steps = [f"cp {units}-*.service {units}.target /etc/systemd/system", "systemctl daemon-reload"]
     start = " &&\n  ".join(f"sudo {step}" for step in (*steps, f"systemctl enable --now {target}"))

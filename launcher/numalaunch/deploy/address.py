@@ -24,8 +24,8 @@ def given_port(engine: Engine) -> Given | None:
     return _given(engine, engine.port_flags, engine.port_variable, "port")
 
 
-def is_loopback(host: Given) -> bool:
-    return bool(_LOOPBACK.fullmatch(host.text))
+def is_loopback(host: str) -> bool:
+    return bool(_LOOPBACK.fullmatch(host))
 
 
 def port_of(engine: Engine) -> int:
@@ -42,7 +42,7 @@ def listening_on(engine: Engine, host: str, port: int, set_port: bool) -> tuple[
     """The arguments and variables that set a host, and perhaps a port. Empty where the command cannot be told."""
     if (shared := engine.port_variable) and shared == engine.host_variable:
         return [], {shared: f"{host}:{port}"}
-    can_add = _words_of(engine) == list(engine.program.typed) and engine.recognises(engine.program)
+    can_add = words_of(engine) == list(engine.program.typed) and engine.recognises(engine.program)
     if shared_flags := [flag for flag in engine.host_flags if flag in engine.port_flags]:
         return ([shared_flags[0], f"{host}:{port}"] if can_add else []), {}
     wanted = [(engine.host_flags, engine.host_variable, host)]
@@ -58,7 +58,7 @@ def listening_on(engine: Engine, host: str, port: int, set_port: bool) -> tuple[
 
 
 def _given(engine: Engine, flags: Sequence[str], name: str, part: Literal["host", "port"]) -> Given | None:
-    words = _words_of(engine)
+    words = words_of(engine)
     typed = [(flag, text) for flag in flags if (text := flag_value(words, flag)) is not None]
     if typed:
         flag, text = typed[0]
@@ -73,7 +73,7 @@ def _given(engine: Engine, flags: Sequence[str], name: str, part: Literal["host"
     return given if given.text else None
 
 
-def _words_of(engine: Engine) -> list[str]:
+def words_of(engine: Engine) -> list[str]:
     """The command's words, with those of a `sh -c` script among them."""
     command = engine.program.typed
     if len(command) > 2 and re.fullmatch(r"(.*/)?(ba|da|z|a)?sh", command[0]) and command[1].endswith("c"):

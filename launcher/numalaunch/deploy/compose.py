@@ -1,6 +1,8 @@
 """Write a folder that `docker compose up` runs: replicas on disjoint cpusets, behind nginx."""
 
 import math
+import os
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,14 +14,14 @@ from ..engines.base import Engine
 from ..engines.registry import all_engines
 from ..model.errors import LaunchError
 from ..model.plan import Note, info, warning
-from ..model.redact import Redactor
 from ..replicas import nginx
+from ..replicas.secrets import holds_secret
 from ..replicas.shares import fill, replica_name
 from ..system.reader import Reader
 from . import address
 from .bundle import ZIPAPP, build_zipapp
 from .cpusets import Division, Share, divide
-from .replicated import Generated, Request, replicate, require_utf8
+from .replicated import Generated, Replicated, Request, replicate, require_utf8
 
 SCHEMA = 1
 MARK = "x-numalaunch"
@@ -30,6 +32,12 @@ PLACEMENTS = get_args(PlacementMode)
 _HEADING = "# Written by `numalaunch compose`. Start it with `docker compose up`.\n"
 _CACHE_PATH = "/root/.cache/huggingface"
 _ZIPAPP_PATH = f"/opt/numalaunch/{ZIPAPP}"
+_STANDALONE_PATH = "/numalaunch"
+# The official images of llama.cpp, Ollama, Text Embeddings Inference, OpenVINO Model Server and LocalAI, but for the
+# tags that have Python.
+_WITHOUT_PYTHON = re.compile(
+    r"(.*/)?(llama\.cpp|ollama|text-embeddings-inference|model_server|local-?ai)(?!:.*(full|ipex|hpu|-py))([:@][^/]*)?"
+)
 _ASK_HEALTH = (
     "import http.client, sys; c = http.client.HTTPConnection('127.0.0.1', int(sys.argv[1])); "
     "c.request('GET', sys.argv[2]); sys.exit(c.getresponse().status != 200)"
@@ -44,11 +52,12 @@ class ComposeRequest(Request):
     cache: str | None
     shm_size: str
     nginx_image: str
+    standalone: str | None = None
 
 
 def compose_stack(request: ComposeRequest, own_env: Mapping[str, str], reader: Reader) -> Generated:
     """Make the files of the stack. Nothing is written yet."""
-    require_utf8([*request.volume, request.cache or ""])
+    require_utf8([*request.volume, request.cache or "", request.standalone or ""])
     # The plan must find weights and config files where the replicas will.
     volumes = [volume.split(":")[:2] for volume in _volumes(request)]
     mounts = {target: source for source, target in volumes if source.startswith("/")}
@@ -61,19 +70,21 @@ def compose_stack(request: ComposeRequest, own_env: Mapping[str, str], reader: R
     division = Division() if request.placement == "default" else divide(replicated, is_static)
     # A variable without a value comes from Compose's own environment.
     env = {"HF_TOKEN": None, **_cache_variables(type(engine)), **replicated.env, **engine_env, **division.variables}
-    health_test = _health_test(port, health_path, has_python=request.placement == "planned")
+    health_test = _health_test(request, port, health_path)
     services = {}
     for index in range(len(replicated.subjects)):
         share = division.shares[index] if division.shares else None
         words = share.plan.command if share and is_static else replicated.command
         command = fill([*words, *added, *(share.arguments if share else ())], index, port)
         services[replica_name(index)] = _replica(request, share, command, env, health_test)
+        if _may_set_memory_policy(request, replicated, share):
+            services[replica_name(index)]["cap_add"] = ["SYS_NICE"]
     addresses = {name: f"{name}:{port}" for name in services}
     files = {
         COMPOSE: (_HEADING + dump(_document(request, services, health_path))).encode(),
-        **nginx.watched(addresses, engine.keeps_connections, str(nginx.CONTAINER_PORT)),
+        **nginx.watched(addresses, engine, str(nginx.CONTAINER_PORT)),
     }
-    if request.placement == "planned":
+    if request.placement == "planned" and not request.standalone:
         files[ZIPAPP] = build_zipapp()
     notes += [*replicated.notes, *division.notes, *_caveats(request, division.shares)]
     return Generated(files, [COMPOSE], [*map(str, division.shares)], notes)
@@ -90,7 +101,7 @@ def _cache_variables(*engines: type[Engine]) -> dict[str, str]:
 def _reachable(engine: Engine, port: int) -> tuple[list[str], dict[str, str], list[Note]]:
     """The arguments and variables that let nginx reach a server which would listen on loopback."""
     host = address.given_host(engine)
-    if host and address.is_loopback(host):
+    if host and address.is_loopback(host.text):
         raise LaunchError(
             f"{host} hides a replica from nginx, which is in another container; "
             "write 0.0.0.0. Only nginx's port is published"
@@ -105,10 +116,26 @@ def _reachable(engine: Engine, port: int) -> tuple[list[str], dict[str, str], li
     return [], {}, [warning("unreachable", f"{engine.name} listens on loopback; make sure it listens on 0.0.0.0")]
 
 
+def _may_set_memory_policy(request: ComposeRequest, replicated: Replicated, share: Share | None) -> bool:
+    """Whether the launcher may set one, when it plans again in the container, or the command asks for one itself."""
+    if share and request.placement == "planned":
+        has_a_choice = len(replicated.machine.nodes) > 1 and replicated.subjects[0].options.mem_policy == "auto"
+        if has_a_choice or share.plan.memory.policy != "none":
+            return True
+    return any(re.search(r"\bnumactl\b|--numa[-_](bind|node)", word) for word in request.command)
+
+
 def _caveats(request: ComposeRequest, shares: Sequence[Share]) -> Iterator[Note]:
-    redactor = Redactor()
-    redactor.command([*request.env, "--", *request.command])
-    if redactor.secrets:
+    if not request.standalone and (image := _WITHOUT_PYTHON.fullmatch(request.image)):
+        lacks, remedy = (
+            f"the official {request.image} has no Python",
+            "run scripts/build-standalone DIR, and add --standalone DIR",
+        )
+        if request.placement == "planned":
+            yield warning("no-python", f"{lacks} to run the launcher; {remedy}")
+        elif image[2] == "ollama":
+            yield warning("no-python", f"{lacks}, curl or wget for the health check; {remedy}")
+    if holds_secret([*request.env, "--", *request.command]):
         yield warning("stored-secret", f"{COMPOSE} holds a secret; --env NAME passes one on without storing it")
     if any(share.needs_devices for share in shares):
         yield warning("grant-devices", "only NVIDIA GPUs are granted; add each replica's own under `devices:`")
@@ -133,9 +160,11 @@ def _replica(
 ) -> Document:
     """Make a replica's service. It gets the launcher, or under `static` the variables that the launcher would set."""
     entrypoint, mounts, variables = [], [], {}
+    if request.standalone:
+        mounts = [_mount(_escaped(request.standalone), _STANDALONE_PATH)]
     if share and request.placement == "planned":
-        entrypoint = ["python3", "-I", _ZIPAPP_PATH, *share.options, "--"]
-        mounts = [_mount(ZIPAPP, _ZIPAPP_PATH)]
+        launcher = [f"{_STANDALONE_PATH}/numalaunch"] if request.standalone else ["python3", "-I", _ZIPAPP_PATH]
+        entrypoint, mounts = [*launcher, *share.options, "--"], mounts or [_mount(ZIPAPP, _ZIPAPP_PATH)]
     elif share:
         if share.plan.files:
             raise LaunchError("this plan needs a file that the launcher writes at start; leave out --placement static")
@@ -149,7 +178,6 @@ def _replica(
         "environment": {name: value and _escaped(value) for name, value in {**env, **variables}.items()},
         "volumes": [*mounts, *map(_escaped, _volumes(request))],
         "shm_size": request.shm_size,
-        "cap_add": ["SYS_NICE"],
         "healthcheck": {
             "test": [*map(_escaped, test)],
             "interval": "5s",
@@ -168,12 +196,15 @@ def _replica(
     return service
 
 
-def _health_test(port: int, path: str, has_python: bool) -> list[str]:
+def _health_test(request: ComposeRequest, port: int, path: str) -> list[str]:
     """The command that asks a replica's health. Each way goes past any proxy that the image's environment names."""
     python = ["python3", "-I", "-S", "-c", _ASK_HEALTH, str(port), path]
-    if has_python:
+    url = f"http://127.0.0.1:{port}{path}"
+    if request.standalone:
+        return ["CMD", f"{_STANDALONE_PATH}/numalaunch", "--from-hook", "health", url]
+    if request.placement == "planned":
         return ["CMD", *python]
-    url = shlex.quote(f"http://127.0.0.1:{port}{path}")
+    url = shlex.quote(url)
     python_line = f'python3 -I -S -c "{_ASK_HEALTH}" {shlex.join(python[-2:])}'
     return ["CMD-SHELL", f"export no_proxy=127.0.0.1; curl -fsS {url} || wget -qO- {url} || {python_line}"]
 
@@ -197,9 +228,9 @@ def _nginx(request: ComposeRequest, health_path: str) -> Document:
     }
 
 
-def _mount(name: str, target: str) -> Document:
+def _mount(source: str, target: str) -> Document:
     """A bind mount in the long form, since the short one makes a folder in place of a missing file."""
-    return {"type": "bind", "source": f"./{name}", "target": target, "read_only": True}
+    return {"type": "bind", "source": os.path.join(".", source), "target": target, "read_only": True}
 
 
 def _escaped(text: str) -> str:

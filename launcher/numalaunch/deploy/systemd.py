@@ -5,6 +5,7 @@ import os
 import pwd
 import re
 import shutil
+import stat
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from ..model.errors import LaunchError
 from ..model.phrases import quoted, quoted_program
 from ..model.plan import Note, info, warning
 from ..replicas import nginx
+from ..replicas.secrets import holds_secret
 from ..replicas.shares import fill
 from ..replicas.values import LAST_PORT
 from ..resolve.resolution import read_job
@@ -24,6 +26,8 @@ from . import address, unit_file
 from .bundle import ZIPAPP, build_zipapp
 from .cpusets import Share, divide
 from .replicated import Generated, Replicated, Request, replicate, require_utf8
+
+_SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,17 @@ def unit_name(text: str) -> str:
 
 
 def unit_files(request: UnitsRequest, out: Path, own_env: Mapping[str, str], reader: Reader) -> Generated:
-    """The units and their files. They read from `out`, and run in this folder with this PATH, as the command would."""
+    """The units and their files. They read from `out`, and run in this folder, as the command would."""
     folder, working_folder = _absolute(str(out), "--out"), _absolute(".", "the current folder")
     with_path = request.env if "PATH" not in own_env else ["PATH", *request.env]
     replicated = replicate(replace(request, env=with_path), own_env, reader)
-    env = _stored(replicated.env, own_env)
+    is_path_given = any(assignment.partition("=")[0] == "PATH" for assignment in request.env)
+    needed_path = {} if is_path_given else {"PATH": _needed_path(replicated.engine, own_env.get("PATH", ""))}
+    env = _stored({**replicated.env, **needed_path}, own_env)
     division = divide(replicated)
     name, user, host = request.name, request.user or _own_user(), _host_of(replicated.engine)
+    is_root = user in ("root", "0")
+    has_devices = bool(replicated.devices or read_job(replicated.subjects[0], reader).devices)
     proxy_port = int(request.publish.rpartition(":")[2])
     ports = _ports(request.server_port or proxy_port + 1, len(division.shares), proxy_port)
     private, addresses = {}, {}
@@ -57,21 +65,23 @@ def unit_files(request: UnitsRequest, out: Path, own_env: Mapping[str, str], rea
         command = [*launcher, *fill(replicated.command, index, port), *added, *share.arguments]
         unit = f"{name}-{share.name}"
         settings = unit_file.replica_settings(share.cpuset, working_folder, f"{folder}/{unit}.env")
+        settings += unit_file.replica_sandbox(is_root, has_devices)
         private[f"{unit}.env"] = unit_file.variables_file({**own, **division.variables})
         private[f"{unit}.service"] = unit_file.service(name, share.name, user, command, settings)
         addresses[share.name] = f"{host}:{port}"
     program, unit = nginx.installed(), f"{name}-nginx"
     script = ["/bin/sh", f"{folder}/{nginx.SCRIPT}", f"{folder}/{nginx.CONFIG}"]
     command = [*script, f"/run/{unit}", replicated.health_path, program or "nginx"]
-    settings = unit_file.proxy_settings(unit, proxy_port)
+    settings = unit_file.proxy_settings(unit, proxy_port, is_root)
     private[f"{unit}.service"] = unit_file.service(name, "nginx", user, command, settings)
     target = unit_file.target(name, [file for file in private if file.endswith(".service")])
     files = {file: text.encode() for file, text in {**private, f"{name}.target": target}.items()}
-    files |= {**nginx.watched(addresses, replicated.engine.keeps_connections, request.publish), ZIPAPP: build_zipapp()}
-    notes = [*replicated.notes, *division.notes, *_caveats(replicated, division.shares, reader)]
+    files |= {**nginx.watched(addresses, replicated.engine, request.publish), ZIPAPP: build_zipapp()}
+    notes = [*replicated.notes, *division.notes, *_caveats(replicated, division.shares, has_devices)]
+    if is_root:
+        notes.append(warning("runs-as-root", "the replicas and nginx will run as root; name another user with --user"))
     if reader.live:
-        notes += _missing_programs(replicated.command[0], env, program)
-        notes += _closed_folders(user, [folder, working_folder, sys.executable])
+        notes += _missing(replicated.command[0], env, program, user)
     return Generated(files, list(private), [*map(str, division.shares)], notes)
 
 
@@ -116,11 +126,19 @@ def _stored(env: Mapping[str, str | None], own_env: Mapping[str, str]) -> dict[s
     return stored
 
 
+def _needed_path(engine: Engine, path: str) -> str:
+    """The folders of `path` that hold the command's programs, the engine's and Python, and then the system's."""
+    names = {word for word in (*address.words_of(engine), *engine.programs, "python3") if "/" not in word}
+    holding = {os.path.dirname(found) for name in names if (found := shutil.which(name, path=path))}
+    folders = [folder.rstrip("/") for folder in path.split(":") if folder.startswith("/")]
+    return ":".join(dict.fromkeys([*(folder for folder in folders if folder in holding), *_SYSTEM_PATH]))
+
+
 def _host_of(engine: Engine) -> str:
     host = address.given_host(engine)
     if host is None or host.text in ("0.0.0.0", "::", "[::]", "localhost"):
         return "127.0.0.1"
-    if not re.fullmatch(r"\d{1,3}(\.\d{1,3}){3}", host.text):
+    if not re.fullmatch(r"\d{1,3}(\.\d{1,3}){3}", host.text, re.ASCII):
         raise LaunchError(f"{host} is not an IPv4 address, at which nginx could reach the replicas; write 127.0.0.1")
     return host.text
 
@@ -153,25 +171,30 @@ def _visible_gpus(share: Share) -> dict[str, str]:
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(share.gpus)} if share.gpus else {}
 
 
-def _caveats(replicated: Replicated, shares: Sequence[Share], reader: Reader) -> Iterator[Note]:
-    engine, subject = replicated.engine, replicated.subjects[0]
+def _caveats(replicated: Replicated, shares: Sequence[Share], has_devices: bool) -> Iterator[Note]:
+    engine = replicated.engine
+    if holds_secret(replicated.command):
+        remedy = f"pass it with --env {next(iter(engine.key_variables), 'NAME')}"
+        yield warning("stored-secret", f"the command holds a key or another secret, which every user can see; {remedy}")
     if any(share.needs_devices for share in shares):
         yield warning("grant-devices", "only NVIDIA GPUs are given out; name each replica's own in its .env file")
-    elif subject.options.device == "auto" and read_job(subject, reader).devices:
+    elif has_devices and not replicated.devices:
         message = (
             "every replica sees all accelerators; --device cuda gives each its own, and --device cpu plans for none"
         )
         yield warning("grant-devices", message)
     host = address.given_host(engine)
     if host:
-        is_open = not address.is_loopback(host)
+        is_open = not address.is_loopback(host.text)
     else:
         is_open = any("{port}" in word for word in replicated.command) and not engine.listens_on_loopback
     if is_open:
         yield info("open-replicas", "other hosts may reach the replicas past nginx; have them listen on 127.0.0.1")
 
 
-def _missing_programs(program: str, env: Mapping[str, str], proxy: str | None) -> Iterator[Note]:
+def _missing(program: str, env: Mapping[str, str], proxy: str | None, user: str) -> Iterator[Note]:
+    if not (user.isdigit() or _account(user)):
+        yield warning("user-has-no-access", f"there is no user {user}; add one with useradd --system --create-home")
     if "{replica}" not in program and not shutil.which(program, path=env.get("PATH")):
         yield warning("not-installed", f"{quoted_program(program)} is not on PATH; install it, or give its full path")
     if not proxy:
@@ -180,16 +203,24 @@ def _missing_programs(program: str, env: Mapping[str, str], proxy: str | None) -
         )
 
 
-def _closed_folders(user: str, paths: Sequence[str]) -> Iterator[Note]:
+def _account(user: str) -> pwd.struct_passwd | None:
     try:
-        uid = int(user) if user.isdigit() else pwd.getpwnam(user).pw_uid
-    except KeyError:
-        yield warning("user-has-no-access", f"there is no user {user}; add one with useradd --system --create-home")
-        return
-    if uid == 0:
-        return
-    resolved = [Path(os.path.realpath(path)) for path in paths]
+        return pwd.getpwuid(int(user)) if user.isdigit() else pwd.getpwnam(user)
+    except (KeyError, OverflowError):
+        return None
+
+
+def closed_folders(given_user: str | None, out: str) -> Iterator[Note]:
+    """Warn of each folder that the units need and their user may not enter. Call it once `out` is written."""
+    account = _account(user := given_user or _own_user())
+    uid = account.pw_uid if account else int(user) if user.isdigit() else None
+    groups = os.getgrouplist(account.pw_name, account.pw_gid) if account else []
+    resolved = [Path(os.path.realpath(path)) for path in (out, ".", sys.executable)]
     for folder in sorted({each for path in resolved for each in (path, *path.parents) if os.path.isdir(each)}):
-        if folder.stat().st_uid != uid and not folder.stat().st_mode & 0o011:
-            message = f"{user} may not enter {quoted(str(folder))}, which the units need; use a folder such as /opt"
-            yield warning("user-has-no-access", message)
+        status = folder.stat()
+        bit = stat.S_IXUSR if status.st_uid == uid else stat.S_IXGRP if status.st_gid in groups else stat.S_IXOTH
+        if uid != 0 and not status.st_mode & bit:
+            remedy = "open it with chmod, or use a folder such as /opt"
+            yield warning(
+                "user-has-no-access", f"{user} may not enter {quoted(str(folder))}, which the units need; {remedy}"
+            )

@@ -33,6 +33,30 @@ LimitNOFILE=65536
 SyslogIdentifier={name}-{part}
 """
 _FIRST_UNPRIVILEGED_PORT = 1024
+# What root needs to read another user's files, and to run workers as another user.
+_ROOTS_CAPABILITIES = " CAP_CHOWN CAP_DAC_OVERRIDE CAP_FOWNER CAP_KILL CAP_SETGID CAP_SETUID"
+# Each of these also disarms set-uid programs.
+_SANDBOX = """\
+NoNewPrivileges=yes
+LockPersonality=yes
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+RestrictNamespaces=yes
+RestrictSUIDSGID=yes
+SystemCallArchitectures=native
+SystemCallErrorNumber=EPERM"""
+# No PrivateTmp, which would hide an --out in /tmp.
+_PROXY_SANDBOX = """\
+MemoryDenyWriteExecute=yes
+PrivateDevices=yes
+ProtectControlGroups=yes
+ProtectHome=read-only
+ProtectSystem=strict
+RestrictAddressFamilies=AF_INET AF_INET6 AF_UNIX
+RestrictRealtime=yes
+SystemCallFilter=@system-service"""
 
 
 def target(name: str, services: Sequence[str]) -> str:
@@ -57,8 +81,22 @@ def replica_settings(cpuset: CpuSet, folder: str, variables_path: str) -> list[s
     ]
 
 
-def proxy_settings(runtime_folder: str, port: int) -> list[str]:
-    settings = [f"RuntimeDirectory={runtime_folder}"]
+def replica_sandbox(is_root: bool, has_devices: bool) -> list[str]:
+    """Engines compile code, write caches and open devices. NVIDIA's driver may need a set-uid program to make those."""
+    settings = ["ProtectControlGroups=yes", "ProtectSystem=full", "ReadWritePaths=-/usr/local -/usr/share/ollama"]
+    if has_devices:
+        return settings
+    calls = "SystemCallFilter=~@clock @cpu-emulation @module @mount @obsolete @raw-io @reboot @swap"
+    return [*settings, _SANDBOX, calls, _capabilities("CAP_IPC_LOCK CAP_SYS_NICE", is_root)]
+
+
+def _capabilities(names: str, is_root: bool) -> str:
+    return f"CapabilityBoundingSet={names}{_ROOTS_CAPABILITIES if is_root else ''}"
+
+
+def proxy_settings(runtime_folder: str, port: int, is_root: bool) -> list[str]:
+    capabilities = _capabilities("CAP_NET_BIND_SERVICE", is_root)
+    settings = [f"RuntimeDirectory={runtime_folder}", _SANDBOX, _PROXY_SANDBOX, capabilities]
     if port < _FIRST_UNPRIVILEGED_PORT:
         settings.append("AmbientCapabilities=CAP_NET_BIND_SERVICE")
     return settings

@@ -39,6 +39,8 @@ class Engine:
     key_variables: tuple[str, ...] = ()
     # Whether a proxy may send a second request over one connection.
     keeps_connections = True
+    # Whether, on loopback, it refuses a request whose Host header names another host.
+    wants_local_host = False
     # Variables that name a download folder of its own, each with a name for that folder inside a shared cache.
     cache_folders: Mapping[str, str] = {}
     # Whether its servers map their weights, and so share one copy of them.

@@ -19,7 +19,7 @@ class Ollama(Engine):
     name = "ollama"
     programs = ("ollama",)
     port = 11434
-    listens_on_loopback = True
+    listens_on_loopback = wants_local_host = True
     port_flags = host_flags = ()
     port_variable = host_variable = "OLLAMA_HOST"
     health_path = "/api/version"

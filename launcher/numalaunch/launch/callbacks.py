@@ -1,8 +1,9 @@
-"""The calls of the hooks, `numalaunch --from-hook CALL WORDS...`. They are no part of the interface.
+"""The calls of hooks and health checks, `numalaunch --from-hook CALL WORDS...`. They are no part of the interface.
 
 is-engine COMMAND...   Print yes or no. A hook asks first, so that it execs only a launcher that works.
 start COMMAND...       Plan an engine's real start, and become the engine.
 shares POOL COUNT      Print each worker's share for a pool's master, as JSON. A COUNT of 0 is the launch's.
+health URL             Fail unless it answers 200, for an image with no other way to ask. No proxy is used.
 
 A server that was started before an upgrade may still hold the hooks of release 0.1, which call these:
 
@@ -36,6 +37,8 @@ def answer(call: str, words: Sequence[str], env: Mapping[str, str]) -> None:
         launch({}, words, env, handed_over=True)
     elif call == "shares":
         print(json.dumps(workers.shares_for_master(words[0], int(words[1]), env)))
+    elif call == "health":
+        _require_health(words[0])
     elif call in ("python", "shim"):
         command = words if call == "python" else [words[0], *words[2:]]
         if _starts_a_server(command, env):
@@ -46,6 +49,19 @@ def answer(call: str, words: Sequence[str], env: Mapping[str, str]) -> None:
         print(json.dumps(workers.share_for_old_hook(words[0], int(words[1]), env, is_worker=call == "worker")))
     else:
         raise LaunchError(f"--from-hook has no call {quoted(call)}; restart the server with this launcher")
+
+
+def _require_health(url: str) -> None:
+    from http.client import HTTPConnection, HTTPException
+
+    address, _, path = url.removeprefix("http://").partition("/")
+    try:
+        connection = HTTPConnection(address, timeout=30)
+        connection.request("GET", f"/{path}")
+        if (status := connection.getresponse().status) != 200:
+            raise HTTPException(f"status {status}")
+    except (OSError, ValueError, HTTPException) as error:
+        raise LaunchError(f"{quoted(url)} is not healthy: {error}", status=1) from None
 
 
 def _starts_a_server(command: Sequence[str], env: Mapping[str, str]) -> bool:

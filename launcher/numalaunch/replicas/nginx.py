@@ -5,6 +5,8 @@ import textwrap
 from collections.abc import Mapping
 from importlib import resources
 
+from ..engines.base import Engine
+
 REPLICA_HEADER = "X-Replica"
 CONTAINER_PORT = 8080
 WORKERS = 2
@@ -71,7 +73,7 @@ http {{
             proxy_http_version 1.1;
             proxy_set_header Upgrade $upgrade_to;
             proxy_set_header Connection $connection_to_replica;
-            proxy_set_header Host $http_host;
+            proxy_set_header Host {host};
             proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
             proxy_buffering off;
             proxy_connect_timeout 2s;
@@ -93,10 +95,10 @@ _NO_REUSE = """
         keepalive_requests 1;"""
 
 
-def watched(addresses: Mapping[str, str], keeps_connections: bool, listen: str) -> dict[str, bytes]:
+def watched(addresses: Mapping[str, str], engine: Engine, listen: str) -> dict[str, bytes]:
     """The configuration, and the script that keeps it to the replicas that answer."""
     return {
-        CONFIG: config(addresses, keeps_connections, listen, WORKERS).encode(),
+        CONFIG: config(addresses, engine, listen, WORKERS).encode(),
         SCRIPT: (resources.files(__package__) / SCRIPT).read_bytes(),
     }
 
@@ -105,16 +107,18 @@ def installed() -> str | None:
     return shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin:/usr/local/sbin:/sbin")
 
 
-def config(addresses: Mapping[str, str], keeps_connections: bool, listen: str, workers: int) -> str:
+def config(addresses: Mapping[str, str], engine: Engine, listen: str, workers: int) -> str:
     names = [f"{address} {name};" for name, address in addresses.items()]
     servers = [f"server {address} max_fails=3 fail_timeout=2s;" for address in addresses.values()]
+    on_loopback = all(address.startswith("127.") for address in addresses.values())
     return _CONFIG.format(
         workers=workers,
         # nginx wants at least eight pages, which are 64 KiB each on some Arm and POWER kernels.
         zone=1024 + 4 * len(addresses),
         servers=textwrap.indent("\n".join(servers), " " * 8),
         names=textwrap.indent("\n".join(names), " " * 8),
-        reuse="" if keeps_connections else _NO_REUSE,
+        reuse="" if engine.keeps_connections else _NO_REUSE,
+        host="localhost" if engine.wants_local_host and on_loopback else "$http_host",
         listen=listen,
         header=REPLICA_HEADER,
     )

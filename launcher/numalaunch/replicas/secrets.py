@@ -39,6 +39,12 @@ def secrets_in(commands: Sequence[Sequence[str]], env: Mapping[str, str]) -> lis
     return sorted(found, key=len, reverse=True)
 
 
+def holds_secret(words: Sequence[str]) -> bool:
+    redactor = Redactor()
+    redactor.command(words)
+    return bool(redactor.secrets)
+
+
 def _parts(value: str) -> list[str]:
     return [*_PART.findall(value), *_PART.findall(unquote(value))]
 

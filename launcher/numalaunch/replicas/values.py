@@ -48,9 +48,12 @@ def published(text: str) -> str:
     host, _, number = text.rpartition(":")
     try:
         address = ipaddress.ip_address("127.0.0.1" if host in ("", "localhost") else host.strip("[]"))
-        return f"{f'[{address}]' if address.version == 6 else address}:{port(number)}"
+        text = f"{f'[{address}]' if address.version == 6 else address}:{port(number)}"
     except ValueError:
         raise ValueError("write PORT, or ADDRESS:PORT such as 0.0.0.0:8000 to serve other hosts") from None
+    if "%" in text:
+        raise ValueError("write an IPv6 address without a %scope, which nginx and Docker do not take, or [::]")
+    return text
 
 
 def host_folder(text: str) -> str:
@@ -58,6 +61,13 @@ def host_folder(text: str) -> str:
     if not text or ":" in text:
         raise ValueError("write a folder of the host, without a colon")
     return os.path.abspath(os.path.expanduser(text))
+
+
+def standalone_folder(text: str) -> str:
+    folder = host_folder(text)
+    if not os.path.isfile(f"{folder}/numalaunch"):
+        raise ValueError("write a folder that scripts/build-standalone has filled")
+    return folder
 
 
 def volume(text: str) -> str:

@@ -4,6 +4,9 @@ import shlex
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+import psutil
+
+from ...deploy import address
 from ...engines.base import Engine
 from ...model.cpuset import NO_CPUS
 from ...model.errors import LaunchError
@@ -32,6 +35,9 @@ class LocalArm(Arm):
     ) -> None:
         self.engine, self.port = engine, ports[0]
         self.replica_ports = {replica_name(index): port for index, port in enumerate(ports[1:])}
+        if not (engine.listens_on_loopback or address.given_host(engine)):
+            added, _ = address.listening_on(engine, "127.0.0.1", engine.port, set_port=False)
+            commands = [[*words, *added] for words in commands]
         filled = {replica_name(index): fill(words, index, ports[1 + index]) for index, words in enumerate(commands)}
         super().__init__(bed, name, loopback(self.port), filled, bed.request.server_env)
         self.health_paths = [bed.request.health_path] if bed.request.health_path else [engine.health_path, "/v1/models"]
@@ -46,6 +52,11 @@ class LocalArm(Arm):
             self.wait_until(name, partial(self.healthy, loopback(port))) for name, port in self.replica_ports.items()
         )
         await self.wait_until(NGINX, partial(self.healthy, self.url))
+        listening = [each.laddr for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
+        if any(at and at.port in self.replica_ports.values() and not address.is_loopback(at.ip) for at in listening):
+            self.bed.progress.warn(
+                f"other hosts can reach the {self.name} arm's replicas; have them listen on 127.0.0.1"
+            )
 
     async def find_pids(self) -> dict[str, int]:
         return {name: self.supervisor.processes[name].pid for name in self.commands}
@@ -55,7 +66,7 @@ class LocalArm(Arm):
 
     def _nginx_command(self) -> list[str]:
         addresses = {name: f"127.0.0.1:{port}" for name, port in self.replica_ports.items()}
-        config = nginx.config(addresses, self.engine.keeps_connections, f"127.0.0.1:{self.port}", workers=1)
+        config = nginx.config(addresses, self.engine, f"127.0.0.1:{self.port}", workers=1)
         folder = self.supervisor.write_scratch(nginx.CONFIG, config).parent
         # Started by root, nginx's workers run as nobody, and put large bodies here.
         folder.chmod(0o711)
