@@ -29,7 +29,7 @@ def test_threads(flags, env, threads, warnings):
 
 
 def test_prompt_threads_must_fit_the_quota():
-    assert "write -tb 4" in plan(LAPTOP.but(quota=4), "llama-server -t 2 -tb 8").note("too-many-threads")
+    assert "set -tb to 4" in plan(LAPTOP.but(quota=4), "llama-server -t 2 -tb 8").note("too-many-threads")
 
 
 @pytest.mark.parametrize(("quota", "threads"), [(1, "1"), (1.25, "1"), (1.5, "2"), (2.5, "2")])

@@ -43,6 +43,7 @@ def listening_on(engine: Engine, host: str, port: int, set_port: bool) -> tuple[
     if (shared := engine.port_variable) and shared == engine.host_variable:
         return [], {shared: f"{host}:{port}"}
     can_add = words_of(engine) == list(engine.program.typed) and engine.recognises(engine.program)
+    can_add = can_add and not engine.has_other_ports
     if shared_flags := [flag for flag in engine.host_flags if flag in engine.port_flags]:
         return ([shared_flags[0], f"{host}:{port}"] if can_add else []), {}
     wanted = [(engine.host_flags, engine.host_variable, host)]

@@ -25,6 +25,9 @@ class Engine:
     # The defaults of --reserve and --span.
     reserve = 0
     span: Span = "all"
+    # The variable that sets its thread count, and the flags that beat it, as the engine spells them.
+    threads_variable = ""
+    threads_flags: tuple[str, ...] = ()
     # How it titles its processes where it runs helpers beside its workers, and how it titles those workers.
     process_title = ""
     worker_title = ""
@@ -35,6 +38,8 @@ class Engine:
     host_flags: tuple[str, ...] = ("--host",)
     port_variable = ""
     host_variable = ""
+    # Whether two servers on one host need more than different values of those.
+    has_other_ports = False
     health_path = "/health"
     key_variables: tuple[str, ...] = ()
     # Whether a proxy may send a second request over one connection.
@@ -67,6 +72,13 @@ class Engine:
         """What it needs whatever its command says."""
         return Workload(ranks, cls.reserve, cls.span)
 
+    @classmethod
+    def thread_setting(cls, count: int) -> str:
+        """What a user writes to give one worker this many threads, or "" if the engine takes no count."""
+        if cls.threads_variable:
+            return f"{cls.threads_variable}={count}"
+        return f"{cls.threads_flags[0]} {count}" if cls.threads_flags else ""
+
     def set_to_cpu(self) -> bool:
         """Whether the engine will leave the machine's accelerators alone."""
         return False
@@ -92,7 +104,7 @@ class Engine:
         counts: dict[str, str | None] = {}
         for name in names:
             preset = self.preset(name)
-            counts[name] = clean(self.env[name]) if preset and preset <= threads else str(threads)
+            counts[name] = (clean(self.env.get(name, "")) or str(preset)) if 0 < preset <= threads else str(threads)
         return counts
 
     def removed(self, names: Iterable[str]) -> dict[str, str | None]:

@@ -1,7 +1,7 @@
 """Any other program: thread counts for the common maths libraries, and on request a core for each OpenMP thread."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ..command.hooks import SITE, why_no_hook, why_unsafe
@@ -12,7 +12,7 @@ from ..model.plan import Binding, Harm, Note, Placement, Plan, Rank, Threads, Tr
 from .base import OPENMP_BINDING, Engine
 from .llamacpp import THREADS_FLAG
 from .sglang import Sglang
-from .thread_notes import libraries_without_a_knob
+from .thread_notes import cpus_of_a_rank, libraries_without_a_knob
 from .vllm import Vllm
 
 _OPENMP = "OMP_NUM_THREADS"
@@ -20,8 +20,11 @@ _OPENMP = "OMP_NUM_THREADS"
 _FOLLOWERS = ("MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 _COUNTS = (_OPENMP, *_FOLLOWERS, "RAYON_NUM_THREADS")
 _LLAMA = "LLAMA_ARG_THREADS"
-# ONNX Runtime's, TensorFlow's and llama.cpp's. No other program gives these names a meaning.
-_OWN_POOLS = ("ORT_INTRA_OP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", _LLAMA)
+_JAX, _JOBLIB = "PJRT_NPROC", "LOKY_MAX_CPU_COUNT"
+# ONNX Runtime's, TensorFlow's and three more. No other program gives these names a meaning.
+_OWN_POOLS = ("ORT_INTRA_OP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", _LLAMA, _JAX, _JOBLIB)
+# The variable that a program reads while the other is unset.
+_FALLBACKS = {_JAX: "NPROC", "LOCALAI_THREADS": "THREADS"}
 # Each of their children would inherit a count that is meant for one process.
 _PROCESS_LAUNCHERS = (
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed", "accelerate"),
@@ -45,6 +48,12 @@ def default_counts(variables: Mapping[str, str | None], engine: Engine) -> dict[
 class Generic(Engine):
     name = "generic"
     script_phrases = Vllm.script_phrases + Sglang.script_phrases
+    threads_variable = _OPENMP
+    # Further variables of its own that take the same count.
+    other_counts: tuple[str, ...] = ()
+
+    def preset(self, name: str) -> int:
+        return super().preset(name) or super().preset(_FALLBACKS.get(name, ""))
 
     def device_indices(self, workload: Workload, options: Options) -> None:
         """As under torchrun, where a process takes the device of its local rank."""
@@ -53,7 +62,7 @@ class Generic(Engine):
         ranks = options.ranks or 1
         # Nothing says which devices a sole process will use, nor whether it also computes on the CPU.
         binding = Binding(uses_all_devices=ranks * options.replica[1] == 1, may_compute_anywhere=accelerated)
-        workload = Workload(ranks, threads=Threads(preset=self.preset(_OPENMP)), binding=binding)
+        workload = Workload(ranks, threads=Threads(preset=self.preset(self.threads_variable)), binding=binding)
         if options.ranks or options.engine:
             return workload
         if self.program.name in _PROCESS_LAUNCHERS:
@@ -65,7 +74,8 @@ class Generic(Engine):
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         rank = min(placement.ranks, key=lambda rank: rank.threads)
-        counts, own = self.thread_variables(rank, placement, machine, options), self._own_counts()
+        counts = self.thread_variables(rank, placement, machine, options)
+        own = self._own_counts(counts)
         translation = Translation({name: value for name, value in counts.items() if name not in own})
         if own:
             message = f"{self.program.title} chooses its own count, so {own[0]} is left to it"
@@ -82,12 +92,16 @@ class Generic(Engine):
         budget = options.num_cpus or min(
             machine.quota or len(placement.cores), machine.core_count or len(placement.cores)
         )
-        held_down = rank.threads == self.preset(_OPENMP)
+        held_down = self.threads_flags or rank.threads == self.preset(self.threads_variable)
         room = max(rank.threads, len(rank.cpus) or (int(budget) // len(placement.shares) if held_down else 0))
-        numexpr_room = min(rank.threads, self.preset("NUMEXPR_MAX_THREADS") or _NUMEXPR_LIMIT)
+        openmp = rank.threads if self.threads_variable == _OPENMP else min(room, self.preset(_OPENMP) or room)
+        numexpr_room = min(openmp, self.preset("NUMEXPR_MAX_THREADS") or _NUMEXPR_LIMIT)
         return {
-            **self.counts(_COUNTS, rank.threads),
-            **self.counts([*filter(self.preset, _COUNTS), *_OWN_POOLS], room),
+            **self.counts(_COUNTS, openmp),
+            **self.counts([*filter(self.preset, _COUNTS), *_OWN_POOLS, *self.other_counts], room),
+            **self.counts(filter(None, [self.threads_variable]), rank.threads),
+            # joblib starts processes, which gain from SMT siblings.
+            **self.counts([_JOBLIB], max(room, cpus_of_a_rank(placement, machine, options))),
             **self.counts(["NUMEXPR_NUM_THREADS"], numexpr_room),
         }
 
@@ -95,9 +109,9 @@ class Generic(Engine):
         """Whether an unknown program reads the variables is not known."""
         return f"thread variables at {rank.threads}" if _OPENMP in plan.env else ""
 
-    def _own_counts(self) -> list[str]:
+    def _own_counts(self, names: Iterable[str]) -> list[str]:
         """The counts that the program's script or env file chooses, which ours would displace or outrank."""
-        own = [name for name in (*_COUNTS, *_OWN_POOLS) if self.scripts.chooses(name)]
+        own = [name for name in names if any(map(self.scripts.chooses, {name, _FALLBACKS.get(name, name)}))]
         if _OPENMP in own:
             own += _FOLLOWERS
         if "llama" in self.scripts.all_text and THREADS_FLAG.search(self.scripts.all_text):

@@ -71,6 +71,7 @@ class LlamaCpp(Engine):
     name = "llamacpp"
     programs = ("llama-server", "llama-cli", "llama-completion", "llama")
     span = "socket"
+    threads_variable, threads_flags = _THREADS, ("-t", "--threads")
     port = 8080
     listens_on_loopback = True
     port_variable = "LLAMA_ARG_PORT"

@@ -22,6 +22,7 @@ _FALSE = ("", "0", "off", "f", "false", "n", "no")
 class LlamaCppPython(Engine):
     name = "llamacpp_python"
     programs = ("llama_cpp.server",)
+    threads_variable, threads_flags = "N_THREADS", ("--n_threads",)
     listens_on_loopback = True
     port_variable = "PORT"
     host_variable = "HOST"

@@ -18,6 +18,7 @@ class Ollama(Engine):
 
     name = "ollama"
     programs = ("ollama",)
+    threads_variable = _THREADS
     port = 11434
     listens_on_loopback = wants_local_host = True
     port_flags = host_flags = ()

@@ -1,10 +1,12 @@
 """All engines, and the one for a command."""
 
+import re
 from collections.abc import Iterator
 
 from ..command.installation import Installation
 from ..command.program import Program
 from .base import Engine
+from .counted import SERVERS
 from .generic import Generic, OpenMp
 from .llamacpp import LlamaCpp
 from .llamacpp_python import LlamaCppPython
@@ -26,6 +28,7 @@ _ENGINES: tuple[type[Engine], ...] = (
     Ollama,
     WhisperCpp,
     Ray,
+    *SERVERS,
     Gunicorn,
     Uvicorn,
     Granian,
@@ -62,6 +65,12 @@ def engine_for(program: Program, installation: Installation, chosen: str | None)
             return engine(program, installation)
     generic = Generic(program, installation)
     scripts = generic.scripts
-    if scripts.is_python and not scripts.shown(generic.script_phrases) and Ray.is_imported_by(scripts.text):
+    if scripts.shown(generic.script_phrases):
+        return generic
+    if scripts.is_python and Ray.is_imported_by(scripts.text):
         return Ray(program, installation)
+    for server in SERVERS:  # a script that starts one by its path, as LocalAI's image does, meets no hook
+        (name,) = server.programs
+        if re.search(rf"\bexec +\S*/{name}\s", scripts.text):
+            return server(program, installation)
     return generic

@@ -21,7 +21,7 @@ def too_many_threads(given: Given | None, fitting: int) -> list[Note]:
     """Warn of a flag that asks for more threads than fit, or for as many as the host has."""
     if given is None or 0 < (natural(given.text) or 0) <= fitting:
         return []
-    message = f"{given} overrides the {fitting} threads that fit; remove it, or write {given.source} {fitting}"
+    message = f"{given} overrides the {fitting} threads that fit; remove it, or set {given.source} to {fitting}"
     return [warning("too-many-threads", message, Harm.COUNT_OVERRIDDEN)]
 
 

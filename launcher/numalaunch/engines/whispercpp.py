@@ -21,6 +21,7 @@ _MOST_THREADS = 16  # a cautious bound: its models are small, and every step wai
 class WhisperCpp(Engine):
     name = "whispercpp"
     programs = ("whisper-server", "whisper-cli")
+    threads_flags = ("-t", "--threads")
     port = 8080
     listens_on_loopback = True
 

@@ -71,6 +71,8 @@ class Machine:
     turn: int = 0
     # Set only where the system gives a count but no CPU ids worth pinning to.
     core_count: int | None = None
+    # How many CPUs are online, also outside the cpuset; 0 if unknown.
+    host_cpu_count: int = 0
     limits: tuple[Limit, ...] = ()
 
     @property

@@ -74,6 +74,7 @@ def probe(
         isolated=isolated,
         in_shared_pool=quota is not None and cgroups.is_pod_without_exclusive_cpus(),
         core_count=None if online else natural(reader.ask("physical-cores") or ""),
+        host_cpu_count=len(online[0]) if online else 0,
         limits=tuple(limits),
     )
 

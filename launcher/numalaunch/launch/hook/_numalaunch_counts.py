@@ -13,7 +13,7 @@ _OPENMP = "OMP_NUM_THREADS"
 # Their libraries follow OpenMP's count only while these are unset.
 _FOLLOWERS = ("MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 # Their libraries are written in Python, and so look in `os.environ`.
-_READ_IN_PYTHON = ("NUMEXPR_NUM_THREADS",)
+_READ_IN_PYTHON = ("NUMEXPR_NUM_THREADS", "LOKY_MAX_CPU_COUNT")
 
 _defaults: dict[str, str] = {}
 
