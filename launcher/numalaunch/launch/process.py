@@ -11,6 +11,8 @@ from typing import NoReturn
 from ..model.errors import CANNOT_RUN, NOT_FOUND, LaunchError
 from ..model.phrases import quoted_program
 
+# The folder of the standalone launcher, if this is one. Its front end puts a ~ before every other variable's name.
+STANDALONE = os.environ.get("_NUMALAUNCH_STANDALONE", "")
 _GOMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
 
@@ -27,6 +29,8 @@ def stop_on_signals() -> None:
 
 def true_environment() -> dict[str, str]:
     """The environment as it was passed in: Python adds LC_CTYPE to its own when no locale is set."""
+    if STANDALONE:
+        return {name[1:]: value for name, value in os.environ.items() if name.startswith("~") and name[1:]}
     try:
         with open("/proc/self/environ", "rb") as file:
             entries = os.fsdecode(file.read()).split("\0")
@@ -50,6 +54,8 @@ def undo_preloaded_binding(env: Mapping[str, str]) -> None:
 
 def self_command() -> list[str]:
     """The words that run this very launcher again, whatever the folder, PATH or PYTHONPATH is by then."""
+    if STANDALONE:
+        return [f"{STANDALONE}/numalaunch"]
     package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     return [sys.executable, "-I", package if os.path.isdir(package) else os.path.dirname(package)]
 

@@ -1,0 +1,76 @@
+/* What both programs of the standalone folder share: finding that folder, and starting its Python.
+ * They are linked statically, so no library or variable of an image or a host can break them. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { REFUSED = 125, CANNOT_RUN = 126, NOT_FOUND = 127, PATIENCE_SECONDS = 60 };
+
+static char *format(const char *pattern, ...) {
+    char *text;
+    va_list values;
+    va_start(values, pattern);
+    if (vasprintf(&text, pattern, values) < 0) _exit(REFUSED);
+    va_end(values);
+    return text;
+}
+
+static size_t count(char **words) {
+    size_t length = 0;
+    while (words[length]) length++;
+    return length;
+}
+
+/* The real folder of this program, whatever link led to it. It needs no /proc. */
+static char *own_folder(void) {
+    static char path[PATH_MAX];
+    const char *started = (const char *)getauxval(AT_EXECFN);
+    if (!realpath(started, path)) snprintf(path, sizeof path, "%s", started);
+    char *slash = strrchr(path, '/');
+    if (!slash) return ".";
+    *slash = '\0';
+    return path;
+}
+
+/* Become the folder's Python, with `role` and then `words` as the arguments of standalone_main.py, or return.
+ * Each variable gets a ~ before its name, which hides it from the loader, the C library and Python alike. */
+static void exec_python(char *role, char **words) {
+    char *folder = own_folder();
+    char *start[] = {
+        format("%s/lib/numalaunch-ld", folder), "--inhibit-cache", "--library-path", "$ORIGIN/../lib",
+        format("%s/bin/python3", folder), "-I", "-S", "-B", "-X", "utf8", format("%s/packages", folder), role,
+    };
+    size_t fixed = sizeof start / sizeof *start, variables = count(environ);
+    char **command = calloc(fixed + count(words) + 1, sizeof *command), **env = calloc(variables + 2, sizeof *env);
+    if (!command || !env) return;
+    memcpy(command, start, sizeof start);
+    memcpy(command + fixed, words, count(words) * sizeof *words);
+    for (size_t index = 0; index < variables; index++) env[index] = format("~%s", environ[index]);
+    env[variables] = format("_NUMALAUNCH_STANDALONE=%s", folder);
+    execve(command[0], command, env);
+}
+
+/* Run that Python as a child, for a limited time. Return its exit code, or -1 if it has none. */
+static int run_python(char *role, char **words) {
+    void (*on_child)(int) = signal(SIGCHLD, SIG_DFL); /* where it is ignored, the status would be lost */
+    int status;
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(PATIENCE_SECONDS);
+        exec_python(role, words);
+        _exit(CANNOT_RUN);
+    }
+    bool exited = child > 0 && waitpid(child, &status, 0) == child && WIFEXITED(status);
+    signal(SIGCHLD, on_child);
+    return exited ? WEXITSTATUS(status) : -1;
+}
