@@ -10,6 +10,11 @@ CPU = "/sys/devices/system/cpu"
 NODE = "/sys/devices/system/node"
 CGROUP = "/sys/fs/cgroup"
 ids = CpuSet.parse
+CPU_INFO = {
+    "amx": "processor\t: 0\nvendor_id\t: GenuineIntel\nflags\t\t: fpu avx2 avx512f amx_bf16 amx_tile",
+    "arm": "processor\t: 0\nFeatures\t: fp asimd\nCPU implementer\t: 0x41\n\nSerial\t\t: 00c0ffee",
+    "other": "processor\t: 0\nvendor_id\t: AuthenticAMD\nflags\t\t: fpu sse2 avx avx2 fma",
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,9 @@ class Shape:
 
     def with_files(self, files):
         return replace(self, changes={**self.changes, **files})
+
+    def on(self, processor):
+        return self.with_files({"/proc/cpuinfo": CPU_INFO.get(processor)})
 
     def siblings(self, cpu):
         if self.smt_offset:

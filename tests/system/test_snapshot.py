@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from numalaunch.model.errors import LaunchError
+from numalaunch.system.probe import probe, with_hardware
 from numalaunch.system.snapshot import open_machine, take_snapshot
 from support.machines import CHIPLETS, GPU_HOST, HYBRID, SUB_NUMA, TWO_SOCKETS_SMT, WITH_HBM, gpu_uuid
 from support.planning import plan
@@ -50,6 +51,13 @@ def test_no_host_name_serial_or_foreign_mount_is_kept(tmp_path, monkeypatch):
     assert "secret" not in text
     assert "c0ffee" not in text
     assert plan(None, "./app", reader=reader).each("threads") == "4"
+
+
+@pytest.mark.parametrize("processor", ["amx", "arm", "other", "unknown"])
+def test_only_the_kind_of_processor_is_kept(tmp_path, processor):
+    reader, text = replayed(HYBRID.on(processor), tmp_path)
+    assert with_hardware(reader, probe(reader)).processor == processor
+    assert "c0ffee" not in text
 
 
 def test_version_1_opens():

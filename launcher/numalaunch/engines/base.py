@@ -87,6 +87,10 @@ class Engine:
         """What this command needs."""
         raise NotImplementedError
 
+    def on_machine(self, workload: Workload, machine: Machine) -> Workload:
+        """What it needs on this hardware. Asking again with the answer changes nothing."""
+        return workload
+
     def device_indices(self, workload: Workload, options: Options) -> Sequence[int] | None:
         """The visible device of each rank of any replica. None gives the devices to all replicas' ranks in turn."""
         return range(workload.ranks)

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from .cpuset import NO_CPUS, CpuSet, union
 
 UNKNOWN_NODE = -1
 FULL_CAPACITY = 1024  # the kernel's figure for a machine's fastest core
+# An Intel processor with AMX, an Arm one, or another. Older snapshots do not say.
+Processor = Literal["amx", "arm", "other", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,9 @@ class Machine:
     core_count: int | None = None
     # How many CPUs are online, also outside the cpuset; 0 if unknown.
     host_cpu_count: int = 0
+    # These decide whether some engines bind their own threads.
+    processor: Processor = "unknown"
+    has_npus: bool = False
     limits: tuple[Limit, ...] = ()
 
     @property

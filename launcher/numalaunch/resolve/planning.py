@@ -42,9 +42,13 @@ def runs_on_cpu(engine: Engine, options: Options) -> bool:
     return options.device == "cpu" or engine.set_to_cpu()
 
 
+def fitted_to(machine: Machine, job: Job) -> Job:
+    return replace(job, workload=job.engine.on_machine(job.workload, machine)) if job.engine else job
+
+
 def make_plans(machine: Machine, job: Job, replicas: Iterable[int]) -> list[Plan]:
     """The plans of these replicas, of as many as the options count. It reads nothing of the machine."""
-    indices = list(replicas)
+    indices, job = list(replicas), fitted_to(machine, job)
     placements = place(machine, job.workload, job.options, job.devices, indices)
     return [_plan(placement, index, machine, job) for index, placement in zip(indices, placements, strict=True)]
 

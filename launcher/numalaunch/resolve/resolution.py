@@ -12,10 +12,10 @@ from ..model.machine import Machine
 from ..model.options import OPTIONS, Given, Options
 from ..model.plan import Note, Plan, info
 from ..system.accelerators import find_devices
-from ..system.probe import probe, with_load
+from ..system.probe import probe, with_hardware, with_load
 from ..system.reader import Reader
 from .nesting import Before, find_outer_launch, options_under, with_inner_flags
-from .planning import Job, job_for, make_plan, refuse_if_strict, runs_on_cpu
+from .planning import Job, fitted_to, job_for, make_plan, refuse_if_strict, runs_on_cpu
 
 _FORECAST = "this is a forecast from the shell text; the engine is planned when it starts, from its real arguments"
 _UNHOOKED_FORECAST = "this is a forecast from the shell text; under --hook never the launch will not follow it"
@@ -101,6 +101,7 @@ def read_machine(job: Job, before: Before, reader: Reader, *, thorough: bool = F
         sizes=thorough or bool(sized) or workload.memory.has_budget or one_node,
         hidden_limit=bool(workload.cache.node_fraction),
     )
+    machine = with_hardware(reader, machine)
     if one_node and replicas == 1 and len(machine.nodes) > 1:
         return with_load(reader, machine)
     return machine
@@ -110,6 +111,7 @@ def resolve(subject: Subject, reader: Reader, *, thorough: bool = False) -> Reso
     """The plan of one launch."""
     job = read_job(subject, reader)
     machine = read_machine(job, subject.before, reader, thorough=thorough)
+    job = fitted_to(machine, job)
     plan = make_plan(machine, job)
     plan = replace(plan, env={**subject.before.undone, **plan.env}, notes=(*subject.notes, *plan.notes))
     refuse_if_strict(plan.notes, job.options)

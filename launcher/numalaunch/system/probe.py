@@ -6,13 +6,16 @@ from dataclasses import replace
 
 from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.errors import LaunchError
-from ..model.machine import Limit, Machine
+from ..model.machine import Limit, Machine, Processor
 from ..model.parsers import natural
 from ..model.phrases import gibibytes, plural
+from .accelerators import ASCEND_MANAGER
 from .cgroup import TOP_MEMORY_LIMITS, Cgroups
 from .reader import Reader, parse_ids
 from .topology import CPU_DIR, read_available, read_cores, read_nodes, with_neighbours, with_sizes
 
+CPU_INFO = "/proc/cpuinfo"
+PROCESSOR_SIGNS: dict[str, Processor] = {"amx_tile": "amx", "CPU implementer": "arm"}
 _SAMPLE_SECONDS = 0.1
 
 
@@ -77,6 +80,14 @@ def probe(
         host_cpu_count=len(online[0]) if online else 0,
         limits=tuple(limits),
     )
+
+
+def with_hardware(reader: Reader, machine: Machine) -> Machine:
+    """Add the kind of processor and whether there are NPUs. Only a launch asks, as some kernels wake each CPU."""
+    text = reader.text(CPU_INFO) or ""
+    kinds = [kind for sign, kind in PROCESSOR_SIGNS.items() if sign in text]
+    processor: Processor = kinds[0] if kinds else "other" if text else "unknown"
+    return replace(machine, processor=processor, has_npus=reader.exists(ASCEND_MANAGER))
 
 
 def with_load(reader: Reader, machine: Machine) -> Machine:

@@ -11,7 +11,6 @@ from .. import __version__
 from ..model.errors import LaunchError
 from ..model.options import Options
 from .accelerators import (
-    ASCEND_MANAGER,
     DIGEST_PREFIX,
     KFD_DIRS,
     NVIDIA_DIR,
@@ -21,7 +20,7 @@ from .accelerators import (
     uuid_of,
 )
 from .cgroup import FILESYSTEMS
-from .probe import probe
+from .probe import CPU_INFO, PROCESSOR_SIGNS, probe, with_hardware
 from .reader import LiveReader, Question, Reader
 from .topology import read_cpu
 
@@ -99,13 +98,12 @@ class _Recorder(Reader):
 def take_snapshot(source: Reader) -> dict[str, object]:
     """Read all that any plan for this process could need."""
     recorder = _Recorder(source)
-    machine = probe(recorder)
+    machine = with_hardware(recorder, probe(recorder))
     for cpu in machine.allowed:
         # --cpus can make any CPU the first of its core, cache or node.
         read_cpu(recorder, cpu)
     for kind in ("cuda", "rocm", "ascend"):
         find_devices(recorder, Options(device=kind), {})
-    recorder.exists(ASCEND_MANAGER)
     for address in recorder.names(PCI_DIR):
         recorder.exists(f"{PCI_DIR}/{address}")
         pci_device(recorder, address)
@@ -168,6 +166,8 @@ def _scrubbed(path: str, text: str) -> str:
     lines = text.splitlines()
     if path.endswith("/status"):
         lines = [line for line in lines if line.startswith(_STATUS_FIELDS)]
+    elif path == CPU_INFO and text:
+        lines = ["processor", *(sign for sign in PROCESSOR_SIGNS if sign in text)]
     elif path.endswith(("/mountinfo", "/mounts")):
         lines = [re.sub(r",release_agent=[^,\s]*", "", line) for line in lines if _is_cgroup_mount(line)]
     elif path.startswith(NVIDIA_DIR):
