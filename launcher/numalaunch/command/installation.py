@@ -40,14 +40,14 @@ class Installation:
     """
 
     def __init__(self, program: Program, live: bool, mounts: Mapping[str, str] | None = None) -> None:
-        self._program, self._live, self._mounts = program, live, mounts or {}
+        self._program, self.live, self._mounts = program, live, mounts or {}
         self._packages: dict[str, str] | None = None
 
     def release(self, package: str) -> Release | None:
         """From the name of its dist-info folder, in the environment that the command will use."""
         if self._packages is None:
             self._packages = {}
-            for folder in self._site_folders() if self._live else ():
+            for folder in self._site_folders() if self.live else ():
                 for entry in _listing(folder):
                     if entry.endswith(".dist-info"):
                         name, _, version = entry.removesuffix(".dist-info").rpartition("-")
@@ -56,13 +56,13 @@ class Installation:
 
     def lacks(self, package: str) -> bool:
         """Whether it was looked for in vain, so that nothing may be assumed of its release."""
-        return self._live and self.release(package) is None
+        return self.live and self.release(package) is None
 
     def has_program(self, name: str) -> bool:
-        return not self._live or self._program.which(name) is not None
+        return not self.live or self._program.which(name) is not None
 
     def may_set_memory_policy(self) -> bool:
-        if not self._live:
+        if not self.live:
             return True
         try:
             from numalaunch_native import Numa  # it needs ctypes, which some Pythons lack
@@ -74,7 +74,7 @@ class Installation:
 
     def libraries(self, subfolder: str = "") -> list[str]:
         """The names of the files beside the program and in its prefix's lib."""
-        path = self._program.which(self._program.words[0]) if self._live and self._program.words else None
+        path = self._program.which(self._program.words[0]) if self.live and self._program.words else None
         folder = os.path.dirname(os.path.realpath(path)) if path else None
         return [*_listing(folder), *_listing(f"{folder}/../lib/{subfolder}")] if folder else []
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from ..command.allocator import ALLOCATOR_VARIABLES
 from ..command.hooks import why_no_hook
 from ..command.installation import Installation
 from ..command.program import Program
@@ -154,7 +155,8 @@ class Engine:
 
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
         """For the launch's log. It is empty unless the server will follow the count."""
-        instructed = any(plan.env.values()) or plan.command != plan.typed_command
+        values = (value for name, value in plan.env.items() if name not in ALLOCATOR_VARIABLES)
+        instructed = any(values) or plan.command != plan.typed_command
         overridden = any(note.harm is Harm.COUNT_OVERRIDDEN for note in plan.notes)
         if not instructed or overridden or workload.accelerated:
             return ""

@@ -49,7 +49,8 @@ def share_for_old_hook(pool: str, count: int, env: Mapping[str, str], *, is_work
 
 def _plan_pool(pool: str, count: int, env: Mapping[str, str]) -> Resolution:
     """Plan for the CPUs that the pool has now, with the options of its launch. A running pool is never refused."""
-    subject = read_subject({"engine": Given(pool, pool), "strict": Given("false", pool)}, (), env, live=True)
+    texts = {"engine": pool, "strict": "false", "allocator": "default"}  # its launch has chosen the allocator
+    subject = read_subject({name: Given(text, pool) for name, text in texts.items()}, (), env, live=True)
     outer = subject.before.outer
     ranks = count or (len(outer.plan.ranks) if outer else subject.options.ranks)
     return resolve(replace(subject, options=replace(subject.options, ranks=ranks)), LiveReader())

@@ -21,6 +21,7 @@ ENGINES = (
 Span = Literal["node", "socket", "all"]
 CoreType = Literal["auto", "performance", "all"]
 PolicyChoice = Literal["auto", "bind", "preferred", "interleave", "none"]
+Allocator = Literal["auto", "default", "keep", "tcmalloc"]
 HookMode = Literal["auto", "never"]
 WatchMode = Literal["never", "repin", "restart"]
 SPANS: tuple[Span, ...] = get_args(Span)
@@ -106,6 +107,9 @@ class Options:
     )
     mem_nodes: CpuSet | None = _option(
         "LIST", parsers.id_list, "Name the memory nodes, such as HBM or CXL. Default: nearest."
+    )
+    allocator: Allocator = _choice(
+        get_args(Allocator), "keep has glibc's malloc keep freed memory; tcmalloc preloads the image's.", "auto"
     )
     replica: tuple[int, int] = _option(
         "I/N", parsers.replica, "Take share I (from 0) of N; auto reads torchrun, Slurm and MPI.", (0, 1)

@@ -24,6 +24,7 @@ class Harm(Enum):
     RANKS_NOT_APART = auto()
     OUT_OF_MEMORY = auto()
     COUNT_OVERRIDDEN = auto()
+    SAME_ALLOCATOR = auto()
 
 
 @dataclass(frozen=True)

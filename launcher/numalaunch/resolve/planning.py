@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ..command.allocator import choose_allocator
 from ..command.program import Program
 from ..engines.base import Engine
 from ..model.errors import LaunchError
@@ -81,14 +82,15 @@ def _plan(placement: Placement, index: int, machine: Machine, job: Job) -> Plan:
     if not workload.ranks:
         return plan
     translation = engine.translate(placement, machine, workload, options)
+    allocator = choose_allocator(options.allocator, engine.scripts, engine.installation.live)
     switched = {name: engine.env[name] for name in options.switches if name in engine.switches and name in engine.env}
     return replace(
         plan,
         enforced_by=translation.enforced_by if placement.pinned else "none",
-        env={**switched, **translation.env},
+        env={**switched, **translation.env, **allocator.env},
         command=program.typed if translation.args is None else program.with_arguments(translation.args),
         files=translation.files,
-        notes=(*plan.notes, *translation.notes, *_caveats(placement, translation, options, program)),
+        notes=(*plan.notes, *translation.notes, *allocator.notes, *_caveats(placement, translation, options, program)),
     )
 
 

@@ -1,0 +1,96 @@
+"""The variables behind --allocator, for a program that will follow them and whose user has chosen nothing else."""
+
+import os
+import re
+import struct
+from functools import cache
+
+from ..model.options import Allocator
+from ..model.plan import Harm, Note, Translation
+from .scripts import Scripts
+
+# No block gets a mapping of its own, and the heap never shrinks.
+_KEEP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+ALLOCATOR_VARIABLES = (*_KEEP, "LD_PRELOAD")
+_TCMALLOCS = ("libtcmalloc_minimal.so.4", "libtcmalloc.so.4")
+_OTHER_ALLOCATOR = re.compile(r"\blib(?!absl)[\w.-]*(malloc|hoard|scudo|[alt]san\b)[\w.-]*")
+_SETTING = re.compile(r"\b(MALLOC_\w+|GLIBC_TUNABLES|LD_PRELOAD|mallopt)\b")
+_GLIBC_LOADER = re.compile(r"/ld(-linux[\w-]*|64)?\.so\.\d$")
+_PT_INTERP = 3
+
+
+def choose_allocator(choice: Allocator, scripts: Scripts, live: bool) -> Translation:
+    """The variables for that allocator, or why there are none. Without `live` the image cannot be looked at."""
+    if choice in ("auto", "default"):  # no program has earned `keep` by default: see docs/benchmarks.md
+        return Translation()
+    program, env = scripts.program, scripts.program.env
+    executable = _executable_of(scripts)
+    search_path, preloaded = env.get("LD_LIBRARY_PATH", ""), env.get("LD_PRELOAD", "")
+    libraries = _libraries(executable, search_path, preloaded) if live else ""
+
+    def unchanged(why: str, warns: bool = True) -> Translation:
+        message = f"the allocator is not changed to {choice}: {why}"
+        note = Note("allocator-unchanged", "warning" if warns else "info", message, "line", Harm.SAME_ALLOCATOR)
+        return Translation(notes=(note,))
+
+    if own := _own_choice(scripts, f"{preloaded} {libraries}"):
+        return unchanged(f"your own {own} decides", warns=False)
+    if program.clears_env or program.overrides & set(_KEEP if choice == "keep" else ["LD_PRELOAD"]):
+        return unchanged("the command itself resets its variables; put numalaunch directly before the server")
+    if live and ("libc.so.6" not in libraries or "ld-musl" in libraries):
+        return unchanged(f"{program.title} is static, or does not run on glibc; leave out --allocator")
+    if choice == "keep":
+        return Translation(_KEEP)
+    if not live:
+        return unchanged("only a launch can look for its library", warns=False)
+    for name in _TCMALLOCS:
+        libraries = _libraries(executable, search_path, f"{preloaded} {name}")
+        if "not found" not in libraries and (found := re.search(rf"{name} => (/[^\s:]+) \(", libraries)):
+            return Translation({"LD_PRELOAD": ":".join(filter(None, (preloaded, found[1])))})
+    return unchanged(f"{program.title} can load no {_TCMALLOCS[0]}; install it (libtcmalloc-minimal4, gperftools-libs)")
+
+
+def _own_choice(scripts: Scripts, libraries: str) -> str:
+    """The variable or library by which the user, a script or the program has set up malloc, or ""."""
+    env = scripts.program.env
+    names = (name for name, value in env.items() if value and name.startswith("MALLOC_"))
+    if "glibc.malloc." in env.get("GLIBC_TUNABLES", ""):
+        return "GLIBC_TUNABLES"
+    found = _OTHER_ALLOCATOR.search(libraries) or _SETTING.search(scripts.all_text)
+    return next(names, found[0] if found else "")
+
+
+def _executable_of(scripts: Scripts) -> str:
+    """The compiled program that will run. For one that cannot be found, the shell stands for the image."""
+    program = scripts.program
+    names = [word for word in scripts.shebang[2:].split() if not word.endswith("/env")]
+    names = [program.python, *names, *(program.words[:1] if scripts.own == "" else ())]
+    return os.path.realpath(next(filter(None, map(program.which, names)), "/bin/sh"))
+
+
+@cache
+def _libraries(executable: str, search_path: str, preloaded: str) -> str:
+    """What the program's own glibc loader would load, as `ldd` lists it, or "". None of the program's code runs."""
+    import subprocess  # only a launch with --allocator pays for it
+
+    env = {"LD_LIBRARY_PATH": search_path, "LD_PRELOAD": preloaded}
+    try:
+        if not _GLIBC_LOADER.search(loader := _loader_of(executable)):
+            return ""
+        done = subprocess.run([loader, "--list", executable], env=env, capture_output=True, timeout=10)
+    except (OSError, ValueError, struct.error, subprocess.TimeoutExpired):
+        return ""
+    return os.fsdecode(done.stdout) if done.returncode == 0 else ""
+
+
+def _loader_of(executable: str) -> str:
+    """The dynamic loader that a 64-bit ELF file names, or ""."""
+    with open(executable, "rb") as file:
+        magic, table, entry_size, entries = struct.unpack("=5s27xQ14xHH", file.read(58))
+        for index in range(entries if magic == b"\x7fELF\x02" else 0):
+            file.seek(table + index * entry_size)
+            kind, offset = struct.unpack("=I4xQ", file.read(16))
+            if kind == _PT_INTERP:
+                file.seek(offset)
+                return os.fsdecode(file.read(4096).partition(b"\0")[0])
+    return ""
