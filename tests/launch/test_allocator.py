@@ -9,7 +9,7 @@ import pytest
 
 from support import planning
 from support.lab import NUMALAUNCH, need_program
-from support.launcher import observe, plan, run
+from support.launcher import WITNESS, observe, plan, run
 from support.machines import LAPTOP
 
 # Prints whether a freed block of 64 MiB is still resident, and whether tcmalloc is loaded.
@@ -49,7 +49,7 @@ def program(build):
 
 
 def allocator_variables(found):
-    return {name: value for name, value in found.items() if name.startswith(("MALLOC_", "LD_PRELOAD", "GLIBC_"))}
+    return {name: value for name, value in found.items() if name.startswith(("MALLOC_", "LD_PRELOAD", "GLIBC_", "glibc"))}
 
 
 def remarks(found):
@@ -149,6 +149,15 @@ def test_a_second_launch_takes_the_first_ones_back(program, tmp_path, outer, inn
     (tmp_path / "outer.sh").write_text(f"$(cat {tmp_path}/inner) -- {program}; exit")
     done = run("--allocator", outer, "--", "sh", tmp_path / "outer.sh")
     assert done.stdout.strip() == (inner or outer) and "allocator-unchanged" not in done.stderr
+
+
+def test_several_tunables_survive_a_hand_over(tmp_path):
+    (tmp_path / "vllm").write_text(f"#!{sys.executable}\nimport os\nos.execv({WITNESS[0]!r}, {WITNESS!r})\n")
+    (tmp_path / "vllm").chmod(0o755)
+    (tmp_path / "start.sh").write_text(f"{tmp_path}/vllm serve m; exit")
+    own = {"GLIBC_TUNABLES": "glibc.pthread.rseq=0:glibc.malloc.mmap_max=9"}
+    seen = observe("--allocator", "keep", command=["sh", tmp_path / "start.sh"], env=own)
+    assert allocator_variables(seen.env) == own and "vllm rank 0" in seen.log
 
 
 def test_a_python_module_is_judged_by_its_python():

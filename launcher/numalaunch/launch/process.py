@@ -40,6 +40,9 @@ def true_environment() -> dict[str, str]:
     for entry in entries:
         if (equals := entry.find("=", 1)) > 0:
             env.setdefault(entry[:equals], entry[equals + 1 :])
+    if tunables := os.environ.get("GLIBC_TUNABLES"):  # older glibcs cut it up in place, and hand on a whole copy
+        env = {name: value for name, value in env.items() if not name.startswith("glibc.")}
+        env["GLIBC_TUNABLES"] = tunables
     return env
 
 

@@ -23,6 +23,9 @@ def hand_over(name: str) -> None:
     answer = ask("is-engine", *command)
     if answer == "yes":
         env = dict(entry.split(b"=", 1) for entry in _entries("environ") if entry.find(b"=") > 0)
+        if tunables := os.environb.get(b"GLIBC_TUNABLES"):  # as in launch/process.py
+            env = {name: value for name, value in env.items() if not name.startswith(b"glibc.")}
+            env[b"GLIBC_TUNABLES"] = tunables
         os.execve(launcher[0], [*launcher, "--from-hook", "start", *command], env)
     if answer != "no":
         say(f"warning: {name} starts without a plan: the launcher does not answer [not-planned]")
