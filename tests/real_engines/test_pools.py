@@ -1,13 +1,16 @@
 """The real gunicorn, uvicorn and granian, judged by the masks that the kernel holds."""
 
+import contextlib
 import os
 import signal
 
+import psutil
 import pytest
 
+from live.running import check, until, watcher_of
 from support.lab import need_cpus
 from support.launcher import cpu_ids, plan
-from support.pools import COMMANDS, masks, pool
+from support.pools import APP, COMMANDS, masks, pool
 
 
 @pytest.fixture
@@ -36,8 +39,9 @@ def test_each_worker_has_its_share_also_after_a_kill_and_a_reload(start, cpus, n
             os.kill(victim, signal.SIGKILL)
             assert masks(replaced := running.workers(2, without=[victim])) == one_each
         os.kill(running.server.pid, signal.SIGHUP)
-        assert masks(running.workers(2, without=replaced)) == one_each
-        assert "[binding-bypassed]" not in running.server.log()
+        reloaded = running.workers(2, without=replaced)
+        assert masks(reloaded) == one_each
+        running.assert_log_is_true(reloaded)
 
 
 @pytest.mark.parametrize("preload", ["", "--preload"])
@@ -47,7 +51,8 @@ def test_a_count_in_gunicorns_config_file_is_learnt_when_it_runs(start, cpus, tm
         workers = running.workers(2)
         assert masks(workers) == [[cpu] for cpu in cpus]
         assert [seen["at_import"] for seen in workers.values()] == ["1", "1"]
-        assert running.server.log().count(" of 2: thread variables at 1 on CPUs") == 2
+        running.assert_log_is_true(workers)
+        assert "thread variables at 2" not in running.server.log()
         assert (tmp_path / "runs").read_text().split() == [str(running.server.pid)]
 
 
@@ -69,6 +74,67 @@ def test_a_pool_that_gets_no_shares_is_planned_once_and_starts(pypi_servers, tmp
 @pytest.mark.parametrize("prefix", [["timeout", "600"], ["sh", "-c", 'cd .; "$@"; true', "sh"]])
 def test_a_pool_behind_a_wrapper_or_a_script(start, cpus, prefix):
     with start("uvicorn", env={"WEB_CONCURRENCY": "2"}, prefix=prefix) as running:
-        assert masks(running.workers(2)) == [[cpu] for cpu in cpus]
-        assert running.server.log().count("uvicorn rank 1: ") == 1
+        workers = running.workers(2)
+        assert masks(workers) == [[cpu] for cpu in cpus]
+        running.assert_log_is_true(workers)
         os.killpg(running.server.pid, signal.SIGTERM)
+
+
+OWN_DEFAULT = "import os; os.environ.setdefault('OMP_NUM_THREADS', '3')\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "how"),
+    [
+        ("gunicorn", "", {"app": OWN_DEFAULT + APP}),
+        ("gunicorn", "--preload", {"app": OWN_DEFAULT + APP}),
+        ("gunicorn", "", {"config": OWN_DEFAULT}),
+        ("gunicorn", "--env OMP_NUM_THREADS=3", {}),
+        ("uvicorn", "", {"app": OWN_DEFAULT + APP}),
+        ("uvicorn", "--env-file counts.env", {}),
+        ("uvicorn", "", {"app": "import dotenv; dotenv.load_dotenv('counts.env')\n" + APP}),
+        ("granian", "", {"app": OWN_DEFAULT + APP}),
+        ("granian", "--env-files counts.env", {}),
+    ],
+)
+def test_a_count_that_the_app_chooses_stands(start, cpus, tmp_path, name, flags, how):
+    (tmp_path / "counts.env").write_text("OMP_NUM_THREADS=3\n")
+    with start(name, f"--workers 2 {flags}", **how) as running:
+        workers = running.workers(2)
+        assert [(seen["at_import"], seen["count"], seen["mkl"]) for seen in workers.values()] == [("3", "3", "")] * 2
+        assert masks(workers) == [[cpu] for cpu in cpus]
+
+
+def test_the_master_that_replaces_gunicorns_places_its_workers_too(start, cpus):
+    with start("gunicorn", "--workers 2") as running:
+        old = running.workers(2)
+        os.kill(running.server.pid, signal.SIGUSR2)
+        new = running.workers(4).keys() - old.keys()
+        assert masks(new) == [[cpu] for cpu in cpus]
+        assert running.logged_masks().keys() == {*old, *new}
+
+
+def watchers_in(folder):
+    """The watchers of the servers that were started with this folder as their home."""
+    found = (
+        each for each in psutil.process_iter(["cmdline", "environ"]) if "--from-launch" in (each.info["cmdline"] or ())
+    )
+    return [each for each in found if (each.info["environ"] or {}).get("HOME") == str(folder)]
+
+
+@pytest.mark.parametrize(("flags", "config"), [("--daemon", ""), ("", "daemon = True\n")])
+def test_a_daemon_keeps_its_record_and_has_one_watcher(pypi_servers, tmp_path, cpus, flags, config):
+    options, pid_file = [f"--cpus={cpus[0]},{cpus[1]}", "--pin=always", "--watch=repin"], tmp_path / "master.pid"
+    with pool(pypi_servers, tmp_path, "gunicorn", f"-w 2 --pid {pid_file} {flags}", options, config) as running:
+        assert running.server.process.wait(120) == 0
+        master = int(until(lambda: pid_file.exists() and pid_file.read_text()))
+        try:
+            until(lambda: len(list(tmp_path.glob("*.worker"))) == 2)
+            assert masks(int(path.stem) for path in tmp_path.glob("*.worker")) == [[cpu] for cpu in cpus]
+            (server,) = check("--interval", "0.2", master)["servers"]
+            assert (server["plan"]["engine"], len(server["plan"]["ranks"])) == ("gunicorn", 2)
+            until(lambda: watchers_in(tmp_path) == [watcher_of(master)])
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(master, signal.SIGTERM)
+        until(lambda: not watchers_in(tmp_path))

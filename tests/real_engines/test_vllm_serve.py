@@ -20,10 +20,11 @@ PROMPT = "The capital of France is"
 
 
 @contextlib.contextmanager
-def launched(vllm_cpu, *options):
+def launched(vllm_cpu, *options, script=()):
     """The server and its rank. At the end it must stop on SIGTERM, and leave no process behind."""
-    command = [f"--cpus={','.join(map(str, need_cpus(2)[-2:]))}", *options, "--", "vllm", "serve", *vllm_cpu.serve_args]
-    (rank,) = plan(*command, env=vllm_cpu.env)["ranks"]
+    options = [f"--cpus={','.join(map(str, need_cpus(2)[-2:]))}", *options, "--"]
+    (rank,) = plan(*options, "vllm", "serve", *vllm_cpu.serve_args, env=vllm_cpu.env)["ranks"]
+    command = [*options, *(script or ["vllm", "serve"]), *vllm_cpu.serve_args]
     # Inherited as they are, these would put the whole server on one CPU.
     env = vllm_cpu.env | {"OMP_PROC_BIND": "true", "OMP_PLACES": "cores"}
     with serve([*NUMALAUNCH, *command, "--port", "{port}"], env) as server:
@@ -53,13 +54,17 @@ def computing_masks(server, title):
 
 
 @pytest.fixture(scope="module")
-def with_a_worker(vllm_cpu):
-    with launched(vllm_cpu, "--reserve", "1") as (server, rank):
+def with_a_worker(vllm_cpu, tmp_path_factory):
+    """A script starts this one, with computed arguments, so that only a hook can bring it to the launcher."""
+    script = tmp_path_factory.mktemp("script") / "start.sh"
+    script.write_text('#!/bin/sh\nsize=$((3 - 2))\nexec vllm serve "$@" -tp "$size"\n')
+    script.chmod(0o755)
+    with launched(vllm_cpu, "--reserve", "1", script=[script]) as (server, rank):
         said = answers(server)
         return said, rank, computing_masks(server, "VLLM::Worker"), os.sched_getaffinity(server.pid), server.log()
 
 
-def test_the_worker_computes_on_the_planned_cpu_and_leaves_the_reserve(with_a_worker):
+def test_a_scripts_worker_computes_on_the_planned_cpu_and_leaves_the_reserve(with_a_worker):
     (whole, streamed), rank, masks, api_mask, log = with_a_worker
     assert "Paris" in whole == streamed
     assert "auto_setup=False" in log, "vLLM chose the CPUs itself"

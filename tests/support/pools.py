@@ -3,17 +3,28 @@
 import ast
 import contextlib
 import os
+import re
 
 import psutil
 
 from support.lab import NUMALAUNCH
+from support.launcher import cpu_ids
 from support.replicas import wait_for
 from support.servers import serve
 
 APP = """
-import os, subprocess, sys
+import ctypes, os, subprocess, sys
 
-COUNT_AT_IMPORT = os.environ.get("OMP_NUM_THREADS")
+getenv = ctypes.CDLL(None).getenv
+getenv.restype = ctypes.c_char_p
+
+
+def count(name="OMP_NUM_THREADS"):
+    "As a maths library finds it."
+    return (getenv(name.encode()) or b"").decode()
+
+
+COUNT_AT_IMPORT = count()
 
 
 def report():
@@ -22,7 +33,7 @@ def report():
     child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.strip()
     if not (forked := os.fork()):
         os._exit(str(sorted(os.sched_getaffinity(0))) != child)
-    seen = {"at_import": COUNT_AT_IMPORT, "count": os.environ.get("OMP_NUM_THREADS"), "child": eval(child)}
+    seen = {"at_import": COUNT_AT_IMPORT, "count": count(), "mkl": count("MKL_NUM_THREADS"), "child": eval(child)}
     seen["fork_differs"] = os.waitpid(forked, 0)[1]
     with open(f"{os.getpid()}.part", "w") as file:
         print(seen, file=file)
@@ -73,6 +84,20 @@ class Pool:
 
         return wait_for(found, f"{count} workers", seconds=600)
 
+    def logged_masks(self):
+        """The CPUs that each worker has claimed in the log, by PID."""
+        lines = re.findall(r"numalaunch: \w+ rank \d+: .*on CPUs ([\d,-]*\d).*, worker (\d+)", self.server.log())
+        return {int(pid): cpu_ids(cpus) for cpus, pid in lines}
+
+    def assert_log_is_true(self, workers):
+        """Each of these workers has logged the mask that it has. Any other rank line gives only bounds."""
+        logged, log = self.logged_masks(), self.server.log()
+        assert [logged.get(pid) for pid in workers] == [masks([pid])[0] for pid in workers], log
+        bounds = re.findall(r"numalaunch: \w+ rank \d+: .*within CPUs ([\d,-]*\d)", log)
+        assert all(set(mask) <= set(cpu_ids(cpus)) for mask in masks(workers) for cpus in bounds), log
+        assert len(re.findall(r"numalaunch: \w+ rank ", log)) == len(logged) + len(bounds), log
+        assert "numalaunch: warning" not in log
+
 
 def masks(workers):
     """From the kernel, for every thread."""
@@ -84,20 +109,13 @@ def masks(workers):
 
 
 @contextlib.contextmanager
-def pool(servers, folder, name, flags="", options=(), config="", env=None, prefix=()):
-    (folder / "app.py").write_text(APP)
+def pool(servers, folder, name, flags="", options=(), config="", env=None, prefix=(), app=APP):
+    """With `options=None` it runs without the launcher."""
+    (folder / "app.py").write_text(app)
     (folder / "gunicorn.conf.py").write_text(GUNICORN_CONFIG + config)
-    command = [
-        "env",
-        "-C",
-        folder,
-        *NUMALAUNCH,
-        "--device=cpu",
-        *options,
-        "--",
-        *prefix,
-        *COMMANDS[name].split(),
-        *flags.split(),
-    ]
-    with serve(command, servers.env | {"HOME": str(folder)} | (env or {}), wait=False) as server:
+    launcher = [] if options is None else [*NUMALAUNCH, "--device=cpu", *options, "--"]
+    command = ["env", "-C", folder, *launcher, *prefix, *COMMANDS[name].split(), *flags.split()]
+    # gunicorn makes its control socket in one of these.
+    homes = {"HOME": str(folder), "XDG_RUNTIME_DIR": str(folder)}
+    with serve(command, servers.env | homes | (env or {}), wait=False) as server:
         yield Pool(server, folder)

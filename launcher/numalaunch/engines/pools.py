@@ -11,7 +11,7 @@ from ..model import parsers
 from ..model.errors import LaunchError
 from ..model.machine import Machine
 from ..model.options import Given, Options, variable
-from ..model.plan import Binding, Harm, Placement, Threads, Translation, Workload, info, warning
+from ..model.plan import Binding, Harm, Placement, Plan, Rank, Threads, Translation, Workload, info, warning
 from .flags import Flags
 from .generic import Generic
 
@@ -70,6 +70,10 @@ class Pool(Generic):
             message = f"the workers share one mask, since {self._why_no_hook()}; put numalaunch directly before it"
             translation = translation.noted(warning("binding-bypassed", message, Harm.RANKS_NOT_APART))
         return translation
+
+    def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
+        """Nothing while the number of workers, on which their counts depend, is unknown."""
+        return "" if self.file_with_count() else super().describe_threads(plan, rank, workload)
 
     def _count(self) -> int:
         try:
