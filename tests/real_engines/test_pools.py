@@ -37,7 +37,8 @@ def test_each_worker_has_its_share_also_after_a_kill_and_a_reload(start, cpus, n
         running.server.wait_healthy()
         for victim in first:
             os.kill(victim, signal.SIGKILL)
-            assert masks(replaced := running.workers(2, without=[victim])) == one_each
+            replaced = running.workers(2, without=[victim])
+            assert masks(replaced) == one_each
         os.kill(running.server.pid, signal.SIGHUP)
         reloaded = running.workers(2, without=replaced)
         assert masks(reloaded) == one_each
