@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from numalaunch.bench.client import Client, first_model, open_session
-from numalaunch.bench.load import Load, make_prompts
+from numalaunch.bench.load import Load, round_calls
 from numalaunch.bench.results.stats import summarize
 
 TEXT = json.dumps({"choices": [{"text": "a"}]})
@@ -47,8 +47,8 @@ def streaming(events, then_for_ever=None):
 
 def send(handler, count=1, **load):
     async def job(session, url):
-        samples, asked = [], Load(output_tokens=(8, 8), **load)
-        await Client(session, url, asked, "m").send_round(make_prompts(asked, "", count), samples)
+        samples, asked = [], Load(requests=count, output_tokens=(8, 8), **load)
+        await Client(session, url, asked).send_round(round_calls(asked, "m", "", 0), samples)
         return samples
 
     return ask(handler, job)

@@ -14,7 +14,7 @@ import pytest
 
 from numalaunch.bench.arms import base
 from numalaunch.bench.arms.resources import FreeMemory
-from numalaunch.bench.load import Load, make_prompts
+from numalaunch.bench.load import Load, round_calls
 from numalaunch.model.machine import cpus_of
 from numalaunch.system.probe import probe
 from numalaunch.system.reader import LiveReader
@@ -77,7 +77,8 @@ def test_only_the_planned_arm_is_launched_and_its_replicas_share_no_cpu(finished
 def test_every_arm_gets_the_same_measured_prompts(finished):
     bodies = [json.loads(line) for line in (finished[0].folder / "requests").read_text().splitlines()]
     prompts = [body.pop("prompt") for body in bodies]
-    assert {prompts.count(each.text) for number in (1, 2) for each in make_prompts(Load(), f"round {number}", 8)} == {3}
+    measured = [call for number in (1, 2) for call in round_calls(Load(requests=8), None, f"round {number}", 0)]
+    assert {prompts.count(json.loads(call.body)["prompt"]) for call in measured} == {3}
     assert bodies[0] == {
         "model": "test-model",
         "max_tokens": 6,

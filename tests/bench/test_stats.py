@@ -1,6 +1,8 @@
+import json
+
 import pytest
 
-from numalaunch.bench.load import Load, Sample, make_prompts
+from numalaunch.bench.load import Load, Sample, round_calls
 from numalaunch.bench.results.stats import busy_seconds, compare, percentiles, summarize
 from numalaunch.bench.results.wording import verdicts
 
@@ -8,7 +10,7 @@ from numalaunch.bench.results.wording import verdicts
 def served(replica, started, ended, tokens=10, chunks=None):
     chunks = chunks or tokens
     times = [started + (ended - started) * (index + 1) / chunks for index in range(chunks)]
-    return Sample(started, ended, replica, times, tokens)
+    return Sample(started, ended, replica, times, tokens, counts_tokens=True)
 
 
 def by_name(figures):
@@ -97,15 +99,18 @@ def test_the_interval_is_students():
     assert compare("a", [18, 20, 22], "b", [9, 10, 11])["interval"] == pytest.approx([1.594, 2.509], abs=1e-3)
 
 
+def generated(field, batch, **load):
+    return [json.loads(call.body)[field] for call in round_calls(Load(**load), None, batch, 0)]
+
+
 def test_prompts_follow_the_seed_and_differ_between_rounds():
-    prompts = make_prompts(Load(), "round 1", 48)
-    assert prompts == make_prompts(Load(), "round 1", 48)
-    assert {len(prompt.text.split()) for prompt in prompts} == {32}
-    others = make_prompts(Load(), "round 2", 48) + make_prompts(Load(seed=1), "round 1", 48)
-    assert len({prompt.text for prompt in prompts + others}) == 144
+    prompts = generated("prompt", "round 1")
+    assert prompts == generated("prompt", "round 1")
+    assert {len(prompt.split()) for prompt in prompts} == {32}
+    assert len({*prompts, *generated("prompt", "round 2"), *generated("prompt", "round 1", seed=1)}) == 144
 
 
 def test_every_round_asks_for_the_same_lengths_and_no_two_streams_end_together():
-    first, second = ([prompt.output_tokens for prompt in make_prompts(Load(), batch, 48)] for batch in "ab")
+    first, second = (generated("max_tokens", batch) for batch in "ab")
     assert first == second
     assert (len(set(first)), min(first), max(first), sum(first)) == (48, 33, 95, 48 * 64)

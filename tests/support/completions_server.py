@@ -1,6 +1,7 @@
 """A small OpenAI-style server for the tests of compose and bench. It needs only the standard library.
 
-Each token takes --delay seconds. GET /self tells how the process was started. A request with "hold": NAME stops
+A request with "input" gets one answer, as from an embedding service. Each token takes --delay seconds.
+GET /self tells how the process was started. A request with "hold": NAME stops
 after its first chunk until GET /release/NAME, which proves streaming without a clock.
 """
 
@@ -35,6 +36,10 @@ def parse_arguments():
     parser.add_argument("--spin", action="store_true", help="keep one thread busy, as an engine does")
     parser.add_argument("--one-at-a-time", action="store_true", help="so that more replicas serve more")
     parser.add_argument("--api-key")
+    parser.add_argument("--prefix", default="/", help="the start of every path that exists")
+    parser.add_argument("--print-bodies", action="store_true")
+    parser.add_argument("--loading-for", type=int, default=0, help="requests that get a 503")
+    parser.add_argument("--most-tokens", type=int, default=1 << 30, help="end answers early, as Ollama does")
     parser.add_argument("--fault", choices=FAULTS)
     parser.add_argument("--only", help="only the server with this name has the fault")
     parser.add_argument("--after", type=int, default=0, help="requests served before the fault")
@@ -57,6 +62,8 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
+        if not self.path.startswith(ARGS.prefix):
+            return self.answer(404, {})
         if self.path.startswith("/release/"):
             RELEASED[self.path.rpartition("/")[2]].set()
         pages = {
@@ -70,23 +77,32 @@ class Handler(BaseHTTPRequestHandler):
                 "client_port": self.client_address[1],
             },
         }
-        self.answer(503 if self.fault(0) == "loading" else 200, pages.get(self.path, {}))
+        return self.answer(503 if self.fault(0) == "loading" else 200, pages.get(self.path, {}))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        fault = self.fault(next(NUMBERS))
+        number = next(NUMBERS)
+        fault = "loading" if number <= ARGS.loading_for else self.fault(number)
+        if ARGS.print_bodies:
+            print(body, flush=True)
         if ARGS.requests:
             with open(ARGS.requests, "a") as file:
                 file.write(json.dumps(body) + "\n")
         if ARGS.api_key and self.headers["Authorization"] != f"Bearer {ARGS.api_key}":
             self.answer(401, {"error": f"{self.headers['Authorization']} is not the key"})
+        elif not self.path.startswith(ARGS.prefix) or "invalid" in body:
+            self.answer(422 if "invalid" in body else 404, {"input": body})
         elif fault in ("http-500", "loading"):
             self.answer(503 if fault == "loading" else 500, {"error": "<b>out of memory</b>"})
         elif fault == "mute":
             threading.Event().wait()
         else:
             with TURN if ARGS.one_at_a_time else contextlib.nullcontext():
-                self.stream(body, fault)
+                self.embed() if "input" in body else self.stream(body, fault)
+
+    def embed(self):
+        time.sleep(4 * ARGS.delay)
+        self.answer(200, {"data": [{"embedding": [0.5]}], "usage": {"prompt_tokens": 3, "completion_tokens": 0}})
 
     def fault(self, number):
         due = ARGS.fault == "loading" or (number > ARGS.after and number % ARGS.every == 0)
@@ -104,15 +120,17 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        tokens = body.get("max_tokens", 4)
+        asked = body.get("max_tokens", 4)
+        tokens, text = min(asked, ARGS.most_tokens), f" {ARGS.name}"
+        piece = {"delta": {"content": text}} if self.path.endswith("/chat/completions") else {"text": text}
         for sent in range(0, tokens, ARGS.tokens_per_chunk):
             time.sleep(ARGS.delay * ARGS.tokens_per_chunk)
-            self.event({"choices": [{"text": f" {ARGS.name}", "finish_reason": None}]})
+            self.event({"choices": [{**piece, "finish_reason": None}]})
             if not sent and "hold" in body:
                 RELEASED[body["hold"]].wait()
             if sent and fault and fault != "no-usage":
                 return self.fail(fault)
-        self.event({"choices": [{"text": "", "finish_reason": "length"}]})
+        self.event({"choices": [{"text": "", "finish_reason": "length" if tokens == asked else "stop"}]})
         if fault != "no-usage":
             usage = {"prompt_tokens": len(body.get("prompt", "").split()), "completion_tokens": tokens}
             self.event({"choices": [], "usage": usage})

@@ -1,18 +1,20 @@
-"""Send streamed OpenAI-style completions, time their chunks, and believe no more than a request allows."""
+"""Send requests, time their answers, and believe no more than a request allows."""
 
 import asyncio
 import contextlib
 import json
+import re
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
 
 from ..replicas.nginx import REPLICA_HEADER
-from .load import Load, Prompt, Round, Sample, tokens_asked
+from .load import MOST_TOKENS, ROUTES, Call, Load, Round, Sample
 from .tasks import run_all, run_beside
 
 _UNNAMED_REPLICA = "endpoint"
@@ -20,13 +22,20 @@ _LONGEST_PAGE = 4 << 20
 _LONGEST_MODEL_NAME = 4096
 _LONGEST_QUOTE = 2048
 _LONGEST_LINE = 16 << 20
+_LONGEST_ANSWER = 256 << 20
 _MOST_PROMPT_TOKENS = 1 << 28
+_TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
+NO_USAGE = "the stream has no usage figures; the server must honour stream_options.include_usage"
 # A server may split a token's text, or add a few chunks of its own.
 _CHUNKS_PER_TOKEN, _SPARE_CHUNKS = 2, 16
 
 
 class BadAnswer(Exception):
-    """An answer that counts as a failed request."""
+    """An answer that counts as a failed request. `quote` holds the server's words, which may repeat the request's."""
+
+    def __init__(self, message: str, quote: str = "") -> None:
+        super().__init__(message)
+        self.quote = quote[:_LONGEST_QUOTE]
 
 
 class Stalled(Exception):
@@ -38,26 +47,43 @@ class Stalled(Exception):
 
 
 def open_session(api_key: str | None) -> aiohttp.ClientSession:
-    """An HTTP session in which only connecting has a time limit, since stalls are judged for each stream."""
+    """An HTTP session in which only connecting has a time limit, since stalls are judged for each stream.
+
+    No connection is used twice: llama-server closes one after a stream, unannounced, which fails the next request.
+    """
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
         auto_decompress=False,
         headers={"Accept-Encoding": "identity", **({"Authorization": f"Bearer {api_key}"} if api_key else {})},
     )
 
 
+def address(url: str, path: str, is_own: bool = False) -> str:
+    """Where a request goes. `url` may be a server's root, a prefix, an API's base such as /v1, or one of its routes.
+
+    An API's route goes below the base. A path of the user's goes below `url`, without repeating what that ends in.
+    """
+    root = urlsplit(url)._replace(path="").geturl()
+    given = url.removeprefix(root)
+    base = next((given.removesuffix(route) for route in ROUTES.values() if given.endswith(route)), given)
+    if is_own:
+        starts = (at for at in range(len(base)) if re.match(re.escape(base[at:]) + r"(/|\?|$)", path))
+        return root + base[: next(starts, None)] + path
+    return root + base + ("" if base != given or re.search(r"/v\d\w*(/openai)?$", base) else "/v1") + path
+
+
 async def get(session: aiohttp.ClientSession, url: str, seconds: float = 10) -> tuple[int | None, str]:
     """The status and the body, or None and the reason."""
     try:
         async with session.get(url, timeout=aiohttp.ClientTimeout(seconds), allow_redirects=False) as response:
-            return response.status, await _read_start(response.content, _LONGEST_PAGE)
+            return response.status, (await _read_start(response.content, _LONGEST_PAGE)).decode(errors="replace")
     except (aiohttp.ClientError, HttpProcessingError, asyncio.TimeoutError) as error:
         return None, str(error) or f"no answer in {seconds:g} s"
 
 
 async def first_model(session: aiohttp.ClientSession, url: str) -> str | None:
-    _, body = await get(session, f"{url}/v1/models")
+    _, body = await get(session, address(url, "/models"))
     try:
         name = json.loads(body)["data"][0]["id"]
     except (ValueError, LookupError, TypeError, RecursionError):
@@ -70,51 +96,54 @@ class Client:
     session: aiohttp.ClientSession
     url: str
     load: Load
-    model: str | None
     on_done: Callable[[], None] = lambda: None
 
-    async def send_round(self, prompts: Sequence[Prompt], samples: Round) -> None:
-        """Send the prompts, and fill `samples` on the way, so that others can watch."""
+    async def send_round(self, calls: Sequence[Call], samples: Round) -> None:
+        """Send the requests, and fill `samples` on the way, so that others can watch."""
         if rate := self.load.rate:
             began = time.monotonic()
-            jobs = [self._send_at(began + index / rate, prompt, samples) for index, prompt in enumerate(prompts)]
+            jobs = [self._send_at(began + index / rate, call, samples) for index, call in enumerate(calls)]
         else:
-            queue = iter(prompts)
-            jobs = [self._send_each(queue, samples) for _ in range(min(self.load.concurrency, len(prompts)))]
+            queue = iter(calls)
+            jobs = [self._send_each(queue, samples) for _ in range(min(self.load.concurrency, len(calls)))]
         await run_beside(run_all(jobs), _watch_for_stalls(samples, self.load.stall_timeout))
 
-    async def _send_each(self, queue: Iterator[Prompt], samples: Round) -> None:
-        for prompt in queue:
-            await self._request(prompt, time.monotonic(), samples)
+    async def _send_each(self, queue: Iterator[Call], samples: Round) -> None:
+        for call in queue:
+            await self._request(call, time.monotonic(), samples)
 
-    async def _send_at(self, due: float, prompt: Prompt, samples: Round) -> None:
+    async def _send_at(self, due: float, call: Call, samples: Round) -> None:
         """Send one request, timed from when it was due, so that a late start counts as waiting."""
         await asyncio.sleep(due - time.monotonic())
-        await self._request(prompt, min(due, time.monotonic()), samples)
+        await self._request(call, min(due, time.monotonic()), samples)
 
-    async def _request(self, prompt: Prompt, started: float, samples: Round) -> None:
+    async def _request(self, call: Call, started: float, samples: Round) -> None:
         sample = Sample(started)
         samples.append(sample)
         try:
-            await self._complete(prompt, sample)
+            await self._exchange(call, sample)
         except BadAnswer as error:
-            sample.error = str(error)
-        except aiohttp.ClientPayloadError:
-            sample.error = "the stream was cut off"
-        except (aiohttp.ClientError, HttpProcessingError, OSError, asyncio.TimeoutError) as error:
-            sample.error = f"the connection failed: {str(error) or type(error).__name__}"
+            detail = f" for {call.place}" if call.place else error.quote and f": {error.quote}"
+            sample.error = f"{error}{detail}"
         sample.ended = time.monotonic()
         self.on_done()
 
-    async def _complete(self, prompt: Prompt, sample: Sample) -> None:
-        body = self.load.body_for(prompt, self.model)
-        async with self.session.post(f"{self.url}/v1/completions", json=body, allow_redirects=False) as response:
-            sample.replica = response.headers.get(REPLICA_HEADER, _UNNAMED_REPLICA)
-            if response.status != 200:
-                is_page = response.content_type == "text/html"
-                said = response.reason if is_page else await _read_start(response.content, _LONGEST_QUOTE)
-                raise BadAnswer(f"HTTP {response.status}: {said}")
-            await _read_stream(response.content, sample, tokens_asked(body))
+    async def _exchange(self, call: Call, sample: Sample) -> None:
+        url, headers = address(self.url, call.path, bool(call.place)), {"Content-Type": "application/json"}
+        try:
+            sent = self.session.request(call.method, url, data=call.body, headers=headers, allow_redirects=False)
+            async with sent as response:
+                sample.replica = response.headers.get(REPLICA_HEADER, _UNNAMED_REPLICA)
+                if not 200 <= response.status < 300:
+                    said = (await _read_start(response.content, _LONGEST_QUOTE)).decode(errors="replace")
+                    where = f" at {response.url.path}" if response.status in (404, 405) else ""
+                    is_page = response.content_type == "text/html"
+                    raise BadAnswer(f"HTTP {response.status}{where}", (response.reason or "") if is_page else said)
+                await (_read_stream if call.streams else _read_whole)(response.content, sample, call)
+        except aiohttp.ClientPayloadError:
+            raise BadAnswer("the answer was cut off") from None
+        except (aiohttp.ClientError, HttpProcessingError, OSError, asyncio.TimeoutError) as error:
+            raise BadAnswer("the connection failed", str(error) or type(error).__name__) from None
 
 
 async def _watch_for_stalls(samples: Round, limit: float) -> None:
@@ -131,60 +160,83 @@ async def _watch_for_stalls(samples: Round, limit: float) -> None:
                 raise Stalled(sample.replica, f"a stream stalled {when}: nothing came for {limit:g} s")
 
 
-async def _read_stream(content: aiohttp.StreamReader, sample: Sample, asked: int) -> None:
-    """Fill in the sample from a stream of completions. `asked` is the most tokens that the request allows."""
+async def _read_stream(content: aiohttp.StreamReader, sample: Sample, call: Call) -> None:
+    """Fill in the sample from a stream of completions."""
     usage: dict[str, Any] = {}
-    finished = False
+    endings: set[str] = set()
     async for data in _events(content):
         if data == b"[DONE]":
-            finished = True
+            endings.add("done")
             await _await_end(content)
             break
-        has_text, has_ended, found = _parse(data)
+        has_text, reasons, found = _parse(data)
         if has_text:
             sample.chunk_times.append(time.monotonic())
-        if len(sample.chunk_times) > _CHUNKS_PER_TOKEN * asked + _SPARE_CHUNKS:
+        if len(sample.chunk_times) > _CHUNKS_PER_TOKEN * call.most_tokens + _SPARE_CHUNKS:
             raise BadAnswer("the stream goes on far beyond the tokens that were asked for; it must honour max_tokens")
-        finished, usage = finished or has_ended, found or usage
-    if not finished:
+        endings, usage = endings | reasons, found or usage
+    if not endings or not (usage or sample.chunk_times or endings - {"done"}):
         raise BadAnswer("the stream was cut off" if sample.chunk_times else "the answer is no stream of completions")
-    tokens, prompt_tokens = usage.get("completion_tokens"), usage.get("prompt_tokens")
+    sample.is_short = "stop" in endings and call.most_tokens < MOST_TOKENS
+    if usage:
+        _count(sample, call, usage.get("completion_tokens"), usage.get("prompt_tokens"))
+
+
+async def _read_whole(content: aiohttp.StreamReader, sample: Sample, call: Call) -> None:
+    """Fill in the sample from an answer in one piece. That to a request of the user's need not be JSON."""
+    data = await _read_start(content, _LONGEST_ANSWER)
+    if len(data) == _LONGEST_ANSWER:
+        raise BadAnswer(f"the answer is over {_LONGEST_ANSWER >> 20} MiB")
+    try:
+        answer = {**json.loads(data)}
+    except (ValueError, TypeError, RecursionError):
+        answer = {}
+    if answer.get("error") or not (call.place or answer.get("data") or answer.get("choices")):
+        raise BadAnswer("the answer holds no result", data[:_LONGEST_QUOTE].decode(errors="replace"))
+    usage = answer["usage"] if isinstance(answer.get("usage"), dict) else {}
+    # vLLM counts 0 output tokens for an embedding, which has none to count.
+    tokens = usage.get("completion_tokens") or usage.get("output_tokens")
+    if tokens:
+        _count(sample, call, tokens, usage.get("prompt_tokens") or usage.get("input_tokens"))
+
+
+def _count(sample: Sample, call: Call, tokens: object, prompt_tokens: object) -> None:
+    """Take an answer's usage figures into its sample, if they can be true."""
     if type(tokens) is not int or tokens < 0:
-        raise BadAnswer("the stream has no usage figures; the server must honour stream_options.include_usage")
-    if tokens > asked:
+        raise BadAnswer(NO_USAGE)
+    if tokens > call.most_tokens:
         raise BadAnswer("the usage figures count more tokens than were asked for; the server must honour max_tokens")
-    sample.tokens = tokens
+    sample.tokens, sample.counts_tokens, sample.is_short = tokens, True, tokens < call.most_tokens < MOST_TOKENS
     if type(prompt_tokens) is int and 0 <= prompt_tokens <= _MOST_PROMPT_TOKENS:
         sample.prompt_tokens = prompt_tokens
 
 
-async def _read_start(content: aiohttp.StreamReader, most: int) -> str:
+async def _read_start(content: aiohttp.StreamReader, most: int) -> bytes:
     """The start of a body that may have no end."""
     try:
-        data = await content.readexactly(most)
+        return await content.readexactly(most)
     except asyncio.IncompleteReadError as shorter:
-        data = shorter.partial
-    return data.decode(errors="replace")
+        return shorter.partial
 
 
-def _parse(data: bytes) -> tuple[bool, bool, dict[str, Any]]:
-    """Whether an event has text, whether it ends the completion, and its usage figures."""
+def _parse(data: bytes) -> tuple[bool, set[str], dict[str, Any]]:
+    """Whether an event has text, why it ends the completion if it does, and its usage figures."""
     try:
         event = json.loads(data)
         if event.get("error") or event.get("object") == "error":
-            problem = event.get("error") or event
-            raise BadAnswer(f"the stream ended in an error: {json.dumps(problem)[:_LONGEST_QUOTE]}")
+            raise BadAnswer("the stream ended in an error", json.dumps(event.get("error") or event))
         choices = event.get("choices") or []
         reasons = {choice.get("finish_reason") for choice in choices} - {None, ""}
         if failed := reasons & {"abort", "error"}:
             raise BadAnswer(f"the server gave up: finish_reason is {failed.pop()}")
-        return any(choice.get("text") for choice in choices), bool(reasons), dict(event.get("usage") or {})
+        has_text = any(each.get("text") or any(map((each.get("delta") or {}).get, _TEXT_FIELDS)) for each in choices)
+        return has_text, reasons, dict(event.get("usage") or {})
     except (ValueError, AttributeError, TypeError, RecursionError):
-        raise BadAnswer(f"a chunk is no completion in JSON: {data[:_LONGEST_QUOTE].decode(errors='replace')}") from None
+        raise BadAnswer("a chunk is no completion in JSON", data[:_LONGEST_QUOTE].decode(errors="replace")) from None
 
 
 async def _await_end(content: aiohttp.StreamReader) -> None:
-    """Wait briefly for the body to end, since only then can the connection be used again."""
+    """Wait briefly for the body to end, or nginx would drop its connection to the replica."""
     with contextlib.suppress(asyncio.TimeoutError):
         await asyncio.wait_for(content.wait_eof(), 0.1)
 

@@ -1,18 +1,37 @@
-"""What the load is, the prompts that it makes, and what a request leaves behind. It needs no bench extra."""
+"""What the load is, the requests that it makes, and what a request leaves behind. It needs no bench extra."""
 
 from __future__ import annotations
 
+import json
 import random
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 MOST_TOKENS = 1 << 20
+Api = Literal["completions", "chat", "embeddings"]
+# Chat stands first, since its route ends in that of completions.
+ROUTES: dict[Api, str] = {"chat": "/chat/completions", "completions": "/completions", "embeddings": "/embeddings"}
+
+
+@dataclass(frozen=True)
+class Call:
+    """One request to send. `streams` is for a stream of completions, and `place` for where the user's file has it."""
+
+    path: str
+    body: bytes | None
+    streams: bool
+    method: str = "POST"
+    most_tokens: int = MOST_TOKENS
+    place: str | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
 class Load:
-    """The requests of a run. With a `rate` they leave on a schedule, and `concurrency` is only the warm-up's."""
+    """The requests of a run. With a `rate` they leave on a schedule, and `concurrency` is only the warm-up's.
+
+    The user's `own` requests take the place of generated ones.
+    """
 
     requests: int = 48
     concurrency: int = 32
@@ -24,29 +43,19 @@ class Load:
     rate: float | None = None
     model: str | None = None
     extra_body: Mapping[str, object] = field(default_factory=dict)
+    api: Api = "completions"
+    own: tuple[Call, ...] = ()
+    max_latency: float | None = None
 
     def stored(self) -> dict[str, object]:
         """The load for a result, without the fields that may hold a secret."""
-        return {name: value for name, value in vars(self).items() if name not in ("model", "extra_body")}
-
-    def body_for(self, prompt: Prompt, model: str | None) -> dict[str, object]:
-        """The JSON of one request. A field that --extra-body sets to null is left out."""
-        body = {
-            "model": model,
-            "prompt": prompt.text,
-            "max_tokens": prompt.output_tokens,
-            "ignore_eos": True,
-            "temperature": 0,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            **self.extra_body,
-        }
-        return {name: value for name, value in body.items() if value is not None}
+        shown = {name: value for name, value in vars(self).items() if name not in ("model", "extra_body", "own")}
+        return shown | {"api": None if self.own else self.api, "own_requests": len(self.own)}
 
 
 @dataclass
 class Sample:
-    """One request. Times are monotonic seconds, and `tokens` stays 0 unless it succeeds."""
+    """One request. Times are monotonic seconds, and `tokens` stays 0 unless its answer `counts_tokens`."""
 
     started: float
     ended: float = 0
@@ -55,6 +64,8 @@ class Sample:
     tokens: int = 0
     prompt_tokens: int = 0
     error: str | None = None
+    counts_tokens: bool = False
+    is_short: bool = False
 
 
 Round = list[Sample]
@@ -72,25 +83,43 @@ death experience effect use class control care field development role effort rat
 """.split()  # noqa: SIM905
 
 
-class Prompt(NamedTuple):
-    text: str
-    output_tokens: int
+def warm_up_calls(load: Load, model: str | None, wave: int) -> list[Call]:
+    """One wave of a warm-up: the shortest requests, or the last of the user's own, which the rounds reach last."""
+    count, shortest = min(load.requests, load.concurrency), load.output_tokens[0]
+    short = replace(load, output_tokens=(shortest, shortest), requests=count)
+    return round_calls(short, model, f"warm-up {wave}", -1)
 
 
-def make_prompts(load: Load, batch: str, count: int) -> list[Prompt]:
-    """Seeded prompts: the same for every arm, and new in each batch, so that a prefix cache cannot help.
+def round_calls(load: Load, model: str | None, batch: str, number: int) -> list[Call]:
+    """The same requests for every arm: the `number`th run of the user's own, or prompts that are new in each batch.
 
     Lengths cover their range evenly, in the same order in every round. With one length for all, a replica's batch ends
     in a single step. least_conn then gives that replica every waiting request, and the others idle.
     """
-    least, most = load.output_tokens
+    count, (least, most) = load.requests, load.output_tokens
+    if load.own:
+        return [load.own[(number * count + index) % len(load.own)] for index in range(count)]
     lengths = [round(least + (most - least) * (index + 0.5) / count) for index in range(count)]
     random.Random(load.seed).shuffle(lengths)
     words = random.Random(f"{load.seed}/{batch}")
-    return [Prompt(" ".join(words.choices(_WORDS, k=load.prompt_words)), length) for length in lengths]
+    return [_generated(load, model, " ".join(words.choices(_WORDS, k=load.prompt_words)), each) for each in lengths]
 
 
-def tokens_asked(body: Mapping[str, object]) -> int:
+def _generated(load: Load, model: str | None, text: str, length: int) -> Call:
+    """The request for one prompt. A field that --extra-body sets to null is left out."""
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    generating = {"max_tokens": length, "ignore_eos": True, "temperature": 0, **streamed}
+    by_api: dict[Api, dict[str, object]] = {
+        "completions": {"prompt": text, **generating},
+        "chat": {"messages": [{"role": "user", "content": text}], **generating},
+        "embeddings": {"input": text},
+    }
+    fields = {"model": model, **by_api[load.api], **load.extra_body}
+    body = {name: value for name, value in fields.items() if value is not None}
+    return Call(ROUTES[load.api], json.dumps(body).encode(), bool(body.get("stream")), most_tokens=_tokens_asked(body))
+
+
+def _tokens_asked(body: Mapping[str, object]) -> int:
     """The most tokens that a body allows. --extra-body may change or remove the length, or ask for several answers."""
     lengths = [body.get(name) for name in ("max_tokens", "max_completion_tokens", "n_predict")]
     length = max((each for each in lengths if isinstance(each, int) and each > 0), default=MOST_TOKENS)

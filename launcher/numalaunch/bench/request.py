@@ -58,7 +58,7 @@ class Request:
 
     def check_load(self) -> None:
         load = self.load
-        if load.requests * load.prompt_words > _MOST_WORDS_IN_A_ROUND:
+        if not load.own and load.requests * load.prompt_words > _MOST_WORDS_IN_A_ROUND:
             raise LaunchError(
                 f"{load.requests} from --requests and {load.prompt_words} from --prompt-words make over "
                 f"{_MOST_WORDS_IN_A_ROUND:,} words in a round; lower one of them, and raise --rounds"
@@ -119,7 +119,7 @@ class BenchRequest(Request):
     @property
     def description(self) -> str:
         if self.url is not None:
-            return redact_text(base_url(self.url))
+            return redact_text(base_url(self.url).removesuffix("/v1"))
         return super().description if self.compose is None else self.compose
 
     def check(self) -> None:
@@ -158,7 +158,7 @@ class BenchRequest(Request):
 
 
 def base_url(text: str) -> str:
-    """The server's root, from its root, its /v1 or its completions route."""
+    """The URL from --url, with a scheme and without a closing slash."""
     try:
         parts = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query
@@ -168,8 +168,7 @@ def base_url(text: str) -> str:
         raise LaunchError(f"{quoted(redact_text(text))} from --url is not valid: write one like http://127.0.0.1:8080")
     if parts.username is not None:
         raise LaunchError("the URL from --url holds a user name; leave it out, and pass the key with --api-key")
-    path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-    return urlunsplit((parts.scheme, parts.netloc, path, "", ""))
+    return urlunsplit((parts.scheme, parts.netloc, parts.path.rstrip("/"), "", ""))
 
 
 def find_nginx(given: str | None) -> str:

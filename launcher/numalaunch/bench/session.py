@@ -42,7 +42,9 @@ def measure(request: BenchRequest) -> int:
     _show(found, request.as_json, output)
     if failure:
         raise failure
-    return _SOME_FAILED if any(arm["failures"] for arm in found["arms"]) else 0
+    judged = [arm for arm in found["arms"] if arm["name"] == PLANNED] or found["arms"]
+    is_slow = wording.misses_bound(judged[0], request.load.max_latency)
+    return _SOME_FAILED if is_slow or any(arm["failures"] for arm in found["arms"]) else 0
 
 
 def show_saved(path: str, out: str | None, force: bool, as_json: bool) -> int:
@@ -75,13 +77,14 @@ def _save(result: Result, output: Output) -> None:
 
 def _show(result: Result, as_json: bool, output: Output | None) -> None:
     if result["arms"]:
-        print_table(wording.COLUMNS, (row for arm in result["arms"] for row in wording.rows(arm)), as_json)
+        print_table(wording.columns(result), wording.rows(result), as_json)
         print_lines([wording.load_line(result), ""], as_json, "dim")
         for arm in result["arms"]:
-            for remark in wording.remarks(arm):
+            for remark in wording.remarks(arm, result["load"].get("max_latency")):
                 print_lines([f"{arm['name']}: {remark.text}"], as_json, "yellow" if remark.warning else "dim")
         if result["comparisons"]:
             print_lines(["", *wording.verdicts(result)], as_json, "bold")
+        print_lines(wording.cautions(result["arms"]), as_json, "yellow")
         if output:
             say(f"\nSaved {output.folder / RESULT} and {output.folder / REPORT}")
     if as_json:
@@ -138,7 +141,9 @@ class _Bench:
     def result(self, status: Status, failure: LaunchError | None = None) -> Result:
         request = self.request
         arms = [arm.result() for arm in self.arms if arm.rounds]
-        comparisons = self._comparisons(arms)
+        measures = {arm["measure"] for arm in arms}
+        measure: stored.Measure = "requests_per_second" if "requests_per_second" in measures else "tokens_per_second"
+        comparisons = self._comparisons(arms, measure)
         load = {**request.load.stored(), "interleave": request.takes_turns}
         if request.precision:
             load |= {"precision": request.precision, "time_budget": request.seconds_for_precision}
@@ -149,6 +154,7 @@ class _Bench:
             "started": self.started,
             "status": status,
             "error": str(failure) if failure else None,
+            "measure": measure,
             "ratio": next((each["ratio"] for each in comparisons if each["baseline"] == DEFAULT), None),
             "mode": request.mode,
             "target": request.description,
@@ -158,8 +164,8 @@ class _Bench:
             "arms": arms,
         }
 
-    def _comparisons(self, arms: Sequence[ArmResult]) -> list[Comparison]:
-        rates = {arm["name"]: [each["tokens_per_second"] for each in arm["rounds"]] for arm in arms}
+    def _comparisons(self, arms: Sequence[ArmResult], measure: stored.Measure) -> list[Comparison]:
+        rates = {arm["name"]: [each[measure] for each in arm["rounds"]] for arm in arms}
         if not (planned := rates.pop(PLANNED, None)):
             return []
         if self.request.takes_turns:

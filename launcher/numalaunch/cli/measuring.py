@@ -6,7 +6,9 @@ from typing import Any
 
 import click
 
-from ..bench.load import MOST_TOKENS, Load
+from ..bench.load import MOST_TOKENS, ROUTES, Load
+from ..bench.request import base_url
+from ..bench.requests_file import read_requests
 from ..model.errors import LaunchError
 from ..model.parsers import natural, whole
 from ..model.phrases import quoted
@@ -69,6 +71,9 @@ def _number(text: str, least: float, most: float, what: str, scale: int = 1) -> 
 
 
 _OPTIONS = (
+    click.option("--api", type=click.Choice(sorted(ROUTES)), help="The requests to generate. Default: completions."),
+    click.option("--requests-from", metavar="FILE", type=click.Path(), help="Send these: JSON lines of url and body."),
+    option("--max-latency", "SECONDS", latency, "A bound on the p99 time of a whole request."),
     option("--requests", "N", whole(1), "Requests in each round.", Load.requests),
     option("--concurrency", "N", whole(1), "Requests in flight.", Load.concurrency),
     option("--rate", "N", rate, "Send N requests a second, however many are in flight."),
@@ -92,8 +97,17 @@ def measuring_options(callback: Callback) -> Callback:
 
 
 def take_load(given: dict[str, Any]) -> Load:
-    """Takes the load's options out of `given`."""
-    given["extra_body"] = extra_body(given["extra_body"])
+    """Takes the load's options out of `given`. A --url that names an API's route chooses that API."""
+    api, path, fields = given["api"], given.pop("requests_from"), extra_body(given["extra_body"])
+    url = base_url(given["url"]) if given.get("url") else ""
+    named = next((name for name, route in ROUTES.items() if url.partition("://")[2].endswith(route)), api)
+    if api and path is not None:
+        raise LaunchError("--api generates requests, and --requests-from sends yours; leave one of them out")
+    if api and named != api:
+        raise LaunchError(f"--url names the route of {named}, and --api is {api}; leave out the route or --api")
+    model = {"model": given["model"]} if given["model"] else {}
+    own = () if path is None else read_requests(path, model | fields)
+    given.update(api=named or Load.api, own=own, extra_body=fields)
     return Load(**{name: given.pop(name) for name in Load.__dataclass_fields__})
 
 

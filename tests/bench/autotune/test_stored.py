@@ -19,6 +19,15 @@ def stored_space():
     return space_on(LAPTOP.but(cpuset="0-1"), command, env={}, concurrency=4, cpus="0,1", threads_per_core=1)
 
 
+def stored_fields(value, stored):
+    """The value without the fields that were added since."""
+    if isinstance(stored, dict):
+        return {name: stored_fields(value[name], each) for name, each in stored.items()}
+    if isinstance(stored, list):
+        return [stored_fields(*pair) for pair in zip(value, stored, strict=True)]
+    return value
+
+
 def test_the_same_search_has_the_stored_fingerprint():
     load = Load(requests=4, concurrency=4, output_tokens=(4, 4), rounds=2)
     assert fingerprint_of(stored_space(), None, load, Goal(), STORED["host"]) == STORED["fingerprint"]
@@ -30,5 +39,5 @@ def test_its_trials_give_the_stored_outcome_without_a_start():
     resumed = json.loads(json.dumps(outcome(search, winner)))
     assert (host.starts, winner.name) == (0, "2 replicas")
     for name in ("duels", "layouts", "confirmation", "plain", "stopped_by", "starts"):
-        assert resumed[name] == STORED[name]
+        assert stored_fields(resumed[name], STORED[name]) == STORED[name]
     assert "Use 2 replicas." in render_search(STORED)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import json
+import os
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import aiohttp
 
@@ -20,19 +23,22 @@ from ...model.phrases import plural
 from ...model.redact import redact_command, redact_text
 from ...replicas.secrets import scrub, secrets_in
 from ...system import launch_record
-from ..client import Client, Stalled, first_model, get, open_session
-from ..load import Load, Prompt, Round, make_prompts
+from ..client import NO_USAGE, Client, Stalled, address, first_model, get, open_session
+from ..load import Call, Load, Round, round_calls, warm_up_calls
 from ..request import Request
 from ..results.stats import summarize
 from ..results.stored import ArmResult, Inspection, Output, ReplicaCpus, StoredFinding, host_facts
 from ..results.terminal import Progress, Step
-from ..results.wording import printable
+from ..results.wording import UNITS, printable, rate
 from ..tasks import run_all, run_beside, run_program, run_to_end
-from .resources import move_to_cpus, replica_cpus, running_on, spare_cpus, until_idle
+from .resources import OtherWork, move_to_cpus, replica_cpus, running_on, spare_cpus, until_idle
 from .supervisor import Supervisor, module_command
 
 NGINX = "nginx"
 _CHECK_INTERVAL, _CHECK_TIMEOUT = "2", 120
+_IDLE_LOOK_SECONDS = 0.5
+_NO_SUCH_PAGE = (301, 302, 307, 308, 401, 403, 404, 405, 501)
+_NOT_READY = ("HTTP 502", "HTTP 503", "HTTP 504", "the connection failed")
 
 
 class Testbed:
@@ -51,6 +57,8 @@ class Testbed:
         self.host = host_facts(machine, confined) if machine else None
         self.progress = Progress(quiet="quiet" in request.flags)
         self.loaded: list[Arm] = []
+        # Each batch's number, so that every arm gets the same of the user's requests for it.
+        self.batches: dict[str, int] = {}
 
     def run(self, job: Callable[[], Awaitable[None]]) -> LaunchError | None:
         """Run a job that uses arms, stop them all however it ends, and return what cut it short."""
@@ -100,9 +108,14 @@ class Arm:
         self.pids: dict[str, int] = {}
         self.cpus: dict[str, ReplicaCpus] = {}
         self.load_cpus = NO_CPUS
+        self.proxies: list[int] = []
+        self.seen: set[Call] = set()
+        # For each round: the requests that the arm had got before, and the share of its CPUs that other work took.
+        self.repeated: list[int] = []
+        self.other_work: list[float] = []
 
     async def start(self) -> None:
-        status, text = await get(self.bed.session, f"{self.url}/v1/models", seconds=30)
+        status, text = await get(self.bed.session, address(self.url, "/models"), seconds=30)
         if status is None:
             why = printable(text)[:240]
             raise LaunchError(f"{redact_text(self.url)} from --url does not answer: {why}; start the server first")
@@ -119,27 +132,47 @@ class Arm:
         """Start the arm, warm it up, and keep nginx and the load off its cores."""
         self.bed.loaded.append(self)
         await run_beside(self.start(), self.supervisor.watch())
-        self.model = self.model or await first_model(self.bed.session, self.url)
+        if not (self.model or self.load.own):
+            self.model = await first_model(self.bed.session, self.url)
         with self.bed.progress.step(f"{self.name}: warming up") as step:
             await run_beside(self._warm_up(step, asks_check), self.supervisor.watch())
         cores = self.bed.machine.cores if self.bed.machine else ()
         self.cpus = replica_cpus(self.pids, cores)
         self.load_cpus = spare_cpus(self.cpus.values(), cores)
+        self.proxies = await self.proxy_pids() if self.pids else []
         if self.load_cpus:
-            move_to_cpus(await self.proxy_pids(), self.load_cpus)
+            move_to_cpus(self.proxies, self.load_cpus)
+        if not self.pids:
+            # The servers' work cannot be told from that of others here, so look while they have none.
+            await asyncio.sleep(_IDLE_LOOK_SECONDS)
+            other_work = self._watch_other_work()
+            await asyncio.sleep(_IDLE_LOOK_SECONDS)
+            self.other_work.append(other_work.share())
 
     async def measure_round(self, batch: str, label: str) -> None:
-        """Send one round, once the other loaded arms are idle. Arms that get the same `batch` get the same prompts."""
+        """Send one round, once the other loaded arms are idle. Arms that get the same `batch` get the same load."""
         await until_idle(pid for other in self.bed.loaded if other is not self for pid in other.pids.values())
         samples: Round = []
         with self.bed.progress.step(f"{self.name}: {label}", self.load.requests) as step:
-            prompts = make_prompts(self.load, batch, self.load.requests)
+            number = self.bed.batches.setdefault(batch, len(self.bed.batches))
+            calls = round_calls(self.load, self.model, batch, number)
+            self.repeated.append(len(calls) - len(set(calls) - self.seen) if self.load.own else 0)
+            other_work = self._watch_other_work()
             with running_on(self.load_cpus):
-                await run_beside(self._send(self.load, prompts, samples, step), self.supervisor.watch())
+                await run_beside(self._send(self.load, calls, samples, step), self.supervisor.watch())
+            if self.pids:
+                self.other_work.append(other_work.share())
             self.rounds.append(samples)
             figures = summarize([samples])
             failed = f", {plural(figures['failures'], 'request')} failed," if figures["failures"] else ""
-            step.outcome = f"{figures['tokens_per_second']:.1f} tokens/s{failed}"
+            step.outcome = f"{rate(figures[figures['measure']])} {UNITS[figures['measure']]}{failed}"
+
+    def _watch_other_work(self) -> OtherWork:
+        """Watch the servers' cores. nginx and this process count as ours only where they share those."""
+        cpus = self.bed.machine.allowed if self.bed.machine else os.sched_getaffinity(0)
+        servers = [pid for arm in self.bed.loaded for pid in arm.pids.values()]
+        helpers = [] if self.load_cpus else [os.getpid(), *self.proxies]
+        return OtherWork((cpu for cpu in cpus if cpu not in self.load_cpus), [*servers, *helpers])
 
     def result(self) -> ArmResult:
         return {
@@ -147,17 +180,30 @@ class Arm:
             "model": printable(scrub(self.model, self.supervisor.secrets)) if self.model else self.model,
             "commands": {name: redact_command(words) for name, words in self.commands.items()},
             **summarize(self.rounds, list(self.commands)),
+            "repeated_requests": sum(self.repeated),
+            "other_work": fmean(self.other_work),
             **self.inspection,
             "cpus": self.cpus,
             "load_cpus": str(self.load_cpus),
         }
 
     async def healthy(self, url: str) -> bool:
+        """Ask the first health page that exists. A service that has none is ready once it takes up a request."""
         for path in self.health_paths:
             status, _ = await get(self.bed.session, url + path)
-            if status != 404:
+            if status not in _NO_SUCH_PAGE or self.bed.request.health_path:
                 return status == 200
-        return False
+        samples: Round = []
+        self._close_logs()
+        with contextlib.suppress(Stalled):  # the warm-up will report it
+            await Client(self.bed.session, url, self.load).send_round(
+                warm_up_calls(self.load, self.model, -1)[:1], samples
+            )
+        return not (samples[0].error or "").startswith(_NOT_READY)
+
+    def _close_logs(self) -> None:
+        for name in self.commands if self.load.own else ():
+            self.supervisor.processes[name].close_log()
 
     async def wait_until(self, name: str, ready: Callable[[], Awaitable[bool]]) -> None:
         """Wait until the process of that name is ready, and show the last line of its log meanwhile."""
@@ -181,18 +227,18 @@ class Arm:
         first_wave_done, checked = asyncio.Event(), asyncio.Event()
 
         async def keep_loaded() -> None:
-            shortest = self.load.output_tokens[0]
-            short = replace(self.load, output_tokens=(shortest, shortest), rate=None)
+            self._close_logs()
             for wave in itertools.count():
-                prompts = make_prompts(short, f"warm-up {wave}", min(short.requests, short.concurrency))
-                await self._send(short, prompts, samples, step)
+                await self._send(
+                    replace(self.load, rate=None), warm_up_calls(self.load, self.model, wave), samples, step
+                )
                 first_wave_done.set()
                 if checked.is_set():
                     return
                 samples.clear()
 
         def replicas_answering() -> set[str | None]:
-            return {sample.replica for sample in samples if sample.chunk_times}
+            return {sample.replica for sample in samples if sample.chunk_times or sample.ended}
 
         async def check() -> None:
             self.pids = await self.find_pids()
@@ -206,32 +252,38 @@ class Arm:
 
         await run_all([check(), keep_loaded()])
 
-    async def _send(self, load: Load, prompts: list[Prompt], samples: Round, step: Step) -> None:
+    async def _send(self, load: Load, calls: list[Call], samples: Round, step: Step) -> None:
+        self.seen.update(calls if load.own else ())
         try:
-            await Client(self.bed.session, self.url, load, self.model, step.advance).send_round(prompts, samples)
+            await Client(self.bed.session, self.url, load, step.advance).send_round(calls, samples)
         except Stalled as stall:
             who = f"{self._shown(stall.replica)} of " if stall.replica in self.commands else ""
             raise LaunchError(
                 f"on {who}the {self.name} arm {stall}; if the server is only slow, raise --stall-timeout."
                 + self._log_endings(stall.replica)
             ) from None
+        must_count = not load.own and any(sample.counts_tokens for sample in samples)
         for sample in samples:
+            if must_count and not (sample.counts_tokens or sample.error):
+                sample.error = NO_USAGE
             sample.error, sample.replica = self._shown(sample.error), self._shown(sample.replica)
         if self.supervisor.processes and any(sample.error for sample in samples):
             # A replica's streams break a moment before its death shows, and the death is the better message.
             await asyncio.sleep(0.5)
             self.supervisor.raise_if_any_ended()
-        if not any(sample.tokens for sample in samples):
+        if not any(sample.tokens if must_count else not sample.error for sample in samples):
             raise self._nothing_served(samples)
 
     def _nothing_served(self, samples: Round) -> LaunchError:
         (error, replica), _ = Counter((sample.error, sample.replica) for sample in samples).most_common(1)[0]
         error = error or "the usage figures say 0 tokens"
-        remedy = "check --model, --extra-body, and that the lengths fit the model"
+        remedy = "check --api, --model, --extra-body, and that the lengths fit the model"
+        if self.load.own:
+            remedy = "send that request by hand to see the answer, which is left out since it may repeat the body"
         if error.startswith(("HTTP 401", "HTTP 403")):
             remedy = "give its key with --api-key"
         logs = self._log_endings(replica)
-        return LaunchError(f"no request to the {self.name} arm gave a token: {error}; {remedy}.{logs}")
+        return LaunchError(f"no request to the {self.name} arm was served: {error}; {remedy}.{logs}")
 
     def _shown(self, text: str | None) -> str | None:
         """A server's words: short, on one line, and without secrets."""

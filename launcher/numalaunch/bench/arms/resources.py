@@ -18,12 +18,14 @@ from ...model.machine import Core, Machine, cpus_of
 from ...model.phrases import gibibytes
 from ...replicas.values import LAST_PORT
 from ...resolve.planning import Job
+from ...system.reader import LiveReader
 from ..request import BenchRequest
 from ..results.stored import ReplicaCpus
 
 # vLLM polls for a second after its last request. A server that polls for ever slows every round alike.
 _LONGEST_IDLE_WAIT = 2
 _WINDOW_SECONDS, _IDLE_CPU_SECONDS = 0.1, 0.015
+_COUNTING_ERROR_SECONDS = 0.03
 
 
 @dataclass(frozen=True)
@@ -148,12 +150,33 @@ async def until_idle(pids: Iterable[int]) -> None:
             return
 
 
+class OtherWork:
+    """Measures, from its making on, what all but these process trees take of some CPUs."""
+
+    def __init__(self, cpus: Iterable[int], pids: Iterable[int]) -> None:
+        self.cpus, self.pids = {f"cpu{cpu}" for cpu in cpus}, list(pids)
+        self.ours = sum(_cpu_seconds(_trees_of(self.pids)).values())
+        self.busy, self.began = self._busy_seconds(), time.monotonic()
+
+    def share(self) -> float:
+        """Their part of the CPUs' time so far. The kernel counts in ticks, so a few of those are no evidence."""
+        busy, seconds = self._busy_seconds() - self.busy, time.monotonic() - self.began
+        ours = sum(_cpu_seconds(_trees_of(self.pids)).values()) - self.ours
+        return min(1, max(0, busy - ours - _COUNTING_ERROR_SECONDS) / (seconds * len(self.cpus)))
+
+    def _busy_seconds(self) -> float:
+        """The time in programs, and that which a hypervisor gave to other guests. Interrupts may be the load's own."""
+        rows = (line.split() for line in (LiveReader().text("/proc/stat") or "").splitlines())
+        ticks = sum(int(count) for row in rows if row and row[0] in self.cpus for count in (*row[1:4], *row[8:9]))
+        return ticks / os.sysconf("SC_CLK_TCK")
+
+
 def _cpu_seconds(processes: Iterable[psutil.Process]) -> dict[int, float]:
     used = {}
     for process in processes:
         with contextlib.suppress(psutil.Error):
             times = process.cpu_times()
-            used[process.pid] = times.user + times.system
+            used[process.pid] = times.user + times.system + times.children_user + times.children_system
     return used
 
 

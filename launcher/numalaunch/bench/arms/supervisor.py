@@ -20,10 +20,11 @@ import psutil
 import numalaunch
 
 from ...model.errors import LaunchError
-from ...system.files import write_whole
+from ...system.files import remove, write_whole
 from ..results.wording import printable
 
 _TAIL_LINES, _TAIL_BYTES = 20, 16384
+_LOG_CLOSED = b"numalaunch: the rest is left out, since it may repeat the bodies from --requests-from\n"
 _REMOVE_FOLDER = "import shutil, sys; shutil.rmtree(sys.argv[1])"
 
 
@@ -63,6 +64,14 @@ class KeptProcess:
         except OSError:
             return []
         return [line[:400] for line in printable(text).splitlines() if line.strip()][-count:]
+
+    def close_log(self) -> None:
+        """End the log here, since a server may print the user's requests. The keeper writes on, to a removed file."""
+        try:
+            if not (kept := self.log.read_bytes()).endswith(_LOG_CLOSED):
+                write_whole(str(self.log), kept + _LOG_CLOSED, 0o600)
+        except OSError:
+            remove(str(self.log))
 
     def log_ending(self) -> str:
         lines = self.tail()

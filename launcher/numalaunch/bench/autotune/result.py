@@ -21,13 +21,13 @@ from ..load import Load
 from ..results.stored import HostFacts, read_stored
 from .layouts import Candidate, Space
 from .search import Search
-from .trials import Goal, Score, Trial, TrialKind
+from .trials import LATENCIES, Goal, Score, Trial, TrialKind, measure_for
 
 SCHEMA = 1
 KIND = "numalaunch-autotune"
 SETTINGS = "settings.yaml"
 Document = dict[str, Any]
-_FIGURES = ("tokens_per_second", "first_token", "between_tokens", "request_seconds")
+_FIGURES = ("tokens_per_second", "requests_per_second", *LATENCIES, "request_seconds")
 _ABOUT_OUTPUT = ("quiet", "verbose")
 _START_OVER = "name another folder, or pass --force to start over"
 
@@ -62,8 +62,10 @@ def outcome(search: Search, winner: Candidate | None) -> Document:
     confirmation = None
     if trials and trials[-1].kind == "confirmation" and not trials[-1].failures:
         confirmation = goal.confirmation(trials[-1])
+        confirmation["confirmed"] &= not trials[-1].disturbed
     plans = {replica_name(index): plan_document(plan) for index, plan in enumerate(winner.plans if winner else ())}
     return {
+        "measure": measure_for([score for trial in trials for side in trial.scores.values() for score in side]),
         "stopped_by": search.stopped_by,
         "starts": sum(trial.starts for trial in trials),
         "seconds": sum(trial.seconds for trial in trials),
@@ -78,11 +80,15 @@ def outcome(search: Search, winner: Candidate | None) -> Document:
 
 def _measured(candidate: Candidate, search: Search) -> Document:
     scores = search.runner.scores_of(candidate.name)
+    by_trial = [trial.scores[candidate.name] for trial in search.runner.trials if candidate.name in trial.scores]
     failures = (trial.failures.get(candidate.name) for trial in search.runner.trials)
     return {
         **describe(candidate),
         "rounds": len(scores),
         **{name: fmean(getattr(score, name) for score in scores) if scores else None for name in _FIGURES},
+        "other_work": max((fmean(score.other_work for score in side) for side in by_trial), default=0),
+        "repeated_requests": round(sum(score.repeated_requests for score in scores)),
+        "short_answers": round(sum(score.short_answers for score in scores)),
         "within_bounds": not search.runner.goal.misses(scores) if scores else None,
         "error": next(filter(None, failures), None),
     }
@@ -95,7 +101,8 @@ def fingerprint_of(space: Space, replicas: int | None, load: Load, goal: Goal, h
     """
     planner, plain = space.planner, space.plain
     options = as_words({name: given for name, given in planner.flags.items() if name not in _ABOUT_OUTPUT})
-    measured = {name: value for name, value in asdict(load).items() if name != "stall_timeout"}
+    unset = [name for name in ("api", "own", "max_latency") if getattr(load, name) == getattr(Load, name)]
+    measured = {name: value for name, value in vars(load).items() if name not in ("stall_timeout", *unset)}
     parts = [planner.command, options, replicas, measured, goal, host["cpus"], host["topology"]]
     parts += [plain.threads, plain.job.workload.cache.size, list(space.lines)]
     return hashlib.pbkdf2_hmac("sha256", ascii(parts).encode(), KIND.encode(), 100_000).hex()[:16]
@@ -143,6 +150,6 @@ def _score_from(entry: Any) -> Score:
     score = Score(**{name: float(value) for name, value in dict(entry).items()})
     if not all(0 <= value < math.inf for value in vars(score).values()):
         raise ValueError("a figure is out of range")
-    if not score.tokens_per_second or not score.request_seconds:
+    if not (score.tokens_per_second or score.requests_per_second) or not score.request_seconds:
         raise ValueError("a round has no speed")
     return score

@@ -74,7 +74,7 @@ class Tuning:
         self.bed = Testbed(request, output, request.key_for(request.command, request.env), planner.machine, confined)
         for note in warnings_of(plain.plans):
             self.bed.progress.warn(f"the plain plan: {note.message} [{note.code}]")
-        goal = Goal(request.max_first_token, request.max_between_tokens, bool(load.rate))
+        goal = Goal(request.max_first_token, request.max_between_tokens, bool(load.rate), load.max_latency)
         space = Space(planner, fixed_replicas=request.replicas is not None)
         runner = TrialRunner(LocalServers(self.bed, planner.memory), goal, load.rounds)
         self.search = Search(space, runner, request.max_starts, request.time_budget, on_trial=self._note)
@@ -194,12 +194,18 @@ class LocalServers:
             self._keep_only([each for each in self.loaded if each is not candidate])
             raise LayoutFailed(candidate, str(error)) from None
         first, between = figures["time_to_first_token"], figures["time_between_tokens"]
-        whole = fmean(sample.ended - sample.started for sample in samples)
+        whole = figures["request_latency"]
+        assert whole
         return Score(
-            tokens_per_second=figures["tokens_per_second"],
-            first_token=first["p99"] if first else whole,
+            tokens_per_second=figures["tokens_per_second"] if figures["measure"] == "tokens_per_second" else 0,
+            requests_per_second=figures["requests_per_second"],
+            first_token=(first or whole)["p99"],
             between_tokens=between["p99"] if between else 0,
-            request_seconds=whole,
+            request_latency=whole["p99"],
+            request_seconds=fmean(sample.ended - sample.started for sample in samples),
+            other_work=arm.other_work[-1],
+            repeated_requests=arm.repeated[-1],
+            short_answers=figures["short_answers"],
             seconds=figures["rounds"][0]["seconds"],
         )
 

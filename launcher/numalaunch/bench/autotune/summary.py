@@ -15,9 +15,8 @@ from ..results.wording import Row, RowKind
 from .layouts import RANKS
 from .result import Document, describe
 from .search import Search, StopReason, pace_of
-from .trials import Trial
+from .trials import LATENCIES, Trial
 
-COLUMNS = ("layout", "threads a rank", "tokens/s", "first token p99", "between tokens p99", "rounds", "")
 _ASSUMED_START_SECONDS, _ASSUMED_TOKENS_PER_SECOND = 60, 100
 _MOST_LISTED = 24
 _CUT_SHORT: dict[StopReason, str] = {
@@ -35,6 +34,8 @@ def trial_line(trial: Trial) -> str:
         name, why = next(iter(trial.failures.items()))
         return f"{name} failed: {why.splitlines()[0]}"
     rounds = plural(len(trial.scores[trial.challenger]), "round")
+    if trial.kind == "confirmation" and trial.disturbed:
+        return f"{trial.challenger} is not confirmed after {rounds}, which other work disturbed"
     if trial.kind == "confirmation":
         return f"{trial.challenger} is {'' if trial.won else 'not '}confirmed after {rounds}"
     if not trial.holder:
@@ -54,7 +55,10 @@ def conclusions(result: Mapping[str, Any]) -> list[str]:
         found.append(f"Use {winner['name']}.{doubt}")
     if RANKS in result["target"] and "ranks" not in winner["settings"]:
         found.append(f"The settings cannot fill in {RANKS} here, so run: {shlex.join(winner['command'])}")
-    if confirmation:
+    if confirmation and winner["name"] != result["plain"] and not confirmation["confirmed"]:
+        gain = f"{confirmation['ratio']:.2f} times the {confirmation['measure']} of the plain plan"
+        found.append(f"It is not confirmed: it gave {gain} while other work disturbed them. --force starts over.")
+    elif confirmation:
         named = confirmation | {"baseline": "the plain plan"}
         found.append(f"On fresh rounds, {wording.verdict(named, confirmation['measure'])}")
         if not confirmation["paired"]:
@@ -64,6 +68,18 @@ def conclusions(result: Mapping[str, Any]) -> list[str]:
     if advice := _CUT_SHORT.get(result["stopped_by"]):
         found.append(advice)
     return found
+
+
+def latencies(result: Mapping[str, Any]) -> list[str]:
+    """The latencies to show, those with a bound first. Streams have two, and other answers only a request's."""
+    streams = any(layout["between_tokens"] for layout in result["layouts"])
+    usual = ["first_token", "between_tokens"] if streams or "measure" not in result else ["request_latency"]
+    return list(dict.fromkeys([*filter(result["goal"].get, LATENCIES), *usual]))
+
+
+def columns(result: Mapping[str, Any]) -> list[str]:
+    times = (f"{LATENCIES[name]} p99" for name in latencies(result))
+    return ["layout", "threads a rank", wording.UNITS[wording.measure_of(result)], *times, "rounds", ""]
 
 
 def rows(result: Mapping[str, Any]) -> list[Row]:
@@ -76,10 +92,10 @@ def rows(result: Mapping[str, Any]) -> list[Row]:
             "failed": layout["error"],
             "over the bound": layout["within_bounds"] is False,
         }
-        figures = ["", "", ""]
+        figures = [""] * (1 + len(latencies(result)))
         if layout["rounds"]:
-            times = (wording.duration(layout[name]) for name in ("first_token", "between_tokens"))
-            figures = [wording.rate(layout["tokens_per_second"]), *times]
+            times = (wording.duration(layout[name]) for name in latencies(result))
+            figures = [wording.rate(layout[wording.measure_of(result)]), *times]
         cells = f"({number}) {layout['name']}", str(layout["threads"] or ""), *figures, str(layout["rounds"])
         kind: RowKind = "arm" if chosen else "layout"
         remarks = ", ".join(mark for mark, holds in marks.items() if holds)
@@ -88,21 +104,23 @@ def rows(result: Mapping[str, Any]) -> list[Row]:
 
 
 def print_search(result: Mapping[str, Any], stderr: bool) -> None:
-    print_table(COLUMNS, rows(result), stderr)
+    print_table(columns(result), rows(result), stderr)
     spent = f"{plural(result['starts'], 'start')} in {minutes(result['seconds'])}"
     print_lines([f"{spent}; a round is {wording.round_line(result['load'])}", ""], stderr, "dim")
     print_lines(conclusions(result), stderr, "bold")
+    print_lines(wording.cautions(result["layouts"]), stderr, "yellow")
 
 
 def render_search(result: Mapping[str, Any]) -> str:
     plans = result["winner"]["plans"] if result["winner"] else {}
+    plotted = latencies(result)[0]
     return render_page(
         "autotune.html",
         result=result,
-        columns=COLUMNS,
+        columns=columns(result),
         rows=rows(result),
         conclusions=conclusions(result),
-        chart=charts.throughput_against_latency(result),
+        chart=charts.throughput_against_latency(result, plotted, f"{LATENCIES[plotted]}, p99"),
         map=core_map(result["host"], {"commands": plans, "plans": plans}),
         minutes=minutes,
     )

@@ -1,17 +1,20 @@
 """Run one layout against another, for no more rounds than it takes to tell which is better."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from statistics import fmean, variance
 from typing import Literal, Protocol
 
 from ..results.stats import compare, compare_paired
-from ..results.stored import Comparison
+from ..results.stored import Comparison, Measure
+from ..results.wording import is_disturbed
 from ..tasks import in_turn
 from .layouts import Candidate
 
 TrialKind = Literal["trial", "confirmation"]
+LATENCIES = {"first_token": "first token", "between_tokens": "between tokens", "request_latency": "request"}
 _ROUNDS_ALONE = 2
 _LEAST_CONFIRMING_ROUNDS = 3
 _LEAST_GAIN = 0.02
@@ -21,13 +24,21 @@ _USUAL_NOISE, _USUAL_NOISE_WEIGHT = 0.12, 2
 
 @dataclass(frozen=True)
 class Score:
-    """One round. The latencies are its p99, and `request_seconds` its mean time for a whole request."""
+    """One round. The latencies are its p99, and `request_seconds` its mean time for a whole request.
+
+    `tokens_per_second` is 0 unless all answers count tokens. Older results lack the fields that have a default.
+    """
 
     tokens_per_second: float
     first_token: float
     between_tokens: float
     request_seconds: float
     seconds: float
+    requests_per_second: float = 0
+    request_latency: float = 0
+    other_work: float = 0
+    repeated_requests: float = 0
+    short_answers: float = 0
 
 
 @dataclass
@@ -43,6 +54,11 @@ class Trial:
     won: bool = False
     starts: int = 0
     seconds: float = 0
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether other work took so much of either side's CPUs that the trial proves nothing."""
+        return any(is_disturbed(fmean(score.other_work for score in side)) for side in self.scores.values())
 
 
 class Confirmation(Comparison):
@@ -60,13 +76,15 @@ class Goal:
     first_token: float | None = None
     between_tokens: float | None = None
     at_fixed_rate: bool = False
+    # Stored fingerprints hold the repr of a goal. They get this bound from the load.
+    request_latency: float | None = field(default=None, repr=False)
 
     def misses(self, scores: Sequence[Score]) -> bool:
         return fmean(map(self._overshoot, scores)) > 1
 
     def gains(self, ours: Sequence[Score], theirs: Sequence[Score], paired: bool) -> list[float]:
         """The logarithm of our advantage in each round. While either misses a bound, it is that in latency."""
-        figure = self._headroom if self.misses(ours) or self.misses(theirs) else self._merit
+        figure = self._headroom if self.misses(ours) or self.misses(theirs) else self._merit([*ours, *theirs])
         logs = [math.log(figure(score)) for score in theirs]
         references = logs if paired else [fmean(logs)] * len(ours)
         return [math.log(figure(score)) - reference for score, reference in zip(ours, references, strict=True)]
@@ -81,7 +99,7 @@ class Goal:
         """Compare the two sides of a trial, and say whether that proves the challenger better."""
         assert trial.holder
         ours, theirs = trial.scores[trial.challenger], trial.scores[trial.holder]
-        figures = {"speed of a request" if self.at_fixed_rate else "throughput": self._merit}
+        figures = {"speed of a request" if self.at_fixed_rate else "throughput": self._merit([*ours, *theirs])}
         if self.misses(ours):
             figures.clear()
         if self.misses(ours) or self.misses(theirs):
@@ -95,15 +113,22 @@ class Goal:
                 break
         return result
 
-    def _merit(self, score: Score) -> float:
-        return 1 / score.request_seconds if self.at_fixed_rate else score.tokens_per_second
+    def _merit(self, scores: Sequence[Score]) -> Callable[[Score], float]:
+        """The figure that these rounds are compared by."""
+        if self.at_fixed_rate:
+            return lambda score: 1 / score.request_seconds
+        return attrgetter(measure_for(scores))
 
     def _overshoot(self, score: Score) -> float:
-        pairs = ((score.first_token, self.first_token), (score.between_tokens, self.between_tokens))
+        pairs = ((getattr(score, name), getattr(self, name)) for name in LATENCIES)
         return max((latency / bound for latency, bound in pairs if bound), default=0)
 
     def _headroom(self, score: Score) -> float:
         return 1 / max(self._overshoot(score), 1e-6)
+
+
+def measure_for(scores: Sequence[Score]) -> Measure:
+    return "tokens_per_second" if all(score.tokens_per_second for score in scores) else "requests_per_second"
 
 
 def pooled_noise(series: Sequence[Sequence[float]]) -> float:

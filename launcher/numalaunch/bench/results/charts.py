@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any, Literal
+from typing import Any
 
 from . import wording
 from .stored import DEFAULT, PLANNED, ArmResult, Result
@@ -14,7 +14,13 @@ _WIDTH, _LEFT, _RIGHT = 760, 150, 640
 _INK, _FAINT, _GRID, _SLOW = "#1f2328", "#59636e", "#e3e7eb", "#cf222e"
 _COLOURS = {DEFAULT: "#8c959f", PLANNED: "#0969da"}
 _OWN_ARM = "#bf8700"
-_LATENCIES = {"first_token": "time to first token", "between_tokens": "time between tokens"}
+_TITLES = {
+    "tokens_per_second": "Output tokens a second",
+    "requests_per_second": "Requests a second",
+    "time_to_first_token": "Time to first token",
+    "time_between_tokens": "Time between tokens",
+    "request_latency": "Time for a request",
+}
 
 
 @dataclass(frozen=True)
@@ -35,19 +41,19 @@ class _Bar:
 
 
 def throughput(result: Result) -> str:
-    bars = []
+    bars, measure = [], wording.measure_of(result)
     for arm in result["arms"]:
-        total, marks = arm["tokens_per_second"], [each["tokens_per_second"] for each in arm["rounds"]]
+        total, marks = arm[measure], [each[measure] for each in arm["rounds"]]
         bars.append(_Bar(arm["name"], total, wording.rate(total), _colour(arm), marks=marks))
         for replica in wording.shown_replicas(arm):
-            value, slow = replica["tokens_per_second"], replica["slow"]
+            value, slow = replica[measure], replica["slow"]
             text = wording.rate(value) + (" slow" if slow else "")
             bars.append(_Bar(replica["name"], value, text, _SLOW if slow else _colour(arm), minor=True))
     footer = [wording.load_line(result), wording.host_line(result["host"])]
-    return _chart("Output tokens a second", "higher is better; each dot is a round", bars, "{:,g}".format, footer)
+    return _chart(_TITLES[measure], "higher is better; each dot is a round", bars, "{:,g}".format, footer)
 
 
-def latency(result: Result, figure: Literal["time_to_first_token", "time_between_tokens"], title: str) -> str:
+def latency(result: Result, figure: wording.Latency) -> str:
     bars = []
     for arm in result["arms"]:
         for figures in (arm, *wording.shown_replicas(arm)):
@@ -55,7 +61,7 @@ def latency(result: Result, figure: Literal["time_to_first_token", "time_between
                 text = wording.p50_and_p99(times)
                 colour = _SLOW if figures.get("slow") else _colour(arm)
                 bars.append(_Bar(figures["name"], times["p50"], text, colour, figures is not arm, reach=times["p99"]))
-    return _chart(title, "lower is better; the bar is p50 and the line p99", bars, _time_tick, [])
+    return _chart(_TITLES[figure], "lower is better; the bar is p50 and the line p99", bars, _time_tick, [])
 
 
 def _time_tick(seconds: float) -> str:
@@ -130,17 +136,16 @@ def _ticks_to(top: float) -> list[float]:
     return [step * count for count in range(math.ceil(top / step) + 1)]
 
 
-def throughput_against_latency(result: Mapping[str, Any]) -> str:
-    """Plot a search's layouts as numbered dots. The latency is the one with a bound, if only one has."""
+def throughput_against_latency(result: Mapping[str, Any], figure: str, label: str) -> str:
+    """Plot a search's layouts as numbered dots, against the latency `figure`."""
     left, right, top, bottom = 70, 720, 60, 320
-    goal = result["goal"]
-    figure = "between_tokens" if goal["between_tokens"] and not goal["first_token"] else "first_token"
+    goal, measure = result["goal"], wording.measure_of(result)
     points = [(number, each) for number, each in enumerate(result["layouts"], 1) if each["rounds"]]
     slowest = max((each[figure] for _, each in points), default=0) or 1
     # A bound far beyond every layout would squeeze them into a corner.
-    bound = goal[figure] if goal[figure] and goal[figure] < 3 * slowest else 0
+    bound = goal[figure] if goal.get(figure) and goal[figure] < 3 * slowest else 0
     times = _ticks_to(1.05 * max(slowest, bound))
-    rates = _ticks_to(1.05 * max((each["tokens_per_second"] for _, each in points), default=1))
+    rates = _ticks_to(1.05 * max((each[measure] for _, each in points), default=1))
 
     def x_of(seconds: float) -> float:
         return left + (right - left) * seconds / times[-1]
@@ -148,7 +153,7 @@ def throughput_against_latency(result: Mapping[str, Any]) -> str:
     def y_of(rate: float) -> float:
         return bottom - (bottom - top) * rate / rates[-1]
 
-    parts = [_text_at((left + right) / 2, bottom + 40, f"{_LATENCIES[figure]}, p99", 12, _FAINT, "middle")]
+    parts = [_text_at((left + right) / 2, bottom + 40, label, 12, _FAINT, "middle")]
     for seconds in times:
         parts.append(f'<path d="M{x_of(seconds):.1f} {top}V{bottom}" stroke="{_GRID}"/>')
         parts.append(_text_at(x_of(seconds), bottom + 18, _time_tick(seconds), 12, _FAINT, "middle"))
@@ -160,8 +165,8 @@ def throughput_against_latency(result: Mapping[str, Any]) -> str:
         parts.append(_text_at(x_of(bound), top - 6, "bound", 12, _SLOW, "middle"))
     winner = result["winner"]["name"] if result["winner"] else None
     for number, each in sorted(points, key=lambda point: point[1]["name"] == winner):
-        x, y = x_of(each[figure]), y_of(each["tokens_per_second"])
+        x, y = x_of(each[figure]), y_of(each[measure])
         colour = _SLOW if each["error"] else _COLOURS[PLANNED if each["name"] == winner else DEFAULT]
         parts.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="10" fill="{colour}" stroke="#fff"/>')
         parts.append(_text_at(x, y + 4, str(number), 11, "#fff", "middle", bold=True))
-    return _frame("Output tokens a second against latency", "up and left is better; blue is chosen", bottom + 56, parts)
+    return _frame(f"{_TITLES[measure]} against latency", "up and left is better; blue is chosen", bottom + 56, parts)

@@ -83,11 +83,7 @@ def _cell(core: CpuSet, replicas: list[tuple[CpuSet, CpuSet]], spare: CpuSet) ->
 
 
 def render_bench(result: Result) -> str:
-    drawn = [
-        charts.throughput(result),
-        charts.latency(result, "time_to_first_token", "Time to first token"),
-        charts.latency(result, "time_between_tokens", "Time between tokens"),
-    ]
+    drawn = [charts.throughput(result), *(charts.latency(result, name) for name in wording.latencies(result))]
     return render_page("bench.html", result=result, charts=drawn)
 
 

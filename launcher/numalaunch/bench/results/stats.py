@@ -3,12 +3,12 @@
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from statistics import fmean, quantiles, variance
 
 from ..load import Round, Sample
-from .stored import Comparison, Figures, Percentiles, ReplicaFigures, RoundFigures
+from .stored import Comparison, Figures, Measure, Percentiles, ReplicaFigures, RoundFigures
 
 _SLOW_BELOW = 0.85
 _MOST_ERRORS = 10
@@ -24,20 +24,26 @@ def summarize(rounds: Sequence[Round], expected: Sequence[str] = ()) -> Figures:
     samples = [sample for samples in rounds for sample in samples]
     served = {sample.replica for sample in samples if sample.replica and not sample.error}
     names = [*expected, *sorted(served - set(expected), key=lambda name: (len(name), name))]
-    replicas = _replicas(names, rounds)
-    rates = [replica["tokens_per_second"] for replica in replicas]
     per_round = [_round(samples) for samples in rounds]
+    counted = all(each.counts_tokens or each.error for each in samples) and all(each["tokens"] for each in per_round)
+    measure: Measure = "tokens_per_second" if counted else "requests_per_second"
+    replicas = _replicas(names, rounds, measure)
+    rates = [replica[measure] for replica in replicas]
     errors = Counter(sample.error for sample in samples if sample.error)
     return {
+        "measure": measure,
         "tokens_per_second": fmean(each["tokens_per_second"] for each in per_round),
+        "requests_per_second": fmean(each["requests_per_second"] for each in per_round),
         "tokens": sum(sample.tokens for sample in samples),
         "prompt_tokens": sum(sample.prompt_tokens for sample in samples),
         "requests": len(samples),
         "failures": errors.total(),
+        "short_answers": sum(sample.is_short and not sample.error for sample in samples),
         "errors": dict(errors.most_common(_MOST_ERRORS)),
         "spread": 1 - min(rates) / max(rates) if len(rates) > 1 and max(rates) else None,
         "time_to_first_token": _first_token(samples),
         "time_between_tokens": _between_tokens(samples),
+        "request_latency": _whole_request(samples),
         "replicas": replicas,
         "rounds": per_round,
     }
@@ -47,46 +53,66 @@ def _round(samples: Round) -> RoundFigures:
     seconds = max(sample.ended for sample in samples) - min(sample.started for sample in samples)
     tokens = sum(sample.tokens for sample in samples)
     failures = sum(bool(sample.error) for sample in samples)
-    return {"tokens_per_second": _per(tokens, seconds), "tokens": tokens, "seconds": seconds, "failures": failures}
+    return {
+        "tokens_per_second": _per(tokens, seconds),
+        "requests_per_second": _per(len(samples) - failures, seconds),
+        "tokens": tokens,
+        "seconds": seconds,
+        "failures": failures,
+    }
 
 
-def _replicas(names: Sequence[str], rounds: Sequence[Round]) -> list[ReplicaFigures]:
+def _replicas(names: Sequence[str], rounds: Sequence[Round], measure: Measure) -> list[ReplicaFigures]:
     served = {name: [sample for samples in rounds for sample in samples if sample.replica == name] for name in names}
-    tokens = {name: sum(sample.tokens for sample in samples) for name, samples in served.items()}
-    rates = {name: _rate_at_full_load(name, rounds) for name in names}
-    per_stream = {name: _per(tokens[name], sum(each.ended - each.started for each in served[name])) for name in served}
+    work = _tokens_until if measure == "tokens_per_second" else _share_until
+    rates = {name: _rate_at_full_load(name, rounds, work) for name in names}
+    per_stream = {
+        name: _per(sum(work(each, math.inf) for each in samples), sum(each.ended - each.started for each in samples))
+        for name, samples in served.items()
+    }
     return [
         {
             "name": name,
-            "tokens_per_second": rates[name],
-            "tokens": tokens[name],
+            "tokens_per_second": _rate_at_full_load(name, rounds, _tokens_until),
+            "requests_per_second": _rate_at_full_load(name, rounds, _share_until),
+            "tokens": sum(sample.tokens for sample in samples),
             "requests": len(samples),
             "failures": sum(bool(sample.error) for sample in samples),
             # A replica that merely got smaller batches has a lower rate too, but its streams are no slower.
             "slow": bool(samples) and all(by[name] < _SLOW_BELOW * max(by.values()) for by in (rates, per_stream)),
             "time_to_first_token": _first_token(samples),
             "time_between_tokens": _between_tokens(samples),
+            "request_latency": _whole_request(samples),
         }
         for name, samples in served.items()
     ]
 
 
-def _rate_at_full_load(replica: str, rounds: Sequence[Round]) -> float:
-    """A replica's rate until it finishes a request that nothing replaces. After that, luck decides its load."""
-    tokens = seconds = 0.0
+def _rate_at_full_load(replica: str, rounds: Sequence[Round], work: Callable[[Sample, float], float]) -> float:
+    """A replica's rate until it finishes a request that nothing replaces. After that, luck decides its load.
+
+    Without chunks nothing shows how far the open requests had come by then, so the whole round counts.
+    """
+    done = seconds = 0.0
     for samples in rounds:
         mine = [sample for sample in samples if sample.replica == replica]
         last_sent = max(sample.started for sample in samples)
-        until = min((sample.ended for sample in mine if sample.tokens and sample.ended > last_sent), default=math.inf)
-        tokens += sum(_tokens_until(sample, until) for sample in mine)
+        ends = (each.ended for each in mine if each.chunk_times and not each.error and each.ended > last_sent)
+        until = min(ends, default=math.inf)
+        done += sum(work(sample, until) for sample in mine)
         seconds += busy_seconds(mine, until)
-    return _per(tokens, seconds)
+    return _per(done, seconds)
+
+
+def _share_until(sample: Sample, until: float) -> float:
+    """The part of an answer that had come by then."""
+    if sample.error:
+        return 0
+    return 1 if sample.ended <= until else _per(bisect_right(sample.chunk_times, until), len(sample.chunk_times))
 
 
 def _tokens_until(sample: Sample, until: float) -> float:
-    if sample.ended <= until:
-        return sample.tokens
-    return sample.tokens * _per(bisect_right(sample.chunk_times, until), len(sample.chunk_times))
+    return sample.tokens * _share_until(sample, until)
 
 
 def busy_seconds(samples: Iterable[Sample], until: float = math.inf) -> float:
@@ -98,17 +124,21 @@ def busy_seconds(samples: Iterable[Sample], until: float = math.inf) -> float:
     return total
 
 
+def _whole_request(samples: Iterable[Sample]) -> Percentiles | None:
+    return percentiles([sample.ended - sample.started for sample in samples if not sample.error])
+
+
 def _first_token(samples: Iterable[Sample]) -> Percentiles | None:
-    return percentiles([s.chunk_times[0] - s.started for s in samples if s.tokens and s.chunk_times])
+    return percentiles([s.chunk_times[0] - s.started for s in samples if s.chunk_times and not s.error])
 
 
 def _between_tokens(samples: Iterable[Sample]) -> Percentiles | None:
     """Percentiles of the gaps between tokens. The gap before a chunk of several is divided among them."""
     return percentiles(
         [
-            (later - earlier) * min(1, len(sample.chunk_times) / sample.tokens)
+            (later - earlier) * min(1, len(sample.chunk_times) / (sample.tokens or 1))
             for sample in samples
-            if sample.tokens
+            if not sample.error
             for earlier, later in pairwise(sample.chunk_times)
         ]
     )

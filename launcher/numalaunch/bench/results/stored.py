@@ -1,4 +1,4 @@
-"""The stored result of a bench run, and its folder. Times are seconds, and rates are output tokens a second."""
+"""The stored result of a bench run, and its folder. Times are seconds, and tokens are output tokens."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ _PROBE, _PROBE_BYTES = "probe", 256 << 10
 
 Status = Literal["running", "complete", "interrupted", "failed"]
 Mode = Literal["local", "compose", "url"]
+# The field that arms are compared by.
+Measure = Literal["tokens_per_second", "requests_per_second"]
 
 
 class Percentiles(TypedDict):
@@ -39,6 +41,7 @@ class Percentiles(TypedDict):
 
 
 class RoundFigures(TypedDict):
+    requests_per_second: float
     tokens_per_second: float
     tokens: int
     seconds: float
@@ -46,6 +49,8 @@ class RoundFigures(TypedDict):
 
 
 class _Served(TypedDict):
+    requests_per_second: float
+    request_latency: Percentiles | None
     tokens_per_second: float
     tokens: int
     requests: int
@@ -60,6 +65,8 @@ class ReplicaFigures(_Served):
 
 
 class Figures(_Served):
+    measure: Measure
+    short_answers: int
     prompt_tokens: int
     errors: dict[str, int]
     spread: float | None
@@ -91,8 +98,10 @@ class ReplicaCpus(TypedDict):
 
 
 class ArmResult(Figures, Inspection):
-    """An arm's figures. Older results of schema 1 lack `cpus` and `load_cpus`, and their host lacks `topology`."""
+    """An arm's figures. Older results of schema 1 lack some fields, such as `cpus`, `measure` and `other_work`."""
 
+    repeated_requests: int
+    other_work: float
     cpus: dict[str, ReplicaCpus]
     load_cpus: str
     name: str
@@ -125,6 +134,7 @@ class Result(TypedDict):
     started: str
     status: Status
     error: str | None
+    measure: Measure
     ratio: float | None
     mode: Mode
     target: str

@@ -1,15 +1,23 @@
 """A result in words and cells, shared by the table, the report and the charts."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ...model.phrases import plural
 from .stats import percent_of
-from .stored import ArmResult, Comparison, HostFacts, Percentiles, ReplicaFigures, Result
+from .stored import ArmResult, Comparison, HostFacts, Measure, Percentiles, ReplicaFigures, Result
 
-COLUMNS = ("", "tokens/s", "rounds", "spread", "first token p50 / p99", "between tokens p50 / p99", "failed")
+Latency = Literal["time_to_first_token", "time_between_tokens", "request_latency"]
+UNITS: dict[Measure, str] = {"tokens_per_second": "tokens/s", "requests_per_second": "requests/s"}
+_LATENCIES: dict[Latency, str] = {
+    "time_to_first_token": "first token",
+    "time_between_tokens": "between tokens",
+    "request_latency": "request",
+}
+# Other work that takes more than this share of the servers' CPUs disturbs a measurement.
+_MOST_OTHER_WORK = 0.05
 # A shared host's speed can change by this factor within minutes.
 _DRIFT = 1.25
 _UNCLEAR = "no clear difference"
@@ -38,7 +46,7 @@ def printable(text: str) -> str:
 
 
 def rate(value: float) -> str:
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}"
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.{1 if value >= 10 else 2}f}"
 
 
 def duration(seconds: float) -> str:
@@ -53,20 +61,38 @@ def shown_replicas(arm: ArmResult) -> list[ReplicaFigures]:
     return arm["replicas"] if len(arm["replicas"]) > 1 else []
 
 
-def rows(arm: ArmResult) -> list[Row]:
-    rates = [each["tokens_per_second"] for each in arm["rounds"]]
-    span = f"{rate(min(rates))}\N{EN DASH}{rate(max(rates))}" if len(rates) > 1 else ""
-    spread = "" if arm["spread"] is None else f"{arm['spread']:.0%}"
-    found = [Row("arm", (arm["name"], rate(arm["tokens_per_second"]), span, spread, *_last_cells(arm)))]
-    for replica in shown_replicas(arm):
-        cells = (replica["name"], rate(replica["tokens_per_second"]), "", "SLOW" if replica["slow"] else "")
-        found.append(Row("slow" if replica["slow"] else "replica", (*cells, *_last_cells(replica)), indented=True))
+def measure_of(result: Mapping[str, Any]) -> Measure:
+    measure: Measure = result.get("measure", "tokens_per_second")
+    return measure
+
+
+def latencies(result: Result) -> list[Latency]:
+    """The latencies to show: those of streams, and that of a whole request where it decides or is the only one."""
+    found = [name for name in _LATENCIES if any(arm.get(name) for arm in result["arms"])]
+    streams_suffice = measure_of(result) == "tokens_per_second" and not result["load"].get("max_latency")
+    return found[:2] if streams_suffice else found
+
+
+def columns(result: Result) -> list[str]:
+    times = (f"{_LATENCIES[name]} p50 / p99" for name in latencies(result))
+    return ["", UNITS[measure_of(result)], "rounds", "spread", *times, "failed"]
+
+
+def rows(result: Result) -> list[Row]:
+    measure, found = measure_of(result), []
+
+    def cells(figures: ArmResult | ReplicaFigures, span: str, spread: str) -> tuple[str, ...]:
+        times = (p50_and_p99(figures[name]) for name in latencies(result))
+        failed = f"{figures['failures']}/{figures['requests']}"
+        return figures["name"], rate(figures[measure]), span, spread, *times, failed
+
+    for arm in result["arms"]:
+        rates = [each[measure] for each in arm["rounds"]]
+        span = f"{rate(min(rates))}\N{EN DASH}{rate(max(rates))}" if len(rates) > 1 else ""
+        found.append(Row("arm", cells(arm, span, "" if arm["spread"] is None else f"{arm['spread']:.0%}")))
+        for each in shown_replicas(arm):
+            found.append(Row("slow" if each["slow"] else "replica", cells(each, "", "SLOW" * each["slow"]), True))
     return found
-
-
-def _last_cells(figures: ArmResult | ReplicaFigures) -> tuple[str, str, str]:
-    failed = f"{figures['failures']}/{figures['requests']}"
-    return p50_and_p99(figures["time_to_first_token"]), p50_and_p99(figures["time_between_tokens"]), failed
 
 
 def p50_and_p99(times: Percentiles | None) -> str:
@@ -108,12 +134,39 @@ def verdicts(result: Result) -> list[str]:
     return found
 
 
-def remarks(arm: ArmResult) -> list[Remark]:
-    fastest = max((replica["tokens_per_second"] for replica in arm["replicas"]), default=0)
+def is_disturbed(other_work: float) -> bool:
+    return other_work > _MOST_OTHER_WORK
+
+
+def cautions(parts: Sequence[Mapping[str, Any]]) -> list[str]:
+    """What a reader must know before trusting the figures of these arms or layouts."""
+    other_work, repeated, short = (
+        max((part.get(name) or 0 for part in parts), default=0)
+        for name in ("other_work", "repeated_requests", "short_answers")
+    )
     found = []
+    if is_disturbed(other_work):
+        found.append(f"Other work took up to {other_work:.0%} of the CPUs, so measure again on a quiet host.")
+    if repeated:
+        found.append(f"Requests repeat (up to {repeated} for an arm), so a prefix cache may help; use a longer file.")
+    if short:
+        found.append(f"Answers were shorter than asked for (up to {short} for an arm): is ignore_eos ignored?")
+    return found
+
+
+def misses_bound(arm: ArmResult, bound: float | None) -> bool:
+    return bool(bound and arm["request_latency"] and arm["request_latency"]["p99"] > bound)
+
+
+def remarks(arm: ArmResult, bound: float | None) -> list[Remark]:
+    measure = measure_of(arm)
+    fastest = max((replica[measure] for replica in arm["replicas"]), default=0)
+    found = []
+    if misses_bound(arm, bound):
+        found.append(Remark(f"its requests' p99 is over the {bound:g} s from --max-latency.", warning=True))
     for replica in arm["replicas"]:
         if replica["slow"]:
-            share = replica["tokens_per_second"] / fastest
+            share = replica[measure] / fastest
             text = f"{replica['name']} is slow: it runs at {share:.0%} of the fastest replica."
             found.append(Remark(text, warning=True))
         elif not replica["requests"]:
@@ -138,7 +191,10 @@ def round_line(load: Mapping[str, Any]) -> str:
     lengths = " to ".join(map(str, dict.fromkeys(load["output_tokens"])))
     arriving = f"{load['rate']:g} a second" if load.get("rate") else f"{load['concurrency']} at once"
     words = plural(load["prompt_words"], "word")
-    return f"{plural(load['requests'], 'request')}, {arriving}, {words} in and {lengths} tokens out"
+    kind = {"chat": "chat request", "embeddings": "embedding request"}.get(load.get("api", ""), "request")
+    sizes = f"{words} in" + ("" if load.get("api") == "embeddings" else f" and {lengths} tokens out")
+    content = f"from a file of {load['own_requests']}" if load.get("own_requests") else sizes
+    return f"{plural(load['requests'], kind)}, {arriving}, {content}"
 
 
 def host_line(host: HostFacts | None) -> str:
