@@ -49,7 +49,9 @@ def program(build):
 
 
 def allocator_variables(found):
-    return {name: value for name, value in found.items() if name.startswith(("MALLOC_", "LD_PRELOAD", "GLIBC_", "glibc"))}
+    return {
+        name: value for name, value in found.items() if name.startswith(("MALLOC_", "LD_PRELOAD", "GLIBC_", "glibc"))
+    }
 
 
 def remarks(found):

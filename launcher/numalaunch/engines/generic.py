@@ -30,7 +30,7 @@ _PROCESS_LAUNCHERS = (
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed", "accelerate"),
     *("mpirun", "mpiexec", "srun"),
 )
-_POOL_START = re.compile(r"(?<![\w.-])(gunicorn|uvicorn|granian) +(?!import|as )[-\w\\$\"']")
+_POOL_START = re.compile(r"(?<![\w.-])(gunicorn|uvicorn|granian|fastapi(?= +run)) +(?!import|as )[-\w\\$\"']")
 _COMPILED_START = re.compile(r"(?<![\w./-])(llama-server|whisper-server|ollama serve)\s")
 _NUMEXPR_LIMIT = 64  # NumExpr's default for NUMEXPR_MAX_THREADS; it reports an error for a count above that
 _LONGEST_PLACES = 4000  # Intel's runtime cuts a longer value
@@ -61,7 +61,8 @@ class Generic(Engine):
     def workload(self, options: Options, accelerated: bool) -> Workload:
         ranks = options.ranks or 1
         # Nothing says which devices a sole process will use, nor whether it also computes on the CPU.
-        binding = Binding(uses_all_devices=ranks * options.replica[1] == 1, may_compute_anywhere=accelerated)
+        is_sole = ranks * options.replica[1] == 1
+        binding = Binding(uses_all_devices=is_sole, may_compute_anywhere=accelerated, narrows_mask=True)
         workload = Workload(ranks, threads=Threads(preset=self.preset(self.threads_variable)), binding=binding)
         if options.ranks or options.engine:
             return workload

@@ -1,4 +1,4 @@
-"""gunicorn, uvicorn and granian: equal workers that run an unknown app, each placed by the hook."""
+"""gunicorn, uvicorn, `fastapi run` and granian: equal workers that run an unknown app, each placed by the hook."""
 
 import os
 from collections.abc import Mapping
@@ -43,11 +43,13 @@ class Pool(Generic):
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
         path = "" if options.ranks else self.file_with_count()
+        ranks = 1 if path else options.ranks or self._count()
+        is_sole = ranks == 1 and not path
         workload = Workload(
-            1 if path else options.ranks or self._count(),
+            ranks,
             independent=True,
             threads=Threads(preset=self.preset("OMP_NUM_THREADS")),
-            binding=Binding(uses_all_devices=accelerated, may_compute_anywhere=accelerated),
+            binding=Binding(uses_all_devices=accelerated, may_compute_anywhere=accelerated, narrows_mask=is_sole),
         )
         if path:
             later = "they get their shares as they start" if self._is_hooked(options) else "set --ranks to that number"
@@ -131,6 +133,24 @@ class Uvicorn(Pool):
     def _reloads(self) -> bool:
         """Whether it watches its sources, and so runs one worker whatever the count."""
         return self.flags.is_on("reload") or parsers.is_true(self.env.get("UVICORN_RELOAD", ""))
+
+
+class FastApi(Pool):
+    """`fastapi run` starts uvicorn's pool, which then reads none of uvicorn's own variables."""
+
+    name = "fastapi"
+    programs = ("fastapi",)
+    listens_on_loopback = False
+    port_variable = "PORT"
+    spellings = {"workers": "", "reload": ""}
+
+    @classmethod
+    def recognises(cls, program: Program) -> bool:
+        return program.name in cls.programs and "run" in program.words[1:3]
+
+    def worker_count(self) -> Given | None:
+        given = self.flags.get("workers") or variable(self.env, "WEB_CONCURRENCY")
+        return None if self.flags.is_on("reload") else given
 
 
 class Granian(Pool):

@@ -11,7 +11,7 @@ from .generic import Generic, OpenMp
 from .llamacpp import LlamaCpp
 from .llamacpp_python import LlamaCppPython
 from .ollama import Ollama
-from .pools import Granian, Gunicorn, Uvicorn
+from .pools import FastApi, Granian, Gunicorn, Uvicorn
 from .ray import Ray
 from .sglang import Sglang
 from .spyre import Spyre
@@ -31,6 +31,7 @@ _ENGINES: tuple[type[Engine], ...] = (
     *SERVERS,
     Gunicorn,
     Uvicorn,
+    FastApi,
     Granian,
     OpenMp,
     Generic,

@@ -48,7 +48,7 @@ def libraries_without_a_knob(
     if mask_is_too_wide and installation.release("openvino"):
         messages.append(
             f"the installed OpenVINO reads no thread variable, and starts threads for all of CPUs "
-            f"{placement.affinity.brief()}; give it CPUs of its own, or set INFERENCE_NUM_THREADS to {threads} in "
-            "the program's compile_model"
+            f"{placement.affinity.brief()}; give it CPUs of its own, pass --pin always, or set INFERENCE_NUM_THREADS "
+            f"to {threads} in the program's compile_model"
         )
     return tuple(info(NO_KNOB, message, logged=True) for message in messages)

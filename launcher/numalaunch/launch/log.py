@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ..engines.pools import Pool
+from ..model.machine import Machine
 from ..model.plan import Plan
 from ..render.explain import explain
 from ..resolve.planning import Job
@@ -16,7 +17,7 @@ def report(plan: Plan, resolution: Resolution) -> None:
     if options.verbose:
         say(explain(plan, resolution.machine))
         return
-    lines = [] if options.quiet else list(_rank_lines(plan, resolution.job))
+    lines = [] if options.quiet else list(_rank_lines(plan, resolution.job, resolution.machine))
     for note in plan.notes:
         if note.level == "warning":
             lines.append(f"warning: {note.message} [{note.code}]")
@@ -32,7 +33,7 @@ def report(plan: Plan, resolution: Resolution) -> None:
         say("\n".join(f"numalaunch: {line}" for line in lines))
 
 
-def _rank_lines(plan: Plan, job: Job) -> Iterator[str]:
+def _rank_lines(plan: Plan, job: Job, machine: Machine) -> Iterator[str]:
     if isinstance(job.engine, Pool) and plan.enforced_by == "engine":
         yield f"{plan.engine}: {len(plan.ranks)} workers will divide CPUs {plan.affinity.brief()}; each logs its share"
         return
@@ -42,6 +43,8 @@ def _rank_lines(plan: Plan, job: Job) -> Iterator[str]:
             parts += [
                 f"{name} {cpus.brief()}" for name, cpus in (("store", rank.store), ("reserved", rank.reserved)) if cpus
             ]
+        elif machine.ignores_masks:
+            parts = ["not pinned"]
         else:
             parts = [f"{'within' if plan.enforced_by == 'mask' else 'not pinned, on'} CPUs {plan.affinity.brief()}"]
         if job.engine and (threads := job.engine.describe_threads(plan, rank, job.workload)):

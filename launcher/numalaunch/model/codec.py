@@ -33,6 +33,7 @@ _WORKLOAD_KEYS = {
     "pins_threads": "binding.pins_threads",
     "must_pin": "binding.must_pin",
     "keeps_mask": "binding.keeps_mask",
+    "narrows_mask": "binding.narrows_mask",
     "may_compute_anywhere": "binding.may_compute_anywhere",
     "uses_all_devices": "binding.uses_all_devices",
     "binds_workers": "binding.binds_workers",

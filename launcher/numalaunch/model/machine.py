@@ -79,6 +79,8 @@ class Machine:
     # These decide whether some engines bind their own threads.
     processor: Processor = "unknown"
     has_npus: bool = False
+    # gVisor stores a mask and does nothing with it.
+    ignores_masks: bool = False
     limits: tuple[Limit, ...] = ()
 
     @property

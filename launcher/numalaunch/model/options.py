@@ -16,7 +16,8 @@ T = TypeVar("T")
 # The names of the engines in engines/registry.py.
 ENGINES = (
     *("spyre", "vllm", "sglang", "llamacpp", "llamacpp_python", "ollama", "whispercpp", "ray"),
-    *("localai", "tei", "triton", "ovms", "tfserving", "gunicorn", "uvicorn", "granian", "openmp", "generic"),
+    *("localai", "tei", "triton", "ovms", "tfserving"),
+    *("gunicorn", "uvicorn", "fastapi", "granian", "openmp", "generic"),
 )
 Span = Literal["node", "socket", "all"]
 CoreType = Literal["auto", "performance", "all"]

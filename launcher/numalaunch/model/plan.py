@@ -98,6 +98,8 @@ class Binding:
     must_pin: str = ""
     # It draws conclusions from its mask, so only the user or other replicas may narrow that.
     keeps_mask: bool = False
+    # It may size its pools by its mask alone, so on shared CPUs that is narrowed to its pinned cores.
+    narrows_mask: bool = False
     # It may compute on any CPU and need any node's memory, beside a GPU too. Only the user's options narrow it.
     may_compute_anywhere: bool = False
     # One rank drives every visible device.

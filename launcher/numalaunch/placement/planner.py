@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from ..model.cpuset import MAX_ID, CpuSet
+from ..model.cpuset import MAX_ID, CpuSet, union
 from ..model.errors import LaunchError
 from ..model.machine import Device, Machine, cpus_of, nodes_of
 from ..model.options import Options
@@ -68,6 +68,8 @@ class _Planner:
         if self.binding.own_list and self.options.pin != "never":
             return self._around_own_list(self.binding.own_list, why_shared)
         pin = self.options.pin == "always" or (self.options.pin == "auto" and not why_shared)
+        if self.machine.ignores_masks:  # an engine that needs a list still takes its count from that
+            pin, why_shared = bool(self.binding.must_pin), why_shared if self.binding.must_pin else ""
         pins_each_thread = self.binding.pins_threads and (pin or self.binding.must_pin)
         if self.machine.isolated and not pins_each_thread:
             self._leave_out_isolated()
@@ -103,7 +105,9 @@ class _Planner:
         else:
             nodes = self.replica_nodes[replica] if self.replica_nodes and not placement.pinned else nodes_of(cores)
             cores = [core for core in self.cores if core.node in nodes]
-        placement = replace(placement, affinity=cpus_of(cores) | placement.reserved, notes=tuple(notes))
+        narrows = placement.pinned and self.binding.narrows_mask and self._why_shared()
+        cpus = union(rank.cpus for rank in placement.ranks) if narrows else cpus_of(cores)
+        placement = replace(placement, affinity=cpus | placement.reserved, notes=tuple(notes))
         if self.devices:
             placement = beside_devices(placement, self.machine, self.workload, self.devices, indices, self.share_cores)
         if self.binding.keeps_mask and self.replicas == 1 and not self.replica_nodes:

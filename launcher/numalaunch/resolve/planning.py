@@ -51,7 +51,11 @@ def make_plans(machine: Machine, job: Job, replicas: Iterable[int]) -> list[Plan
     """The plans of these replicas, of as many as the options count. It reads nothing of the machine."""
     indices, job = list(replicas), fitted_to(machine, job)
     placements = place(machine, job.workload, job.options, job.devices, indices)
-    return [_plan(placement, index, machine, job) for index, placement in zip(indices, placements, strict=True)]
+    plans = [_plan(placement, index, machine, job) for index, placement in zip(indices, placements, strict=True)]
+    if machine.ignores_masks:
+        note = info("masks-ignored", "gVisor ignores masks, so only the thread counts hold", logged=True)
+        return [replace(plan, enforced_by="none").noted(note) for plan in plans]
+    return plans
 
 
 def make_plan(machine: Machine, job: Job) -> Plan:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from ..model.cpuset import MAX_ID
 from ..model.errors import LaunchError
 from ..model.machine import UNKNOWN_NODE, Device
 from ..model.options import Options
@@ -26,17 +27,21 @@ def find_devices(reader: Reader, options: Options, env: Mapping[str, str]) -> li
                 )
         return [pci_device(reader, address) for address in options.device]
     found: list[Device] = []
-    if options.device in ("auto", "cuda") and reader.exists(NVIDIA_DIR):
+    if options.device in ("auto", "cuda"):
         found = _cuda_devices(reader, env)
     if not found and options.device in ("auto", "rocm") and (kfd := next(filter(reader.exists, KFD_DIRS), None)):
         found = _rocm_devices(reader, env, kfd)
     if not found and (options.device == "ascend" or (options.device == "auto" and reader.exists(ASCEND_MANAGER))):
         found = _ascend_devices(reader, env)
+    if not found and options.device != "ascend" and is_granted(reader, "/dev/dxg"):
+        # That one file stands for all of WSL2's GPUs, so any index may be valid.
+        gpus = [Device("dxg", doubt="WSL2 hides it")] * MAX_ID
+        found = _visible_alike(gpus, env.get("CUDA_VISIBLE_DEVICES", "0"))
     return found
 
 
 def _cuda_devices(reader: Reader, env: Mapping[str, str]) -> list[Device]:
-    """NVIDIA GPUs, from the driver's files in /proc."""
+    """NVIDIA GPUs, from the driver's files in /proc. gVisor has only the device files."""
     described = {address: reader.fields(f"{NVIDIA_DIR}/{address}/information") for address in reader.names(NVIDIA_DIR)}
     # /proc can list all the host's GPUs.
     granted = {
@@ -44,12 +49,13 @@ def _cuda_devices(reader: Reader, env: Mapping[str, str]) -> list[Device]:
         for address, fields in described.items()
         if is_granted(reader, f"/dev/nvidia{fields.get('Device Minor', '?')}")
     }
-    if any("Device Minor" not in fields for fields in described.values()):
+    if not described or any("Device Minor" not in fields for fields in described.values()):
         minors = _granted_numbers(reader, "nvidia")
         if len(minors) > len(granted):
             on_host = [pci_device(reader, address.lower()) for address in described]
-            unknown = [_one_of(on_host, f"nvidia{minor}", "the driver's files are damaged") for minor in minors]
-            return _visible(unknown, env.get("CUDA_VISIBLE_DEVICES"), lambda word: unknown[0] if word else None)
+            doubt = f"the driver's files are {'damaged' if described else 'hidden'}"
+            unknown = [_one_of(on_host, f"nvidia{minor}", doubt) for minor in minors]
+            return _visible_alike(unknown, env.get("CUDA_VISIBLE_DEVICES"))
     gpus = [pci_device(reader, address.lower()) for address in granted]
     uuids = [fields.get("GPU UUID", "") for fields in granted.values()]
 
@@ -152,6 +158,11 @@ def _visible(devices: Sequence[Device], text: str | None, by_name: Callable[[str
             break
         chosen.append(device)
     return chosen
+
+
+def _visible_alike(gpus: Sequence[Device], text: str | None) -> list[Device]:
+    """The same for GPUs whose serials are unknown, so that any may be the one that a serial names."""
+    return _visible(gpus, text, lambda word: gpus[0] if word.upper().startswith(("GPU-", "MIG-")) else None)
 
 
 def _by_serial(reader: Reader, serials: Sequence[str], devices: Sequence[Device], word: str) -> Device | None:

@@ -17,6 +17,7 @@ from .topology import CPU_DIR, read_available, read_cores, read_nodes, with_neig
 CPU_INFO = "/proc/cpuinfo"
 PROCESSOR_SIGNS: dict[str, Processor] = {"amx_tile": "amx", "CPU implementer": "arm"}
 _SAMPLE_SECONDS = 0.1
+GVISOR_BUILD = "#1 SMP Sun Jan 10 15:06:54 PST 2016"  # in /proc/version of its old and new releases alike
 
 
 def probe(
@@ -38,9 +39,13 @@ def probe(
     cgroups = Cgroups(reader, process)
     affinity = affinity or parse_ids(reader.ask("affinity")) or _status_ids(status, "Cpus_allowed")
     online, cpuset = _online_cpus(reader), cgroups.cpuset("cpus")
-    allowed, limits = _allowed_cpus(
-        ("affinity", (affinity, status_path) if affinity else None), ("cpuset", cpuset), ("online", online)
-    )
+    bounds = {"affinity": (affinity, status_path) if affinity else None, "cpuset": cpuset, "online": online}
+    quota = cgroups.quota()
+    if online and (real := cpuset[0] if cpuset else affinity) and _is_only_a_count(reader, online[0], real):
+        bounds["online"] = None
+        if not quota and len(online[0]) < len(real):
+            quota = len(online[0]), online[1]
+    allowed, limits = _allowed_cpus(bounds)
 
     listed_mems = _status_ids(status, "Mems_allowed")
     mems = (listed_mems, status_path) if listed_mems else cgroups.cpuset("mems")
@@ -55,7 +60,6 @@ def probe(
     if sizes:
         nodes = with_sizes(reader, nodes)
 
-    quota = cgroups.quota()
     isolated = (reader.ids(f"{CPU_DIR}/isolated") or NO_CPUS) & allowed
     if isolated:
         limits.append(Limit("isolated", str(isolated), f"{CPU_DIR}/isolated"))
@@ -78,6 +82,7 @@ def probe(
         in_shared_pool=quota is not None and cgroups.is_pod_without_exclusive_cpus(),
         core_count=None if online else natural(reader.ask("physical-cores") or ""),
         host_cpu_count=len(online[0]) if online else 0,
+        ignores_masks=GVISOR_BUILD in (reader.text("/proc/version") or ""),
         limits=tuple(limits),
     )
 
@@ -121,11 +126,19 @@ def read_cpu_times(reader: Reader) -> dict[int, tuple[int, int]]:
     return ticks
 
 
-def _allowed_cpus(*bounds: tuple[str, tuple[CpuSet, str] | None]) -> tuple[CpuSet, list[Limit]]:
+def _is_only_a_count(reader: Reader, listed: CpuSet, granted: CpuSet) -> bool:
+    """Whether the online list is lxcfs's `0-7` for a quota of 8. It then leaves out CPUs that are running."""
+    if max(listed) != len(listed) - 1 or granted <= listed:
+        return False
+    folder = f"{CPU_DIR}/cpu{min(granted - listed)}"
+    return bool(reader.text(f"{folder}/topology/thread_siblings_list")) and reader.text(f"{folder}/online") != "0"
+
+
+def _allowed_cpus(bounds: dict[str, tuple[CpuSet, str] | None]) -> tuple[CpuSet, list[Limit]]:
     """Intersect the bounds, most trusted first. One that would leave nothing can only be damaged."""
     allowed: CpuSet | None = None
     limits = []
-    for name, bound in bounds:
+    for name, bound in bounds.items():
         if bound is None:
             continue
         cpus, source = bound

@@ -20,7 +20,7 @@ from .accelerators import (
     uuid_of,
 )
 from .cgroup import FILESYSTEMS
-from .probe import CPU_INFO, PROCESSOR_SIGNS, probe, with_hardware
+from .probe import CPU_INFO, GVISOR_BUILD, PROCESSOR_SIGNS, probe, with_hardware
 from .reader import LiveReader, Question, Reader
 from .topology import read_cpu
 
@@ -168,6 +168,8 @@ def _scrubbed(path: str, text: str) -> str:
         lines = [line for line in lines if line.startswith(_STATUS_FIELDS)]
     elif path == CPU_INFO and text:
         lines = ["processor", *(sign for sign in PROCESSOR_SIGNS if sign in text)]
+    elif path == "/proc/version":
+        lines = [line for line in lines if GVISOR_BUILD in line]  # any other names the host that built the kernel
     elif path.endswith(("/mountinfo", "/mounts")):
         lines = [re.sub(r",release_agent=[^,\s]*", "", line) for line in lines if _is_cgroup_mount(line)]
     elif path.startswith(NVIDIA_DIR):

@@ -22,6 +22,7 @@ _MASTER = "_NUMALAUNCH_HOOK_MASTER"
 _POOLS = {
     "gunicorn": ("gunicorn.arbiter", "spawn_worker", "num_workers"),
     "uvicorn": ("uvicorn.supervisors", "start", "processes_num"),
+    "fastapi": ("uvicorn.supervisors", "start", "processes_num"),
     "granian": ("granian.server", "start", "workers"),
 }
 _TAKE_IN_A_NEW_PYTHON = """
