@@ -122,12 +122,11 @@ def test_the_evidence_names_only_the_stacked_threads():
     assert finding.evidence == {"cpus": "2", "unused_cpus": "3,7", "tids": tids, "run": 1.0, "wait": 1.0}
 
 
-@pytest.mark.parametrize("launched", [False, True])
-def test_a_throttled_server_is_sent_to_the_launcher_only_if_it_did_not_use_it(launched):
-    launch = record(SHARED, VLLM) if launched else None
-    sample = server(SHARED, process(threads("0-7", 2, 0.5, 0.5)), throttling=quota(10, 1), launch=launch)
+@pytest.mark.parametrize(("count", "limit"), [(2, 3), (6, 6)])
+def test_a_throttled_server_is_told_to_use_fewer_threads_only_if_they_exceed_the_quota(count, limit):
+    sample = server(SHARED, process(threads("0-7", count, 0.3, 0.7)), throttling=quota(10, 1))
     (finding,) = judge([sample], ["throttled"])
-    assert ("numalaunch" in finding.remedy, "cpuset" in finding.remedy) == (not launched, launched)
+    assert f"limit to {limit} or more" in finding.remedy and ("`OMP_NUM_THREADS=2`" in finding.remedy) == (count > 2)
 
 
 @pytest.mark.parametrize(("limit", "words"), [(1, "a quota of 1 CPU and"), (1.5, "a quota of 1.5 CPUs and")])

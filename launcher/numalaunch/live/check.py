@@ -1,6 +1,8 @@
 """`check`: find the servers, sample them, apply every rule, and note what the sample could not see."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from ..model.errors import LaunchError
 from ..model.phrases import plural
@@ -8,6 +10,7 @@ from . import contention, drift
 from .discovery import ProcessTree, all_trees, find_trees
 from .findings import CODES, Code, Finding, Remark, Report
 from .observation import Server
+from .remedies import fitting_plan, remedy_for, restart_advice
 from .sampler import sample
 from .views import OneLook
 
@@ -57,19 +60,35 @@ def judge(servers: Sequence[Server], codes: Collection[Code] = CODES) -> tuple[F
     # Wiped masks are only a sign of a change, so a finding that says more stands for them.
     explained = {f.pids for f in found if f.code in codes and f.code in _NEED_A_PLAN}
     found += [f for server in servers for f in drift.masks_wiped(server) if f.pids not in explained]
-    return tuple(sorted((f for f in found if f.code in codes), key=lambda finding: CODES.index(finding.code)))
+    by_pid = {server.pid: server for server in servers}
+    found = [replace(f, remedy=f.remedy or remedy_for(f, by_pid[f.pids[0]])) for f in found if f.code in codes]
+    return tuple(sorted(found, key=lambda finding: CODES.index(finding.code)))
 
 
 def notes_on(
     servers: Sequence[Server], findings: Sequence[Finding], codes: Collection[Code] = CODES
 ) -> tuple[tuple[int, Remark], ...]:
-    """The notes, each with its server's PID. A wait is put down to a neighbour only where no finding may explain it."""
+    """The notes, each with its server's PID. Advice is given only where no finding may explain what was seen."""
     faulty = {pid for finding in findings for pid in finding.pids}
     notes = [(server.pid, gap) for server in servers for gap in gaps_in(server, codes)]
     for server in servers:
         if "replicas-overlap" in codes and server.pid not in faulty:
             notes += [(server.pid, note) for note in contention.waits_for_neighbour(server)]
+        if "idle-cores" in codes and server.pid not in faulty:
+            with suppress(LaunchError):
+                notes += [(server.pid, note) for note in _uses_few_cores(server)]
     return tuple(notes)
+
+
+def _uses_few_cores(server: Server) -> Iterator[Remark]:
+    """A note if every worker is busy, on under half of the cores, and a launch would give them more threads."""
+    used, all_work = len(server.computing), len({t.pid for t in server.computing}) >= server.worker_count
+    if all_work and contention.leaves_most_cores_idle(server):
+        plan = fitting_plan(server)
+        cores = len(server.cores_in(plan.allowed))
+        if 2 * used < min(cores, server.machine.quota or cores) and used < sum(rank.threads for rank in plan.ranks):
+            message = f"it computes on {used} of its {cores} cores; if it should use more, {restart_advice(server)}"
+            yield Remark("uses-few-cores", message, is_gap=False)
 
 
 def gaps_in(server: Server, asked: Collection[Code]) -> Iterator[Remark]:

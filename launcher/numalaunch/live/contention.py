@@ -10,7 +10,7 @@ from ..model.cpuset import NO_CPUS, CpuSet, union
 from ..model.machine import cpus_of
 from ..model.phrases import plural
 from .findings import Finding, Remark
-from .formatting import cpus_named, prevention, through_launcher
+from .formatting import cpus_named
 from .observation import Process, Server, Thread, grouped, masks_of
 
 # In CPUs: how much more than its CPUs a group must ask for, and how long it must wait in all.
@@ -61,7 +61,6 @@ def threads_stacked(server: Server) -> Iterator[Finding]:
             f"{len(threads)} busy threads share {cpus_named(cpus)} and wait {_mean_wait(threads)} of the time,"
             f" while the server leaves {cpus_named(spare)} unused",
             {"cpus": str(cpus), "unused_cpus": str(spare), **_wait_evidence(threads)},
-            f"run `numalaunch repin {server.pid}`; {prevention(server)}",
         )
 
 
@@ -146,38 +145,35 @@ def too_many_threads(server: Server) -> Iterator[Finding]:
         (server.pid,),
         f"{len(threads)} busy threads compete for {limit} and wait {_mean_wait(threads)} of the time",
         {"cpus": str(cpus), "quota": quota, "capacity": capacity, **_wait_evidence(threads)},
-        f"restart with at most {plural(capacity, 'compute thread')}, or{through_launcher(server)} with no thread count"
-        " in the command; a running server's count cannot be changed",
     )
 
 
 def idle_cores(server: Server) -> Iterator[Finding]:
-    if server.accelerated or server.pooled or server.is_worker_pool:
+    if server.pooled or server.is_worker_pool or not leaves_most_cores_idle(server):
         return
-    given = _given_cpus(server)
-    cores = len(server.cores_in(given))
+    given, threads = given_cpus(server), server.computing
+    cores, idle = len(server.cores_in(given)), _idle_cores(server, given)
     usable = min(cores, int(server.machine.quota or cores))
     if server.plan and server.plan.ranks:
         usable = min(usable, sum(rank.threads for rank in server.plan.ranks))
-    idle = _idle_cores(server, given)
-    threads = server.computing
-    if (
-        usable >= LARGE_CPUSET * max(1, len(threads))
-        and any(thread.run >= SATURATED for thread in threads)
-        and 2 * len(server.cores_in(idle)) >= cores
-    ):
+    if usable >= LARGE_CPUSET * len(threads):
         yield Finding(
             "idle-cores",
             (server.pid,),
             f"the server computes with {plural(len(threads), 'thread')} while {len(server.cores_in(idle))} of its"
             f" {cores} cores are idle",
             {"cpus": str(given), "idle_cpus": str(idle), "cores": cores, **_wait_evidence(threads)},
-            f"if it is still loading, check again later; otherwise restart it{through_launcher(server)}"
-            " with no thread count or bind list of your own",
         )
 
 
-def _given_cpus(server: Server) -> CpuSet:
+def leaves_most_cores_idle(server: Server) -> bool:
+    """Whether it computes flat out on the CPU, while nobody uses half of its cores."""
+    given = given_cpus(server)
+    is_saturated = not server.accelerated and any(thread.run >= SATURATED for thread in server.computing)
+    return is_saturated and 2 * len(server.cores_in(_idle_cores(server, given))) >= len(server.cores_in(given))
+
+
+def given_cpus(server: Server) -> CpuSet:
     """The CPUs that a server was given. Without a plan or a cpuset of its own, those are only its masks."""
     host = server.machine.all_cpus | CpuSet(server.idle)
     if server.launch or server.own_cpus < host:
@@ -205,9 +201,6 @@ def throttled(server: Server) -> Iterator[Finding]:
                 "stalled_cpus": round(seen.stalled, 3),
                 "source": seen.source,
             },
-            "raise the CPU limit, or give the server a cpuset instead"
-            if server.may_be_launched
-            else "raise the CPU limit, or restart with fewer threads: numalaunch fits the count to the quota",
         )
 
 
@@ -284,7 +277,6 @@ def stacked_while_idle(servers: Sequence[Server]) -> Iterator[Finding]:
                 f"the server is idle, but {len(threads)} threads may run only on {cpus_named(cpus)},"
                 f" while it leaves {cpus_named(spare)} unused",
                 {"cpus": str(cpus), "unused_cpus": str(spare), "tids": tids, "run": 0.0, "wait": 0.0},
-                f"run `numalaunch repin {server.pid}` under load; {prevention(server)}",
             )
 
 

@@ -13,7 +13,7 @@ from ..model.codec import MemoryBudget
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
 from ..model.parsers import natural
-from ..system import launch_record
+from ..system import launch_record, tasks
 from ..system.cgroup import Cgroups
 from ..system.launch_record import LaunchRecord
 from ..system.reader import Reader
@@ -32,13 +32,6 @@ _ID = re.compile(r"\b[0-9a-f]{64}\b")
 _SHORT_ID = 12
 # What the unusually large launch records of one look may take together.
 _LARGE_RECORDS_BYTES = 24 << 20
-_COMMAND_BYTES = 32 << 10
-# The flags that fix an engine's thread count. Asking the engine would open the files that its command names.
-_THREAD_FLAGS = {
-    "llamacpp": ("-t", "--threads"),
-    "whispercpp": ("-t", "--threads"),
-    "llamacpp_python": ("--n-threads",),
-}
 
 
 @dataclass(frozen=True)
@@ -214,7 +207,7 @@ def all_trees(reader: Reader, unseen: dict[int, str]) -> list[ProcessTree]:
     wrappers = {ancestor for pid in launched for ancestor in _ancestors(stats, pid)}
     found = {pid: Identity(record.plan.engine) for pid, record in launched.items() if pid not in wrappers}
     for pid in stats.keys() - wrappers - found.keys():
-        if identity := _recognised(pid, stats[pid]):
+        if identity := recognised(tasks.read_command(pid), stats[pid].name):
             found[pid] = identity
     containers, taken = ContainerNames(reader), found.keys() | unseen.keys()
     trees = (
@@ -225,15 +218,12 @@ def all_trees(reader: Reader, unseen: dict[int, str]) -> list[ProcessTree]:
     return [tree for tree in trees if tree.is_alive(reader)]
 
 
-def _recognised(pid: int, stat: Stat) -> Identity | None:
+def recognised(line: str, name: str) -> Identity | None:
     """The engine that a process's command or title shows. The command is only matched: no path in it is opened."""
-    line = ""
-    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
-        line = os.fsdecode(file.read(_COMMAND_BYTES)).strip("\0 \t\r\n")
     with suppress(LaunchError, RecursionError):
-        if any(engines_mentioned(line)) and (identity := _by_command(line.split("\0"), stat.name)):
+        if any(engines_mentioned(line)) and (identity := _by_command(line.split("\0"), name)):
             return identity
-    return next((Identity(name) for title, name in _TITLES.items() if stat.name.startswith(title)), None)
+    return next((Identity(engine) for title, engine in _TITLES.items() if name.startswith(title)), None)
 
 
 def _by_command(words: list[str], process_name: str) -> Identity | None:
@@ -246,14 +236,12 @@ def _by_command(words: list[str], process_name: str) -> Identity | None:
     if not engines:
         return None
     engine = engines[-1]  # a plugin stands before its host, and only the installation tells them apart
-    return Identity(engine.name, _asked_threads(program.words, _THREAD_FLAGS.get(engine.name, ())))
-
-
-def _asked_threads(words: Sequence[str], flags: Sequence[str]) -> int:
-    """The number after the last of these flags, or 0."""
-    parts = [part for word in words for part in word.replace("_", "-").split("=", 1)]
-    counts = [natural(value) or 0 for flag, value in pairwise(parts) if flag in flags]
-    return counts[-1] if counts else 0
+    flags = {flag.replace("_", "-"): flag for flag in engine.threads_flags}
+    for word, following in reversed(list(pairwise([*program.words, ""]))):
+        typed, equals, value = word.replace("_", "-").partition("=")
+        if typed in flags:
+            return Identity(engine.name, natural(value or following) or 0, flags[typed] + (equals or " "))
+    return Identity(engine.name)
 
 
 def _ancestors(stats: Mapping[int, Stat], pid: int) -> set[int]:

@@ -9,7 +9,7 @@ from ..model.phrases import plural
 from ..model.plan import Plan
 from ..system.launch_record import LaunchRecord
 from .findings import Finding
-from .formatting import cpus_named, nodes_named, prevention, size, through_launcher
+from .formatting import cpus_named, nodes_named, size
 from .observation import Pages, Process, Server, Thread, masks_of, store_of
 
 _PageKind = Literal["private memory", "mapped weights"]
@@ -27,17 +27,15 @@ def cpuset_changed(server: Server) -> Iterator[Finding]:
         changes.append(f"the cpuset went from {cpus_named(before)} to {cpus_named(now)}")
     if now and lost:
         changes.append(f"memory on {nodes_named(lost)} was taken away")
-    remedy = f"run `numalaunch repin {launch.pid}`, or restart the server, which also fits its thread count"
     quotas = {}
     if quota_shrank(server):
         quotas = {"quota_before": launch.quota, "quota_now": server.machine.quota}
         was = plural(launch.quota, "CPU") if launch.quota else "none"
         changes.append(f"the quota went from {was} to {plural(server.machine.quota or 0, 'CPU')}")
-        remedy = "restart the server, since only a new thread count fits it to the quota"
     if changes:
         evidence = {"before": str(before), "now": str(now or before), "lost_nodes": str(lost), **quotas}
         message = f"since the plan was made, {' and '.join(changes)}"
-        yield Finding("cpuset-changed", (server.pid,), message, evidence, remedy)
+        yield Finding("cpuset-changed", (server.pid,), message, evidence)
 
 
 def quota_shrank(server: Server) -> bool:
@@ -78,7 +76,6 @@ def masks_wiped(server: Server) -> Iterator[Finding]:
             (server.pid,),
             f"every thread has lost its mask and may run on {cpus_named(now)}, as when a cpuset shrinks and grows back",
             {"before": str(now), "now": str(now), "lost_nodes": ""},
-            f"run `numalaunch repin {launch.pid}` under load",
         )
 
 
@@ -99,7 +96,6 @@ def outside_plan(server: Server) -> Iterator[Finding]:
             f"{plural(len(strays), 'working thread')} may run on {cpus_named(cpus)}, which the plan did not give"
             f" {'it' if len(strays) == 1 else 'them'}",
             {"cpus": str(cpus), "affinity": str(plan.affinity), "tids": sorted(strays)},
-            f"run `numalaunch repin {launch.pid}`; {prevention(server)}",
         )
 
 
@@ -107,7 +103,7 @@ def outside_store(server: Server) -> Iterator[Finding]:
     """Find the store threads that UCM did not bind, asleep or not."""
     store = store_of(server.plan)
     strays = [thread for thread in server.threads if thread.is_store and not thread.mask <= store]
-    if server.launch and store and strays:
+    if store and strays:
         cpus, busiest = masks_of(strays) - store, max(strays, key=lambda thread: thread.run)
         yield Finding(
             "outside-plan",
@@ -115,7 +111,6 @@ def outside_store(server: Server) -> Iterator[Finding]:
             f"{plural(len(strays), 'store thread')}, such as {busiest.name}, may run on {cpus_named(cpus)},"
             f" outside the store's {cpus_named(store)}",
             {"cpus": str(cpus), "affinity": str(store), "tids": sorted(thread.tid for thread in strays)},
-            f"run `numalaunch repin {server.launch.pid}`",
         )
 
 
@@ -146,9 +141,9 @@ def _remote(server: Server, process: Process, pages: Pages, home: CpuSet, what: 
     remote, total = sum(sizes[node] for node in far), sum(sizes.values())
     if remote < max(REMOTE_BYTES, REMOTE_SHARE * total):
         return
-    remedy = f"run `numalaunch repin {server.pid}`, or restart the server{through_launcher(server)}"
+    remedy = ""
     if home.isdisjoint(server.machine.usable_nodes):
-        remedy = f"add {nodes_named(home)} to the container's cpuset.mems, or give it CPUs beside its memory"
+        remedy = f"add {nodes_named(home)} to the container's cpuset.mems, then run `numalaunch repin {server.pid}`"
     elif what == "mapped weights" and pages.weights_are_shared:
         remedy = "another process maps the same pages, so restart the server with --no-mmap to give it a copy"
     yield Finding(

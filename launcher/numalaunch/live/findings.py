@@ -30,7 +30,12 @@ class Finding:
     pids: tuple[int, ...]
     message: str
     evidence: Mapping[str, object]
-    remedy: str
+    # A rule leaves it to remedies.py, unless only the rule can tell.
+    remedy: str = ""
+
+    @property
+    def tids(self) -> set[int]:
+        return set(tids) if isinstance(tids := self.evidence.get("tids"), list) else set()
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Remark:
 
     code: str
     message: str
-    # Whether it tells of something that could not be seen. Otherwise it tells of a neighbour.
+    # Whether it tells of something that could not be seen. Otherwise it is advice.
     is_gap: bool = True
 
 

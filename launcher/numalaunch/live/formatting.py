@@ -3,17 +3,7 @@
 from ..model.cpuset import CpuSet, union
 from ..model.phrases import GIB, gibibytes, plural
 from ..model.plan import Plan
-from .observation import Server, store_of
-
-
-def prevention(server: Server) -> str:
-    if server.may_be_launched:
-        return "if it comes back, look for what else sets the server's affinity"
-    return "to prevent it, start the server through numalaunch"
-
-
-def through_launcher(server: Server) -> str:
-    return "" if server.may_be_launched else " through numalaunch"
+from .observation import store_of
 
 
 def cpus_named(cpus: CpuSet) -> str:

@@ -1,5 +1,6 @@
 """What one sample of a running server holds. CPU times are fractions of the sampling time."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -81,6 +82,10 @@ class Process:
     parent: int = 0
     # Python's resource tracker or fork server, which a pool's master starts beside its workers.
     assists: bool = False
+    # The same for processes whose commands differ only in numbers, as a pool's workers do.
+    kind: int = 0
+    # The variables that size the pools of its libraries, where those do not follow OpenMP's count.
+    count_variables: tuple[str, ...] = ()
 
     @cached_property
     def active(self) -> list[Thread]:
@@ -147,11 +152,12 @@ class Throttling:
 
 @dataclass(frozen=True)
 class Identity:
-    """What `check --all` learns of a server as it finds it."""
+    """What a server's command or title shows."""
 
     engine: str
-    # The thread count in its command, or 0.
+    # The thread count in its command, or 0, and the engine's flag for it, with a space or `=` as typed.
     asked_threads: int = 0
+    count_flag: str = ""
     # Those of `namespace`, `pod` and `container` that the node shows.
     container: Mapping[str, str] = field(default_factory=dict)
 
@@ -175,7 +181,11 @@ class Server:
     record_seen: bool = True
     # Descendants in another cpuset, which the sample leaves out.
     strays: tuple[int, ...] = ()
+    # What `check --all` found it by, and the TCP ports that it listens on, or None if those may not be read.
     identity: Identity | None = None
+    ports: tuple[int, ...] | None = None
+    # The first engine that a command or title in its tree shows.
+    command: Identity | None = None
 
     @property
     def labels(self) -> dict[str, str]:
@@ -246,6 +256,14 @@ class Server:
             if eldest in parents:
                 families[eldest].append(process)
         return list(families.values())
+
+    @cached_property
+    def worker_count(self) -> int:
+        """How many processes compute. Where no title or plan says so, an idle one counts if a busy one is its like."""
+        working = [p for p in self.processes if p.pool] or [p for p in self.processes if p.busy]
+        least = {(p.parent, p.kind): p.resident / 2 for p in sorted(working, key=lambda p: -p.resident)}
+        alike = [p for p in self.processes if p.resident >= least.get((p.parent, p.kind), math.inf)]
+        return len(self.titled_workers or self.pool_workers or alike) or 1
 
     @cached_property
     def computing(self) -> list[Thread]:

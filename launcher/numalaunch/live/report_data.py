@@ -58,6 +58,7 @@ def _server(server: Server, status: Status) -> dict[str, object]:
         "pid": server.pid,
         "name": server.name,
         **server.labels,
+        **({"ports": server.ports} if server.identity else {}),
         "status": status,
         "cpuset": str(server.machine.allowed),
         "quota": server.machine.quota,

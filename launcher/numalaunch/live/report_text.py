@@ -12,6 +12,7 @@ from .formatting import cpus_named, plan_line, size
 from .observation import Pages, Process, Server, Thread, store_of
 
 _MOST_ROWS = 16
+_MOST_PORTS = 3
 _NOTABLE_WAIT = 0.05
 _MOST_IDLE_PROCESSES = 8
 _BUSY, _SHARED = Mark("#", "green"), Mark("+", "green")
@@ -27,7 +28,7 @@ _LEGEND = (
     (_OTHERS, "not in the plan"),
 )
 _CONTENTION: tuple[Code, ...] = ("threads-stacked", "too-many-threads", "replicas-overlap")
-_OVERVIEW_HEADER = ("PID", "engine", "container", "launched", "CPUs", "used", "waited", "status")
+_OVERVIEW_HEADER = ("PID", "engine", "container", "port", "launched", "CPUs", "used", "waited", "status")
 
 
 def as_text(report: Report, *, strict: bool = False, colour: bool = False) -> str:
@@ -64,7 +65,7 @@ def _verdict(report: Report, strict: bool) -> tuple[str, Style]:
     if strict and report.status == "healthy" and not report.proven:
         return "not proven: no finding, but a server was idle or only partly seen", "yellow"
     if not all(note.is_gap for _, note in report.notes):
-        return "no finding under load, but a server waits for a neighbour", "yellow"
+        return "no finding under load, but a note has advice", "yellow"
     if report.status == "idle":
         return "idle: no thread was at work, so the placement is not proven; check again under load", "yellow"
     return "healthy: no finding under load", "green"
@@ -94,10 +95,7 @@ def _summary(server: Server, interval: float) -> str:
 
 def _map(report: Report, server: Server, colour: bool) -> list[str]:
     working = Counter(thread.cpu for thread in server.active)
-    waiting = set[int]()
-    for finding in report.findings:
-        if finding.code in _CONTENTION and isinstance(tids := finding.evidence["tids"], list):
-            waiting.update(tids)
+    waiting = {tid for finding in report.findings if finding.code in _CONTENTION for tid in finding.tids}
     contested = {thread.cpu for thread in server.active if thread.tid in waiting}
     reserved, store = server.plan.reserved if server.plan else NO_CPUS, store_of(server.plan)
 
@@ -171,6 +169,7 @@ def _overview_row(report: Report, server: Server) -> tuple[str, ...]:
         str(server.pid),
         server.identity.engine if server.identity else "",
         server.container or "-",
+        "?" if server.ports is None else ",".join(map(str, server.ports[:_MOST_PORTS])) or "-",
         "yes" if server.launch else no_record,
         server.machine.allowed.brief() + quota,
         f"{server.used:.2f}",

@@ -19,9 +19,9 @@ from ..model.parsers import natural
 from ..system.cgroup import Cgroups
 from ..system.probe import probe, read_cpu_times
 from ..system.reader import Reader
-from ..system.tasks import Stat, children_by_parent, read_stat, thread_ids
+from ..system.tasks import Stat, children_by_parent, listening_ports, read_command, read_stat, thread_ids
 from ..system.topology import CPU_DIR, NODE_DIR
-from .discovery import Children, ProcessTree, noting
+from .discovery import Children, ProcessTree, noting, recognised
 from .observation import Pages, Process, Server, Thread, Throttling, grouped, masks_of
 from .views import cgroups_of, sees_cgroup, view_of
 
@@ -33,6 +33,12 @@ _POLICY = re.compile(r"\w+ (?:weighted )?(interleave|bind|prefer)(?: \(many\))?(
 _NAMED_WEIGHTS = re.compile(r" file=\S*\.gguf(?:\\040\(deleted\))? ")
 _HASHED_WEIGHTS = re.compile(r" file=\S*/blobs/(?:sha256-)?[0-9a-f]{64}")
 _POOL_ASSISTANT = re.compile(r"multiprocessing\.(resource_tracker|forkserver)")
+_OWN_POOLS = {
+    "onnxruntime": "ORT_INTRA_OP_NUM_THREADS",
+    "libtensorflow": "TF_NUM_INTRAOP_THREADS",
+    "/jaxlib/": "PJRT_NPROC",
+    "/tokenizers/": "RAYON_NUM_THREADS",
+}
 _DEVICE = re.compile(r"/dev/(nvidia|kfd|dri/render|davinci|accel|neuron|vfio)|\[vfio-device\]")
 
 
@@ -71,9 +77,9 @@ def read_server(
     throttling = throttling_between(first, last)
     threads = threads_between(reader, first, last, bool(throttling and throttling.throttled))
     stats = {task.pid: task.stat for task in last.tasks.values()}
-    is_pool = tree.record is not None and tree.record.workload.independent
+    commands = {pid: read_command(pid) for pid in stats}
     processes = tuple(
-        _process(reader, own, stats[pid], with_pages, is_pool and stats[pid].parent == tree.pid)
+        _process(reader, own, stats[pid], commands[pid], with_pages, stats[pid].parent == tree.pid)
         for pid, own in grouped(threads, lambda thread: thread.pid).items()
     )
     cgroup_seen = sees_cgroup(reader, tree.pid)
@@ -94,7 +100,14 @@ def read_server(
         record_seen=not reader.forbids(f"/proc/{tree.pid}/root"),
         strays=last.strays,
         identity=tree.identity,
+        ports=_ports(processes) if tree.identity else None,
+        command=next(filter(None, (recognised(commands[each.pid], each.name) for each in processes)), None),
     )
+
+
+def _ports(processes: Sequence[Process]) -> tuple[int, ...] | None:
+    """Those of the first process that listens. Its workers' own ports are for each other."""
+    return next((ports for process in processes if (ports := listening_ports(process.pid)) != ()), ())
 
 
 def read_pages(reader: Reader, pid: int, name: str) -> Pages | None:
@@ -104,17 +117,19 @@ def read_pages(reader: Reader, pid: int, name: str) -> Pages | None:
     return None if text is None and reader.forbids(path) else parse_numa_maps(text or "", "llama" in name)
 
 
-def _process(reader: Reader, threads: list[Thread], stat: Stat, with_pages: bool, under_master: bool) -> Process:
+def _process(
+    reader: Reader, threads: list[Thread], stat: Stat, command: str, with_pages: bool, under_master: bool
+) -> Process:
     pid = threads[0].pid
     name = next((thread.name for thread in threads if thread.tid == pid), threads[0].name)
     maps = reader.text(f"/proc/{pid}/maps")
     # Where its mappings may not be read, any process may be driving the host's accelerators.
     accelerated = any(map(reader.names, _DRIVER_FOLDERS)) if maps is None else bool(_DEVICE.search(maps))
     pages = read_pages(reader, pid, name) if with_pages else None
-    assists = under_master and bool(_POOL_ASSISTANT.search(reader.text(f"/proc/{pid}/cmdline") or ""))
-    return Process(
-        pid, name, tuple(threads), pages, stat.resident_pages * mmap.PAGESIZE, accelerated, stat.parent, assists
-    )
+    assists, kind = under_master and bool(_POOL_ASSISTANT.search(command)), hash(re.sub(r"\d+", "", command))
+    variables = tuple(variable for library, variable in _OWN_POOLS.items() if library in (maps or ""))
+    resident = stat.resident_pages * mmap.PAGESIZE
+    return Process(pid, name, tuple(threads), pages, resident, accelerated, stat.parent, assists, kind, variables)
 
 
 def _machine(reader: Reader, pid: int, masks: CpuSet, cgroup_seen: bool) -> Machine:

@@ -1,7 +1,9 @@
 """What /proc says of processes and threads. One that has exited reads as None, or as nothing."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice, takewhile
 
 from .reader import Reader
 
@@ -9,6 +11,10 @@ from .reader import Reader
 NAME_BYTES = 15
 WATCHER_NAME = "numalaunch-wait"
 _KERNEL_THREAD = 0x00200000
+_COMMAND_BYTES = 32 << 10
+# A server opens its port before its connections, so the lowest descriptors are enough.
+_MOST_DESCRIPTORS = 4096
+_LISTENING = "0A"
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +60,31 @@ def thread_ids(reader: Reader, pid: int) -> list[int]:
 
 def process_ids(reader: Reader) -> list[int]:
     return sorted(int(name) for name in reader.names("/proc") if name.isdigit())
+
+
+def read_command(pid: int) -> str:
+    """The start of a command line, with NUL between its words."""
+    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return os.fsdecode(file.read(_COMMAND_BYTES)).strip("\0 \t\r\n")
+    return ""
+
+
+def listening_ports(pid: int) -> tuple[int, ...] | None:
+    """The TCP ports that a process listens on in its own network, or None if its descriptors may not be read."""
+    held, ports = set[str](), set[int]()
+    try:
+        with os.scandir(f"/proc/{pid}/fd") as entries:
+            for entry in islice(entries, _MOST_DESCRIPTORS):
+                with suppress(FileNotFoundError):
+                    held.add(os.readlink(entry.path))
+    except OSError:
+        return None
+    for name in ("tcp", "tcp6") if any(link.startswith("socket:") for link in held) else ():
+        with suppress(OSError), open(f"/proc/{pid}/net/{name}") as table:
+            # The kernel lists those that listen before the connections, which may be very many.
+            rows = takewhile(lambda row: row[3] == _LISTENING, map(str.split, islice(table, 1, None)))
+            ports.update(int(row[1].partition(":")[2], 16) for row in rows if f"socket:[{row[9]}]" in held)
+    return tuple(sorted(ports))
 
 
 def users_of(reader: Reader, pid: int) -> set[int]:
