@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from live.running import check, launched, masks, refusal, repin, running, stand_in
+from live.running import check, follows_remedy, launched, masks, refusal, repin, running, stand_in
 from support.in_guest import wait_until
 from support.lab import need_program
 from support.launcher import run
@@ -48,6 +48,7 @@ def pinned_cores(pid):
     return sorted(mask[0] // 2 for mask in masks(pid).values() if len(mask) == 1)
 
 
+@follows_remedy("cpuset-changed")
 def test_a_cpuset_moved_to_another_node_is_found_and_mended(cgroup):
     group = cgroup(cpus="0-7", mems="0-1")
     with running(group.wrap(launched("--engine openmp --reserve 1", stand_in("--spin", 0, 2, "--mib", 64)))) as pid:
@@ -60,7 +61,7 @@ def test_a_cpuset_moved_to_another_node_is_found_and_mended(cgroup):
         repin("--dry-run", pid)
         assert check(pid).codes == moved.codes
 
-        assert "cannot change the memory policy" in repin(pid)
+        assert "cannot change the memory policy" in moved.run_remedy("cpuset-changed")
         first, second = pinned_cores(pid)
         assert 4 <= first < second < 7
         assert list(mib_by_node(pid)) == [1]
@@ -82,6 +83,7 @@ def test_an_idle_replica_follows_its_cpus_and_memory_to_its_own_share(cgroup):
         assert check(pid).codes == []
 
 
+@follows_remedy("remote-pages")
 def test_pages_on_the_wrong_node_are_moved_but_not_those_that_others_map(tmp_path):
     weights = tmp_path / "weights"
     with running(numactl("-m 0", ["sh", "-c", f"head -c 32M /dev/zero >{weights}; echo ready"])):
@@ -98,7 +100,7 @@ def test_pages_on_the_wrong_node_are_moved_but_not_those_that_others_map(tmp_pat
         assert refused.returncode == 1
         assert "Docker's default seccomp profile" in " ".join(refused.stdout.split())
 
-        repin(pid)
+        report.run_remedy("remote-pages")
         assert list(mib_by_node(pid)) == [1]
         assert mapped_mib(neighbour, str(weights)) == {0: 32}
         assert check(pid).exit == 0
@@ -128,18 +130,39 @@ def test_interleaved_and_named_memory_is_not_remote():
         assert list(mib_by_node(named)) == [2]
 
 
+@follows_remedy("remote-pages")
+def test_pages_that_the_cpuset_keeps_far_away(cgroup):
+    group = cgroup(cpus="8-15", mems="0")
+    with running(group.wrap(stand_in("--mib", 32))) as pid:
+        report = check("--interval", "0.1", pid)
+        group.set(
+            mems="0," + re.match(r"add node (\d) to the container's cpuset.mems", report.remedy("remote-pages"))[1]
+        )
+        report.run_remedy("remote-pages")
+        assert (list(mib_by_node(pid)), check("--interval", "0.1", pid).codes) == ([1], [])
+
+
+@follows_remedy("throttled")
 def test_a_quota_that_is_too_small(cgroup):
-    with running(cgroup(quota=0.5).child().wrap(stand_in("--spin", "any", "any"))) as pid:
+    group = cgroup(quota=0.5)
+    with running(group.child().wrap(stand_in("--spin", "any", "any"))) as pid:
         report = check("--interval", 2, pid)
-    assert report.codes == ["too-many-threads", "throttled"]
-    assert report.evidence("throttled")["quota"] == 0.5
+        assert report.codes == ["too-many-threads", "throttled"]
+        assert report.evidence("throttled")["quota"] == 0.5
+        group.set(quota=int(re.match(r"raise the CPU limit to (\d+)", report.remedy("throttled"))[1]))
+        after = check("--interval", 2, pid)
+    assert (after["status"], after.codes) == ("healthy", [])
 
 
+@follows_remedy("idle-cores")
 def test_one_thread_in_a_large_cpuset(cgroup):
-    with running(cgroup(cpus="8-15").wrap(stand_in("--spin", "any"))) as pid:
+    command = cgroup(cpus="8-15").wrap(stand_in("--team"))
+    with running(command, OMP_NUM_THREADS="1") as pid:
         report = check(pid)
-    assert report.codes == ["idle-cores"]
-    assert report.evidence("idle-cores")["cores"] == 4
+    assert (report.codes, report.evidence("idle-cores")["cores"]) == (["idle-cores"], 4)
+    with running(command, **report.variables("idle-cores")) as pid:
+        after = check(pid)
+    assert (after.codes, after["notes"], len(after.threads)) == ([], [], 4)
 
 
 def test_a_child_in_another_cpuset_is_left_alone(cgroup):

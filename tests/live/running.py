@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -21,6 +23,16 @@ from support.launcher import run
 
 # Long enough for dozens of time slices, where a few spinning threads share a CPU. A later --interval overrides it.
 BRIEFLY = ("--interval", "0.4")
+
+
+def follows_remedy(*codes):
+    """Mark a test that applies the printed remedy of these findings to a real process, and sees them gone."""
+
+    def mark(test):
+        test.remedies = codes
+        return test
+
+    return mark
 
 
 def stand_in(*args):
@@ -53,6 +65,23 @@ class Checked(dict):
 
     def evidence(self, code):
         return next(finding["evidence"] for finding in self["findings"] if finding["code"] == code)
+
+    def remedy(self, code):
+        return next(finding["remedy"] for finding in self["findings"] if finding["code"] == code)
+
+    def quoted(self, code):
+        """The words of each command or setting that the remedy quotes."""
+        return [shlex.split(text) for text in re.findall(r"`(.*?)`", self.remedy(code))]
+
+    def variables(self, code):
+        """The variables that the remedy names first."""
+        return dict(word.split("=", 1) for word in self.quoted(code)[0])
+
+    def run_remedy(self, code):
+        """Run the numalaunch command that the remedy names first, and return its output."""
+        program, *args = self.quoted(code)[0]
+        assert program == "numalaunch"
+        return " ".join(run(*args).stdout.split())
 
     @property
     def threads(self):

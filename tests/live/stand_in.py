@@ -40,6 +40,7 @@ def start(target, *args):
 def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--spin", nargs="*", default=[], help="a CPU, or `any`, for each spinning thread")
+    parser.add_argument("--team", action="store_true", help="spin on as many threads as OMP_NUM_THREADS says")
     parser.add_argument("--sleepers", type=int, default=0)
     parser.add_argument("--pollers", type=int, default=0, help="threads that wake every 10 ms, as gloo's do")
     parser.add_argument("--churn", action="store_true", help="keep starting threads that soon exit")
@@ -69,7 +70,7 @@ def main():
     lock, started = ctypes.pointer(ctypes.c_int()), threading.Semaphore(0)
     libc.pthread_spin_init(lock, 0)
     libc.pthread_spin_lock(lock)
-    for cpu in options.spin:
+    for cpu in ["any"] * int(os.environ["OMP_NUM_THREADS"]) if options.team else options.spin:
         start(spin, cpu, lock, started)
         started.acquire()
     print("ready", flush=True)
