@@ -22,6 +22,7 @@ class Pool(Generic):
     listens_on_loopback = True
     # The flags that it reads, as Flags takes them.
     spellings: Mapping[str, str]
+    count_variable = "WEB_CONCURRENCY"
 
     def __init__(self, program: Program, installation: Installation) -> None:
         super().__init__(program, installation)
@@ -62,6 +63,8 @@ class Pool(Generic):
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         """The smallest share's counts, which an app that is loaded before the fork keeps."""
         translation = super().translate(placement, machine, workload, options)
+        if options.settings and options.ranks and not self.count_is_hidden():
+            translation = self._with_workers(translation, options.ranks)
         has_shares = placement.pinned and len(placement.ranks) > 1
         if self._is_hooked(options):
             return replace(translation, enforced_by="engine") if has_shares else translation
@@ -76,6 +79,13 @@ class Pool(Generic):
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
         """Nothing while the number of workers, on which their counts depend, is unknown."""
         return "" if self.file_with_count() else super().describe_threads(plan, rank, workload)
+
+    def _with_workers(self, translation: Translation, count: int) -> Translation:
+        """Start as many workers as the settings have ranks, unless the pool has a count of its own."""
+        if not (own := self.worker_count()):
+            return replace(translation, env={**translation.env, self.count_variable: str(count)})
+        message = f"{own} decides the workers, but the settings have {count}; write {{ranks}} for the number"
+        return translation if self._count() == count else translation.noted(warning("other-worker-count", message))
 
     def _count(self) -> int:
         try:
@@ -160,6 +170,7 @@ class Granian(Pool):
     programs = ("granian",)
     port_variable = "GRANIAN_PORT"
     host_variable = "GRANIAN_HOST"
+    count_variable = "GRANIAN_WORKERS"
     spellings = {"workers": ""}
 
     def worker_count(self) -> Given | None:

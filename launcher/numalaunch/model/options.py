@@ -19,6 +19,8 @@ ENGINES = (
     *("localai", "tei", "triton", "ovms", "tfserving"),
     *("gunicorn", "uvicorn", "fastapi", "granian", "openmp", "generic"),
 )
+# What stands for the number of ranks in a command that autotune varies.
+RANKS = "{ranks}"
 Span = Literal["node", "socket", "all"]
 CoreType = Literal["auto", "performance", "all"]
 PolicyChoice = Literal["auto", "bind", "preferred", "interleave", "none"]

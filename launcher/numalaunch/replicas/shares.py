@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
 from ..model.machine import Machine
-from ..model.options import OPTIONS, Given
+from ..model.options import OPTIONS, RANKS, Given
 from ..model.parsers import whole
 from ..model.phrases import quoted_program
 from ..model.plan import Note, Plan, warning
@@ -64,7 +64,7 @@ def fill(words: Iterable[str], index: int, port: int) -> list[str]:
 def with_ranks(words: Iterable[str], flags: Mapping[str, Given]) -> list[str]:
     """Fill in `{ranks}`, so that the command that `autotune` was given goes with the settings that it wrote."""
     ranks = flags["ranks"].parse(whole(1)) if "ranks" in flags else 1
-    return [word.replace("{ranks}", str(ranks)) for word in words]
+    return [word.replace(RANKS, str(ranks)) for word in words]
 
 
 def require_command(command: Sequence[str]) -> None:

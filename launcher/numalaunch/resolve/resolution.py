@@ -9,7 +9,7 @@ from ..config.settings import read_options
 from ..engines.base import Engine
 from ..engines.registry import engine_for, engine_named, is_engine
 from ..model.machine import Machine
-from ..model.options import OPTIONS, Given, Options
+from ..model.options import OPTIONS, RANKS, Given, Options
 from ..model.plan import Note, Plan, info
 from ..system.accelerators import find_devices
 from ..system.probe import probe, with_hardware, with_load
@@ -61,6 +61,9 @@ def read_subject(
     env = {**program.env, OPTIONS["settings"].variable: ""} if outer and "settings" in outer.options else program.env
     options, notes = read_options(flags, env)
     options, before = options_under(before, options, flags)
+    if options.settings and options.ranks and any(RANKS in word for word in command):
+        filled = [word.replace(RANKS, str(options.ranks)) for word in command]
+        program, _ = with_inner_flags(see_through(filled, before.env, is_engine, forecast=forecast), flags, before.env)
     if options.engine and engine_named(options.engine).programs:
         if handed_over and not engine_named(options.engine).recognises(program):
             options = replace(options, engine=None, ranks=None)

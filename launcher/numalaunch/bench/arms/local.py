@@ -8,6 +8,7 @@ import psutil
 
 from ...deploy import address
 from ...engines.base import Engine
+from ...engines.pools import Pool
 from ...model.cpuset import NO_CPUS
 from ...model.errors import LaunchError
 from ...model.options import Given
@@ -21,9 +22,10 @@ from ..request import BenchRequest, find_nginx, require_program
 from ..results.stored import DEFAULT, PLANNED, Output
 from ..tasks import run_all
 from .base import NGINX, Arm, Testbed, loopback
-from .resources import FreeMemory, MemoryNeed, ports_for_arms, require_free
+from .resources import FreeMemory, MemoryNeed, ports_for_arms, require_free, until_idle
 from .supervisor import module_command, slug
 
+_LONGEST_WAIT_FOR_WORKERS = 60
 ONE_AT_A_TIME = "leave out --interleave and --precision, or give the servers a smaller cache"
 
 
@@ -52,6 +54,8 @@ class LocalArm(Arm):
             self.wait_until(name, partial(self.healthy, loopback(port))) for name, port in self.replica_ports.items()
         )
         await self.wait_until(NGINX, partial(self.healthy, self.url))
+        if isinstance(self.engine, Pool):  # it answers once its first worker has loaded
+            await until_idle((await self.find_pids()).values(), _LONGEST_WAIT_FOR_WORKERS)
         listening = [each.laddr for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
         if any(at and at.port in self.replica_ports.values() and not address.is_loopback(at.ip) for at in listening):
             self.bed.progress.warn(

@@ -139,10 +139,10 @@ def _thread_masks(pid: int) -> Iterator[CpuSet]:
                     yield CpuSet(os.sched_getaffinity(thread.id))
 
 
-async def until_idle(pids: Iterable[int]) -> None:
+async def until_idle(pids: Iterable[int], seconds: float = _LONGEST_IDLE_WAIT) -> None:
     """Wait for loaded servers to fall idle, so that they take no CPU from another arm's round."""
     processes = _trees_of(pids)
-    deadline = time.monotonic() + _LONGEST_IDLE_WAIT
+    deadline = time.monotonic() + seconds
     while processes and time.monotonic() < deadline:
         before = _cpu_seconds(processes)
         await asyncio.sleep(_WINDOW_SECONDS)

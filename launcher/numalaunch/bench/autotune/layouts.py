@@ -7,7 +7,7 @@ from functools import partial
 
 from ...model.errors import LaunchError
 from ...model.machine import Machine, nodes_of
-from ...model.options import Given
+from ...model.options import RANKS, Given
 from ...model.phrases import plural
 from ...model.plan import Harm, Plan
 from ...replicas.shares import overlap_of, plan_replicas, read_replicas
@@ -16,8 +16,8 @@ from ...resolve.resolution import read_job
 from ...system.reader import Reader
 from ..arms.resources import FreeMemory, MemoryNeed
 
-RANKS = "{ranks}"
 _USUAL_RANKS = (1, 2, 4, 8)
+_ALLOCATORS = ("keep", "tcmalloc")
 _PARTS_OF_A_SHARE = (0.25, 0.5)
 _TENSOR_RANKS = re.compile(r"-(tp|tensor)[\w-]*[ =]\{ranks\}")
 
@@ -31,7 +31,13 @@ class Layout:
     threads_per_core: int | None = None
     reserve: float | None = None
     span: str | None = None
+    allocator: str | None = None
     switches: tuple[tuple[str, str], ...] = ()
+
+    def options(self) -> dict[str, str]:
+        """The launch options for the choices that it makes, apart from the counts and the switches."""
+        names = ("threads_per_core", "reserve", "span", "allocator")
+        return {name.replace("_", "-"): str(getattr(self, name)) for name in names if getattr(self, name) is not None}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,8 +111,7 @@ class LayoutPlanner:
 
     def _plan(self, layout: Layout) -> Candidate:
         command = [word.replace(RANKS, str(layout.ranks)) for word in self.command]
-        chosen = {"threads-per-core": layout.threads_per_core, "reserve": layout.reserve, "span": layout.span}
-        texts = {name: str(value) for name, value in chosen.items() if value is not None}
+        texts = layout.options()
         if layout.switches:
             own = [self.flags["switches"].text] if "switches" in self.flags else []
             texts["switches"] = ",".join([*own, *map("=".join, layout.switches)])
@@ -125,8 +130,12 @@ class LayoutPlanner:
         """Raise the first objection to a layout, if there is one."""
         for plan in found.plans:
             for note in plan.notes:
+                if note.harm is Harm.SAME_ALLOCATOR and found.layout.allocator:
+                    raise LaunchError(note.message)
                 if note.level == "warning" and self._rules_out(note.harm, plan, found.need):
                     raise LaunchError(note.message)
+        if found.job.workload.independent and found.workers > max(self.most_replicas, self.plain.workers):
+            raise LaunchError(f"the load keeps at most {plural(self.most_replicas, 'worker')} busy")
         heads = found.job.workload.heads
         if heads % found.layout.ranks and _TENSOR_RANKS.search(" ".join(self.command)):
             raise LaunchError(f"the model's {heads} attention heads do not divide by {found.layout.ranks}")
@@ -151,10 +160,7 @@ class LayoutPlanner:
             parts[0] += f" of {plural(layout.ranks, 'rank')}"
         if layout.threads_per_core:
             parts.append(f"{plural(layout.threads_per_core, 'thread')} a core")
-        if layout.reserve is not None:
-            parts.append(f"reserve {layout.reserve}")
-        if layout.span:
-            parts.append(f"span {layout.span}")
+        parts += [f"{name} {text}" for name, text in layout.options().items() if name != "threads-per-core"]
         return ", ".join([*parts, *map("=".join, layout.switches)])
 
 
@@ -214,6 +220,16 @@ class Space:
                     self.lines[name] = partial(_switched, name, values)
         if self._nodes > 1 and "span" not in given:
             self.lines["span"] = lambda layout: (replace(layout, span=span) for span in (None, "all"))
+        # What the command and the options leave open, as the fingerprints of stored searches hold it.
+        self.open_choices = list(self.lines)
+        if "ranks" in self.lines and job.workload.independent and not job.workload.accelerated:
+            # A pool's workers do what replicas would, and need no proxy.
+            self._ranks, self._fixed_replicas = self._worker_counts(), True
+            self.lines.pop("replicas", None)
+        for allocator in () if "allocator" in given else _ALLOCATORS:
+            # Each is a line of its own, since one may win where the other has lost.
+            if planner.candidate(replace(self.plain.layout, allocator=allocator)) not in (None, self.plain):
+                self.lines[f"allocator {allocator}"] = partial(_with_allocator, allocator)
 
     def along(self, line: Line, origin: Candidate) -> list[Candidate]:
         """The distinct candidates of a line through `origin`, which is among them."""
@@ -273,6 +289,10 @@ class Space:
         layouts = [replace(layout, reserve=reserve) for reserve in (None, 0, *_PARTS_OF_A_SHARE)]
         threads = {each: found.threads for each in layouts if (found := self.planner.candidate(each))}
         return sorted(threads, key=lambda each: -threads[each])
+
+
+def _with_allocator(allocator: str, layout: Layout) -> list[Layout]:
+    return [replace(layout, allocator=allocator)]
 
 
 def _switched(name: str, values: Iterable[str], layout: Layout) -> Iterator[Layout]:

@@ -104,7 +104,7 @@ def fingerprint_of(space: Space, replicas: int | None, load: Load, goal: Goal, h
     unset = [name for name in ("api", "own", "max_latency") if getattr(load, name) == getattr(Load, name)]
     measured = {name: value for name, value in vars(load).items() if name not in ("stall_timeout", *unset)}
     parts = [planner.command, options, replicas, measured, goal, host["cpus"], host["topology"]]
-    parts += [plain.threads, plain.job.workload.cache.size, list(space.lines)]
+    parts += [plain.threads, plain.job.workload.cache.size, space.open_choices]
     return hashlib.pbkdf2_hmac("sha256", ascii(parts).encode(), KIND.encode(), 100_000).hex()[:16]
 
 

@@ -14,7 +14,7 @@ from ...config.settings import read_flags
 from ...launch.process import say
 from ...model.cpuset import NO_CPUS
 from ...model.errors import LaunchError
-from ...model.options import Given
+from ...model.options import RANKS, Given
 from ...model.parsers import whole
 from ...model.phrases import plural
 from ...replicas.folder import require_absent
@@ -30,7 +30,7 @@ from ..request import TuneRequest
 from ..results.stats import summarize
 from ..results.stored import REPORT, RESULT, Output, Status, dumps, now, print_json, status_after
 from ..results.terminal import print_lines
-from .layouts import RANKS, Candidate, Layout, LayoutPlanner, Space
+from .layouts import Candidate, Layout, LayoutPlanner, Space
 from .result import KIND, SCHEMA, SETTINGS, Document, fingerprint_of, outcome, read_trials, settings_text
 from .search import Search
 from .summary import estimate, estimate_line, forecast, forecast_lines, print_search, render_search, trial_line

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
+from ...model.options import RANKS
 from ...model.phrases import plural
 from ..load import Load
 from ..results import charts, wording
 from ..results.report import core_map, render_page
 from ..results.terminal import print_lines, print_table
 from ..results.wording import Row, RowKind
-from .layouts import RANKS
 from .result import Document, describe
 from .search import Search, StopReason, pace_of
 from .trials import LATENCIES, Trial
