@@ -1,9 +1,11 @@
-"""The app that bench-embeddings serves: a POST of some text gets its embedding, and a GET the worker's pid.
+"""The app that bench-embeddings serves: a POST of {"input": [TEXT, ...]} gets embeddings, and a GET the worker's pid.
 
 EMBED_MODEL is an .onnx file or a Transformers folder, and EMBED_TOKENIZER a tokenizer.json. The app leaves threads to
 the runtime, unless EMBED_SHARES names a folder of shares: then it pins itself to one, as its author would by hand.
+With EMBED_IN_THREADS it computes in a pool of threads, as FastAPI does for a plain `def`.
 """
 
+import asyncio
 import json
 import os
 from pathlib import Path
@@ -30,7 +32,7 @@ def load_onnx(path, threads):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda inputs: session.run(None, {name: numpy.array([ids]) for name, ids in inputs.items()})[0]
+    return lambda inputs: session.run(None, {name: numpy.array(ids) for name, ids in inputs.items()})[0]
 
 
 def load_torch(path):
@@ -38,7 +40,7 @@ def load_torch(path):
     from transformers import BertModel
 
     model = BertModel.from_pretrained(path, dtype=torch.float32).eval().requires_grad_(False)
-    return lambda inputs: model(**{name: torch.tensor([ids]) for name, ids in inputs.items()})[0].numpy()
+    return lambda inputs: model(**{name: torch.tensor(ids) for name, ids in inputs.items()})[0].numpy()
 
 
 def load():
@@ -46,14 +48,16 @@ def load():
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(os.environ["EMBED_TOKENIZER"])
-    tokenizer.no_padding()
+    tokenizer.enable_padding()
+    tokenizer.enable_truncation(256)
     path = os.environ["EMBED_MODEL"]
     model = load_onnx(path, threads) if path.endswith(".onnx") else load_torch(path)
 
-    def embed(text):
-        tokens = tokenizer.encode(text)
-        inputs = {"input_ids": tokens.ids, "attention_mask": tokens.attention_mask, "token_type_ids": tokens.type_ids}
-        return model(inputs)[0].mean(axis=0).tolist()
+    def embed(texts):
+        batch = tokenizer.encode_batch([texts] if isinstance(texts, str) else texts)
+        fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+        inputs = {name: [getattr(tokens, field) for tokens in batch] for name, field in fields.items()}
+        return {"data": [{"embedding": row} for row in model(inputs).mean(axis=1).tolist()]}
 
     return embed
 
@@ -67,6 +71,12 @@ async def app(scope, receive, send):
     while more:
         message = await receive()
         text, more = text + message.get("body", b""), message.get("more_body")
-    body = json.dumps(embed(text.decode()) if scope["method"] == "POST" else os.getpid()).encode()
+    if scope["method"] != "POST":
+        answer = os.getpid()
+    elif "EMBED_IN_THREADS" in os.environ:
+        answer = await asyncio.to_thread(embed, json.loads(text)["input"])
+    else:
+        answer = embed(json.loads(text)["input"])
+    body = json.dumps(answer).encode()
     await send({"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"%d" % len(body))]})
     await send({"type": "http.response.body", "body": body})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import re
 import socket
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -73,14 +74,15 @@ class FreeMemory:
         return None
 
 
-def held_by(pids: Iterable[int]) -> int:
-    """The memory of these process trees that a copy of them would need again."""
-    total = 0
+def peak_memory(pids: Iterable[int]) -> int:
+    """The sum of each process's most resident memory in these trees. Their mapped files count once."""
+    peaks, files = [], [0]
     for process in _trees_of(pids):
-        with contextlib.suppress(psutil.Error):
-            sizes = process.memory_info()
-            total += sizes.rss - getattr(sizes, "shared", 0)
-    return total
+        status = LiveReader().text(f"/proc/{process.pid}/status") or ""
+        sizes = {name: int(kib) << 10 for name, kib in re.findall(r"(?m)^(VmHWM|RssFile):\s*(\d+)", status)}
+        peaks.append(sizes.get("VmHWM", 0))
+        files.append(sizes.get("RssFile", 0))
+    return sum(peaks) - sum(files) + max(files)
 
 
 def _trees_of(pids: Iterable[int]) -> list[psutil.Process]:

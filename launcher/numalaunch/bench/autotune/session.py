@@ -25,7 +25,7 @@ from ...system.probe import probe
 from ...system.reader import LiveReader
 from ..arms.base import Testbed
 from ..arms.local import LocalArm, launcher_prefixes
-from ..arms.resources import FreeMemory, MemoryNeed, choose_ports, held_by
+from ..arms.resources import FreeMemory, MemoryNeed, choose_ports, peak_memory
 from ..request import TuneRequest
 from ..results.stats import summarize
 from ..results.stored import REPORT, RESULT, Output, Status, dumps, now, print_json, status_after
@@ -193,6 +193,8 @@ class LocalServers:
         except LaunchError as error:
             self._keep_only([each for each in self.loaded if each is not candidate])
             raise LayoutFailed(candidate, str(error)) from None
+        peak = peak_memory(arm.pids.values())
+        self.worker_bytes = max(self.worker_bytes, (peak - candidate.need.mapped) // candidate.workers)
         first, between = figures["time_to_first_token"], figures["time_between_tokens"]
         whole = figures["request_latency"]
         assert whole
@@ -231,4 +233,3 @@ class LocalServers:
                     raise LayoutFailed(candidate, str(error)) from None
                 raise
             self.loaded[candidate] = arm
-            self.worker_bytes = max(self.worker_bytes, held_by(arm.pids.values()) // candidate.workers)
