@@ -3,7 +3,7 @@
 import pytest
 
 from support.machines import GPU_HOST, LAPTOP, TWO_NODES
-from support.planning import plan
+from support.planning import plan, resolved
 
 
 @pytest.mark.parametrize(
@@ -67,3 +67,25 @@ def test_no_share_is_claimed_where_the_hook_cannot_work(start, warnings):
 @pytest.mark.parametrize(("options", "warnings"), [("", []), ("--hook never", ["no-watcher"])])
 def test_a_daemon_that_would_lose_its_record_is_a_warning(options, warnings):
     assert plan(LAPTOP, f"{options} gunicorn -w 2 -D app:app").warnings == warnings
+
+
+@pytest.mark.parametrize(
+    ("command", "variables", "warnings"),
+    [
+        ("uvicorn app:app --workers {ranks}", {}, []),
+        ("sh -c 'gunicorn -w{ranks} app:app'", {}, []),
+        ("uvicorn app:app", {"WEB_CONCURRENCY": "4"}, []),
+        ("granian app:app", {"GRANIAN_WORKERS": "4"}, []),
+        ("uvicorn app:app --workers 1", {}, ["other-worker-count"]),
+    ],
+)
+def test_a_settings_file_starts_its_workers(tmp_path, command, variables, warnings):
+    (tmp_path / "settings.yaml").write_text("ranks: 4")
+    got = plan(LAPTOP, f"--settings {tmp_path}/settings.yaml -- {command}")
+    counts = {name: value for name, value in got["env"].items() if name in ("WEB_CONCURRENCY", "GRANIAN_WORKERS")}
+    assert (len(got["ranks"]), counts, got.warnings) == (4, variables, warnings)
+
+
+def test_without_a_settings_file_ranks_only_describe_the_command():
+    assert "WEB_CONCURRENCY" not in plan(LAPTOP, "--ranks 4 -- uvicorn app:app")["env"]
+    assert resolved(LAPTOP, "--ranks 4 -- echo {ranks}").plan.command == ("echo", "{ranks}")

@@ -97,7 +97,8 @@ class SimulatedHost:
         self.clock += ROUND_SECONDS
         luck = self.chance.lognormvariate(0.03 * math.sin(self.clock / 300), self.noise)
         speed = self.speed(candidate) * luck
-        return Score(speed, self.latency(candidate) / luck, 0.05, self.latency(candidate) / luck, ROUND_SECONDS)
+        latency = self.latency(candidate) / luck
+        return Score(speed, latency, 0.05, latency, ROUND_SECONDS, peak_memory_bytes=candidate.workers << 30)
 
     def _crash_if_due(self, candidate):
         if self.crashes(candidate):

@@ -14,6 +14,7 @@ _EPILOG = """\b
 Examples:
   numalaunch autotune --out tuned -- vllm serve MODEL --port {port} -tp {ranks}
   numalaunch autotune --out tuned --max-first-token 2 -- llama-server -m m.gguf --port {port}
+  numalaunch autotune --out tuned --api embeddings -- uvicorn app:app --port {port} --workers {ranks}
   numalaunch compose --settings tuned/settings.yaml --image IMAGE --out stack -- vllm serve MODEL
 
 A launch option that you give stays as it is. The same command resumes an interrupted search.

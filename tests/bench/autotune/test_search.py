@@ -125,7 +125,7 @@ def names(space):
 
 
 def test_layouts_with_the_same_plans_are_one():
-    found = names(space_on(LAPTOP.but(cpuset="0-1"), ["sleep", "{port}"]))
+    found = names(space_on(LAPTOP.but(cpuset="0-1"), ["sleep", "{port}"], allocator="default"))
     assert found == ["1 replica", "2 replicas", "1 replica, reserve 1"]
 
 
@@ -195,3 +195,28 @@ def test_what_the_user_set_is_not_varied():
 def test_a_quota_limits_the_replicas_and_accelerators_are_not_shared():
     assert max(len(each.plans) for each in space_on(LAPTOP.but(quota=2), LLAMA).every()) == 2
     assert {len(each.plans) for each in space_on(GPU_HOST, VLLM[:-2], device="cuda").every()} == {1}
+
+
+POOL = ["uvicorn", "app:app", "--port", "{port}", "--workers", "{ranks}"]
+
+
+def test_a_pool_varies_its_workers_in_place_of_replicas():
+    space = space_on(TWO_NODES, POOL, concurrency=16, reserve=0, allocator="default")
+    found = {(len(each.plans), each.workers, each.threads, each.command[-1]) for each in space.every()}
+    assert found == {(1, count, 32 // count, str(count)) for count in (1, 2, 4, 8, 16)}
+    assert "at most 16 workers busy" in space.planner.dropped["1 replica of 32 ranks"]
+
+
+def test_the_best_workers_and_allocator_reach_the_settings():
+    def speed(each):
+        gain = 1.3 if "MALLOC_MMAP_MAX_" in each.plans[0].env else 1
+        return gain * each.workers * each.threads / 2 ** abs(math.log2(each.workers / 16))
+
+    winner, _ = search_on(space_on(TWO_NODES, POOL), SimulatedHost(speed))
+    assert settings_of(winner) == {"replicas": 1, "ranks": 16, "allocator": "keep", "device": "cpu"}
+
+
+def test_the_users_own_malloc_is_not_varied():
+    space = space_on(LAPTOP, POOL, env={"MALLOC_ARENA_MAX": "2"})
+    assert not any(each.layout.allocator for each in space.every())
+    assert "your own MALLOC_ARENA_MAX" in space.planner.dropped["1 replica of 1 rank, allocator keep"]

@@ -74,15 +74,22 @@ class FreeMemory:
         return None
 
 
+def held_by(pids: Iterable[int]) -> int:
+    """The memory of these process trees that a copy of them would need again."""
+    return sum(sizes.get("RssAnon", 0) for sizes in _memory_sizes(pids))
+
+
 def peak_memory(pids: Iterable[int]) -> int:
     """The sum of each process's most resident memory in these trees. Their mapped files count once."""
-    peaks, files = [], [0]
+    processes = list(_memory_sizes(pids))
+    files = [sizes.get("RssFile", 0) for sizes in processes]
+    return sum(sizes.get("VmHWM", 0) for sizes in processes) - sum(files) + max(files, default=0)
+
+
+def _memory_sizes(pids: Iterable[int]) -> Iterator[dict[str, int]]:
     for process in _trees_of(pids):
         status = LiveReader().text(f"/proc/{process.pid}/status") or ""
-        sizes = {name: int(kib) << 10 for name, kib in re.findall(r"(?m)^(VmHWM|RssFile):\s*(\d+)", status)}
-        peaks.append(sizes.get("VmHWM", 0))
-        files.append(sizes.get("RssFile", 0))
-    return sum(peaks) - sum(files) + max(files)
+        yield {name: int(kib) << 10 for name, kib in re.findall(r"(\w+):\s*(\d+) kB", status)}
 
 
 def _trees_of(pids: Iterable[int]) -> list[psutil.Process]:

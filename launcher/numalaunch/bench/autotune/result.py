@@ -86,6 +86,7 @@ def _measured(candidate: Candidate, search: Search) -> Document:
         **describe(candidate),
         "rounds": len(scores),
         **{name: fmean(getattr(score, name) for score in scores) if scores else None for name in _FIGURES},
+        "peak_memory_bytes": int(max((score.peak_memory_bytes for score in scores), default=0)) or None,
         "other_work": max((fmean(score.other_work for score in side) for side in by_trial), default=0),
         "repeated_requests": round(sum(score.repeated_requests for score in scores)),
         "short_answers": round(sum(score.short_answers for score in scores)),

@@ -62,10 +62,13 @@ class Search:
 
     async def _climb(self) -> None:
         """Walk each line from the best layout: first in long strides, then in single steps, as a peak may move."""
-        stride = _GOLDEN_SECTION
+        stride, lines = _GOLDEN_SECTION, self.space.lines
+        rounds = [score for trial in self.earlier for side in trial.scores.values() for score in side]
+        if rounds and not rounds[0].peak_memory_bytes:  # a release that tried no allocators began this search
+            lines = {name: line for name, line in lines.items() if name in self.space.open_choices}
         while True:
             before = len(self.runner.trials)
-            for line in self.space.lines.values():
+            for line in lines.values():
                 candidates = self.space.along(line, self._best())
                 while challenger := _next_on(candidates, self._best(), self._settled(), stride):
                     await self._challenge(challenger)

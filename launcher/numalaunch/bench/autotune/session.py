@@ -25,7 +25,7 @@ from ...system.probe import probe
 from ...system.reader import LiveReader
 from ..arms.base import Testbed
 from ..arms.local import LocalArm, launcher_prefixes
-from ..arms.resources import FreeMemory, MemoryNeed, choose_ports, peak_memory
+from ..arms.resources import FreeMemory, MemoryNeed, choose_ports, held_by, peak_memory
 from ..request import TuneRequest
 from ..results.stats import summarize
 from ..results.stored import REPORT, RESULT, Output, Status, dumps, now, print_json, status_after
@@ -193,8 +193,7 @@ class LocalServers:
         except LaunchError as error:
             self._keep_only([each for each in self.loaded if each is not candidate])
             raise LayoutFailed(candidate, str(error)) from None
-        peak = peak_memory(arm.pids.values())
-        self.worker_bytes = max(self.worker_bytes, (peak - candidate.need.mapped) // candidate.workers)
+        self.worker_bytes = max(self.worker_bytes, held_by(arm.pids.values()) // candidate.workers)
         first, between = figures["time_to_first_token"], figures["time_between_tokens"]
         whole = figures["request_latency"]
         assert whole
@@ -208,6 +207,7 @@ class LocalServers:
             other_work=arm.other_work[-1],
             repeated_requests=arm.repeated[-1],
             short_answers=figures["short_answers"],
+            peak_memory_bytes=peak_memory(arm.pids.values()),
             seconds=figures["rounds"][0]["seconds"],
         )
 

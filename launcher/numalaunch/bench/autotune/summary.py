@@ -79,7 +79,7 @@ def latencies(result: Mapping[str, Any]) -> list[str]:
 
 def columns(result: Mapping[str, Any]) -> list[str]:
     times = (f"{LATENCIES[name]} p99" for name in latencies(result))
-    return ["layout", "threads a rank", wording.UNITS[wording.measure_of(result)], *times, "rounds", ""]
+    return ["layout", "threads a rank", wording.UNITS[wording.measure_of(result)], *times, "peak memory", "rounds", ""]
 
 
 def rows(result: Mapping[str, Any]) -> list[Row]:
@@ -96,6 +96,7 @@ def rows(result: Mapping[str, Any]) -> list[Row]:
         if layout["rounds"]:
             times = (wording.duration(layout[name]) for name in latencies(result))
             figures = [wording.rate(layout[wording.measure_of(result)]), *times]
+        figures.append(f"{peak >> 20:,} MiB" if (peak := layout.get("peak_memory_bytes")) else "")
         cells = f"({number}) {layout['name']}", str(layout["threads"] or ""), *figures, str(layout["rounds"])
         kind: RowKind = "arm" if chosen else "layout"
         remarks = ", ".join(mark for mark, holds in marks.items() if holds)

@@ -39,6 +39,7 @@ class Score:
     other_work: float = 0
     repeated_requests: float = 0
     short_answers: float = 0
+    peak_memory_bytes: float = 0
 
 
 @dataclass
