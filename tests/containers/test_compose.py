@@ -74,6 +74,16 @@ def test_the_placements_without_the_launcher_run_too(docker_engine, generate, up
     assert (set(first["cpus"]).isdisjoint(second["cpus"]), "OMP_NUM_THREADS" in first["env"]) == (planned, planned)
 
 
+def test_the_standalone_launcher_places_and_checks_an_image_without_python3(
+    docker_engine, generate, up, extend, server_image, standalone
+):
+    image = extend(server_image, "RUN mv /usr/bin/python3 /usr/bin/server && rm -f /usr/bin/curl /usr/bin/wget /bin/sh")
+    with up(*generate("--image", image, "--standalone", standalone, command=["server", *SERVER[1:]])) as stack:
+        stack.compose("up", "--wait", "--wait-timeout", "180")
+        first, second = stack.replicas().values()
+    assert set(first["cpus"]).isdisjoint(second["cpus"]) and "OMP_NUM_THREADS" in first["env"]
+
+
 def test_containers_that_run_as_another_user_read_their_files(docker_engine, generate, up):
     before = os.umask(0o077)
     try:

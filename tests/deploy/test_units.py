@@ -146,7 +146,7 @@ def test_systemd_rates_the_units_as_little_exposed(generate, tmp_path, user, mos
 def test_a_replica_with_gpus_may_run_the_drivers_set_uid_program(generate, text, tmp_path, options):
     generate("--machine", GPU_HOST.write(tmp_path / "gpus"), *options)
     unit = text("numalaunch-replica-0.service")
-    assert "ProtectSystem=full" in unit and not re.search("NoNewPrivileges|SystemCall|Capability|Device", unit)
+    assert "CAP_MKNOD" in unit and not re.search("NoNewPrivileges|SystemCall|Restrict|ProtectKernel|Device", unit)
 
 
 @pytest.mark.parametrize(

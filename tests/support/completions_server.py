@@ -54,6 +54,12 @@ def arguments_from_env():
     return os.environ.get("SERVER_ARGS", "").split()
 
 
+def started_with():
+    """The environment at the exec. The launcher's hook takes its counts out of `os.environ`."""
+    with open("/proc/self/environ", "rb") as file:
+        return dict(os.fsdecode(entry).split("=", 1) for entry in file.read().split(b"\0") if entry)
+
+
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -71,7 +77,7 @@ class Handler(BaseHTTPRequestHandler):
             "/self": {
                 "name": ARGS.name,
                 "argv": sys.argv[1:],
-                "env": dict(os.environ),
+                "env": started_with(),
                 "cpus": sorted(os.sched_getaffinity(0)),
                 "host_header": self.headers["Host"],
                 "client_port": self.client_address[1],

@@ -84,10 +84,11 @@ def replica_settings(cpuset: CpuSet, folder: str, variables_path: str) -> list[s
 def replica_sandbox(is_root: bool, has_devices: bool) -> list[str]:
     """Engines compile code, write caches and open devices. NVIDIA's driver may need a set-uid program to make those."""
     settings = ["ProtectControlGroups=yes", "ProtectSystem=full", "ReadWritePaths=-/usr/local -/usr/share/ollama"]
+    capabilities = "CAP_IPC_LOCK CAP_NET_BIND_SERVICE CAP_SYS_NICE"
     if has_devices:
-        return settings
+        return [*settings, _capabilities(f"{capabilities} CAP_MKNOD CAP_SYS_MODULE", is_root=True)]
     calls = "SystemCallFilter=~@clock @cpu-emulation @module @mount @obsolete @raw-io @reboot @swap"
-    return [*settings, _SANDBOX, calls, _capabilities("CAP_IPC_LOCK CAP_SYS_NICE", is_root)]
+    return [*settings, _SANDBOX, calls, _capabilities(capabilities, is_root)]
 
 
 def _capabilities(names: str, is_root: bool) -> str:
