@@ -12,6 +12,7 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 from support import guest, lab  # noqa: E402
+from support.standalone import build  # noqa: E402
 
 MARKERS = {
     "kernel": "runs on a multi-node kernel under QEMU (all of tests/kernel)",
@@ -107,6 +108,12 @@ def zipapp(tmp_path_factory):
     path.write_bytes(subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE).stdout)
     path.chmod(0o755)
     return path
+
+
+@pytest.fixture(scope="session")
+def standalone(tmp_path_factory):
+    """The folder that scripts/build-standalone writes."""
+    return build(tmp_path_factory.mktemp("stand alone") / "folder")
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+import shutil
+import uuid
 from pathlib import Path
 
 import pytest
@@ -31,6 +33,18 @@ def wrap(build_image, zipapp):  # noqa: F811
     """wrap(base, name) -> the tag of docker/NAME built on that base."""
     files = {"numalaunch.pyz": zipapp.read_bytes(), "check-base": (ROOT / "docker" / "check-base").read_bytes()}
     return lambda base, name="Dockerfile": build_image((ROOT / "docker" / name).read_text(), files, BASE_IMAGE=base)
+
+
+@pytest.fixture(scope="session")
+def installer_image(docker_engine, base_image, standalone, zipapp, tmp_path_factory):  # noqa: F811
+    """docker/Dockerfile.installer, from a context as scripts/build-release gathers it."""
+    context, tag = tmp_path_factory.mktemp("context"), f"numalaunch-test:{uuid.uuid4().hex[:12]}"
+    shutil.copytree(standalone, context / "standalone", symlinks=True)
+    shutil.copy(zipapp, context)
+    shutil.copy(ROOT / "docker" / "Dockerfile.installer", context / "Dockerfile")
+    docker_engine.images.build(path=str(context), tag=tag, buildargs={"BASE_IMAGE": base_image}, rm=True)
+    yield tag
+    docker_engine.images.remove(tag, force=True)
 
 
 @pytest.fixture(scope="session")

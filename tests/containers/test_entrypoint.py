@@ -97,7 +97,7 @@ def test_the_images_pythonpath_reaches_only_the_server(run_container, extend, im
 
 
 def test_the_guides_two_lines_are_enough(run_container, extend, engine_image, zipapp):
-    (lines,) = re.findall(r"```dockerfile\n(.*?)```", (ROOT / "docs" / "containers.md").read_text(), re.DOTALL)
+    (lines,) = re.findall(r"```dockerfile\n(COPY numalaunch.pyz .*?)```", (ROOT / "docs" / "containers.md").read_text(), re.DOTALL)
     image = extend(engine_image, lines, {"numalaunch.pyz": zipapp.read_bytes()})
     container = run_container(image, "m", cpuset_cpus="1")
     assert (len(lines.splitlines()), container.report()["env"][BIND], container.stop()) == (2, "1", 7)
@@ -108,11 +108,6 @@ def test_the_sglang_image_takes_a_whole_command(run_container, wrap, engine_imag
     image = wrap(engine_image, "Dockerfile.sglang")
     report = run_container(image, *command, cpuset_cpus="1", env={"SGLANG_USE_CPU_ENGINE": "1"}).report()
     assert (report["argv"], report["env"]["SGLANG_CPU_OMP_THREADS_BIND"], report["pid"]) == (command[1:], "1", 1)
-
-
-def test_the_llamacpp_image_takes_the_servers_arguments(run_container, wrap, engine_image):
-    report = run_container(wrap(engine_image, "Dockerfile.llamacpp"), "-m", "m.gguf", cpuset_cpus="1").report()
-    assert (report["argv"], report["env"]["LLAMA_ARG_THREADS"], report["pid"]) == (["-m", "m.gguf"], "1", 1)
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,8 @@ def test_a_release_is_a_wheel_a_zipapp_and_an_installer_of_that_zipapp(release, 
     tmp_path.chmod(0o777)
     assert run_container(INSTALLER, volumes=[(str(tmp_path), "/numalaunch", "rw")]).exit_code() == 0
     assert (tmp_path / "numalaunch.pyz").read_bytes() == (release / "numalaunch.pyz").read_bytes()
+    standalone = run_container(INSTALLER, "--version", entrypoint="/numalaunch/numalaunch")
+    assert (standalone.exit_code(), standalone.stdout()) == (0, f"numalaunch {__version__}\n")
 
 
 @pytest.mark.usefixtures("release")

@@ -7,9 +7,11 @@ import re
 import subprocess
 import sys
 import tarfile
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+from support import standalone
 from support.manifests import chart, pod_of, shipped
 
 PYTHON = "/usr/bin/python3"
@@ -24,6 +26,7 @@ def prepare(folder):
     """On the host, since it would take minutes under emulation: write images.tar, with the names in the manifests.
 
     It holds what the Dockerfiles of the installer and the exporter build, and an image shaped like vLLM's.
+    standalone.tar holds the standalone folder.
     """
     code = "import sys; from numalaunch.deploy.bundle import build_zipapp; sys.stdout.buffer.write(build_zipapp())"
     zipapp, python = subprocess.check_output([sys.executable, "-c", code]), _python_layer()
@@ -45,6 +48,8 @@ def prepare(folder):
         ),
     }
     (folder / "images.tar").write_bytes(_archive(images))
+    with tempfile.TemporaryDirectory() as work, tarfile.open(folder / "standalone.tar", "w") as tar:
+        tar.add(standalone.build(Path(work, "numalaunch")), "numalaunch")
 
 
 def _python_layer():
