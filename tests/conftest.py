@@ -28,6 +28,7 @@ GROUP_OF_FILE = {
     "test_fleet.py": "cpus",
     "test_watch.py": "cpus",
     "test_repin.py": "cpus",
+    "test_remedies.py": "cpus",
 }
 
 

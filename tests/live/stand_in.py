@@ -4,6 +4,7 @@ import argparse
 import ctypes
 import mmap
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -48,6 +49,7 @@ def main():
     parser.add_argument("--map", help="a file to map and read")
     parser.add_argument("--mask", type=int, nargs="+")
     parser.add_argument("--title")
+    parser.add_argument("--listen", type=int, nargs="+", default=[], help="ports on loopback")
     parser.add_argument("--child", action="append", default=[], help="the arguments of a child like this one")
     options, _ = parser.parse_known_args()  # under an engine's name it gets that engine's words too
 
@@ -59,6 +61,7 @@ def main():
     if options.title:
         libc.prctl(15, os.fsencode(options.title))  # PR_SET_NAME
     held = [b"x" * (options.mib << 20)]
+    held += [socket.create_server(("127.0.0.1", port)) for port in options.listen]
     if options.map:
         held.append(mmap.mmap(os.open(options.map, os.O_RDONLY), 0, prot=mmap.PROT_READ))
         held.append(held[-1][:: mmap.PAGESIZE])

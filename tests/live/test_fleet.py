@@ -19,6 +19,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from live.running import check, launched, refusal, running, stand_in
+from numalaunch.engines.counted import SERVERS
 from numalaunch.live import arguments
 from numalaunch.live.discovery import ContainerNames
 from numalaunch.live.exporter import SharedSample
@@ -26,6 +27,7 @@ from numalaunch.live.findings import Report
 from numalaunch.system.reader import Reader
 from support.lab import NUMALAUNCH, need_cpus
 from support.launcher import run
+from support.servers import free_port
 
 ID = "3f" * 32
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -78,6 +80,32 @@ def test_servers_are_found_by_record_command_or_title_and_idle_masks_are_judged(
     }
     (finding,) = [finding for finding in report["findings"] if pids["stacked"] in finding["pids"]]
     assert (report.exit, finding["code"], finding["evidence"]["cpus"]) == (1, "threads-stacked", str(first))
+
+
+def test_every_server_of_the_table_is_found_with_its_own_port(named):
+    ports = {server.name: free_port() for server in SERVERS}
+    with contextlib.ExitStack() as held:
+        # A worker's port is for the other workers.
+        commands = (named(s.programs[0], "--listen", ports[s.name], "--child", "--listen 0") for s in SERVERS)
+        pids = [held.enter_context(running(command)) for command in commands]
+        silent = held.enter_context(running(named("llama-server")))
+        report, text = (
+            check("--all", "--interval", "0.1"),
+            run("check", "--all", "--interval", "0.1", check=False).stdout,
+        )
+    rows = {server["pid"]: (server["engine"], server["ports"]) for server in report["servers"]}
+    assert [rows[pid] for pid in (*pids, silent)] == [
+        *((name, [port]) for name, port in ports.items()),
+        ("llamacpp", []),
+    ]
+    assert all(re.search(rf"^ +\d+ +{name} +\S+ +{port} ", text, re.M) for name, port in ports.items())
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_a_port_that_may_not_be_read_is_unknown(named):
+    with running(named("llama-server", "--listen", 0)) as pid:
+        report = check("--all", "--interval", "0.1", prefix=["setpriv", "--bounding-set=-all", "--inh-caps=-all"])
+    assert [server["ports"] for server in report["servers"] if server["pid"] == pid] == [None]
 
 
 def test_a_missing_pid_costs_only_its_own_row():
