@@ -97,7 +97,9 @@ def test_the_images_pythonpath_reaches_only_the_server(run_container, extend, im
 
 
 def test_the_guides_two_lines_are_enough(run_container, extend, engine_image, zipapp):
-    (lines,) = re.findall(r"```dockerfile\n(COPY numalaunch.pyz .*?)```", (ROOT / "docs" / "containers.md").read_text(), re.DOTALL)
+    (lines,) = re.findall(
+        r"```dockerfile\n(COPY numalaunch.pyz .*?)```", (ROOT / "docs" / "containers.md").read_text(), re.DOTALL
+    )
     image = extend(engine_image, lines, {"numalaunch.pyz": zipapp.read_bytes()})
     container = run_container(image, "m", cpuset_cpus="1")
     assert (len(lines.splitlines()), container.report()["env"][BIND], container.stop()) == (2, "1", 7)

@@ -20,6 +20,7 @@ _GUNICORN_CONFIG = "gunicorn.conf.py"
 
 class Pool(Generic):
     listens_on_loopback = True
+    keeps_connections = False  # a few lasting ones may all go to one worker
     # The flags that it reads, as Flags takes them.
     spellings: Mapping[str, str]
     count_variable = "WEB_CONCURRENCY"

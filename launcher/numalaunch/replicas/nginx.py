@@ -91,7 +91,7 @@ http {{
 """
 
 _NO_REUSE = """
-        # This server closes the connection after a stream, unannounced, which would fail the next request on it.
+        # This server closes a connection after a stream, unannounced, or ties it to one of its workers.
         keepalive_requests 1;"""
 
 

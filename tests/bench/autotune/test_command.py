@@ -12,7 +12,9 @@ import yaml
 
 from support.lab import NUMALAUNCH, clean_env, need_cpus
 from support.launcher import plan
+from support.pools import masks
 from support.replicas import SERVER, wait_for
+from support.servers import serve
 
 pytestmark = [pytest.mark.usefixtures("nginx"), pytest.mark.engine]
 SECRET = "sk-do-not-store-4711"
@@ -25,10 +27,10 @@ COMMAND = ["sh", "-c", DIES, "sh", *SERVER, "--one-at-a-time", "--delay", "0.02"
 class Tuner:
     out: Path
 
-    def words(self, *args, command=COMMAND):
+    def words(self, *args, command=COMMAND, allocator=("--allocator", "default")):
         cpus = ",".join(map(str, two_cores()))
         load = ["--requests", 4, "--concurrency", 4, "--output-tokens", 4, "--rounds", 4, "--threads-per-core", 1]
-        return ["autotune", *map(str, ["--out", self.out, "--cpus", cpus, *load, *args, "--", *command])]
+        return ["autotune", *map(str, ["--out", self.out, "--cpus", cpus, *load, *allocator, *args, "--", *command])]
 
     def run(self, *args, **how):
         return subprocess.run([*NUMALAUNCH, *self.words(*args, **how)], env=clean_env(), capture_output=True, text=True)
@@ -148,3 +150,48 @@ def test_real_llama_server(tmp_path, llama_cpp):
     assert done.returncode == 0, done.stderr
     layouts = tuner.saved()["layouts"]
     assert len(layouts) >= 3 and all(each["tokens_per_second"] and not each["error"] for each in layouts)
+
+
+# A worker serves one request at a time. Only the first loads at once, and each takes 200 MiB for a moment.
+POOL_APP = """
+import os, time
+
+try:
+    os.mkdir(f"{os.path.dirname(__file__)}/{os.getppid()}-{os.getpgid(0)}")
+except FileExistsError:
+    end = time.process_time() + 1
+    while time.process_time() < end:
+        pass
+b"x" * (200 << 20)
+
+
+async def app(scope, receive, send):
+    open(f"{os.path.dirname(__file__)}/{os.getpid()}.{scope['type']}", "w").close()
+    if scope["type"] == "http":
+        time.sleep(0.1 if "MALLOC_MMAP_MAX_" in os.environ else 0.25)
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await send({"type": "http.response.body", "body": b"{}"})
+"""
+
+
+def test_a_real_pool_gets_workers_and_an_allocator_and_the_settings_start_them(tmp_path, pypi_servers):
+    (tmp_path / "app.py").write_text(POOL_APP)
+    (tmp_path / "requests").write_text('{"url": "/embed", "body": {}}')
+    pool = [pypi_servers.program("uvicorn"), "app:app", "--app-dir", tmp_path, "--timeout-worker-healthcheck", 300]
+    pool += ["--workers", "{ranks}", "--port", "{port}"]
+    tuner, load = Tuner(tmp_path / "out"), ["--requests-from", tmp_path / "requests", "--requests", 8, "--rounds", 3]
+    done = tuner.run(*load, "--concurrency", 2, "--reserve", 0, command=pool, allocator=())
+    assert done.returncode == 0, done.stderr
+    winner, layouts = tuner.saved()["winner"], tuner.saved()["layouts"]
+    assert (winner["name"], winner["threads"]) == ("1 replica of 2 ranks, allocator keep", 1)
+    assert "1 replica of 2 ranks, allocator tcmalloc" in [each["name"] for each in layouts]
+    assert all(200 < (each["peak_memory_bytes"] >> 20) / each["ranks"] < 300 for each in layouts)
+    assert f"{winner['peak_memory_bytes'] >> 20} MiB" in (tuner.out / "report.html").read_text()
+
+    for path in tmp_path.glob("*.lifespan"):
+        path.unlink()
+    with serve([*NUMALAUNCH, "--settings", tuner.out / "settings.yaml", "--", *pool]):
+        wait_for(lambda: len(list(tmp_path.glob("*.lifespan"))) == 2, "both workers")
+        workers = [int(path.stem) for path in tmp_path.glob("*.lifespan")]
+        assert masks(workers) == [[cpu] for cpu in two_cores()]
+        assert [psutil.Process(pid).environ()["MALLOC_MMAP_MAX_"] for pid in workers] == ["0", "0"]
