@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.machines import GPU_HOST, LAPTOP
+from support.machines import GPU_HOST, LAPTOP, SMT_VM, TWO_SOCKETS_SMT
 from support.planning import plan
 
 OWN_POOLS = ("ORT_INTRA_OP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "LLAMA_ARG_THREADS")
@@ -13,6 +13,43 @@ OWN_POOLS = ("ORT_INTRA_OP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTER
 def test_libraries_with_pools_of_their_own_get_the_whole_share(shape, env):
     got = plan(shape, "python3 main.py", env)["env"]
     assert ([got[name] for name in OWN_POOLS], "N_THREADS" in got) == (["3"] * 4, False)
+
+
+@pytest.mark.parametrize(
+    ("shape", "line", "env", "jax", "joblib"),
+    [
+        (TWO_SOCKETS_SMT.but(quota=12), "python3 serve.py", {}, "12", "12"),
+        (SMT_VM, "python3 serve.py", {}, "8", "16"),
+        (SMT_VM, "uvicorn --workers 2 app:app", {}, "4", "8"),
+        (LAPTOP, "python3 serve.py", {"NPROC": "2", "LOKY_MAX_CPU_COUNT": "3"}, "2", "3"),
+        (LAPTOP, "python3 serve.py", {"NPROC": "64", "OMP_NUM_THREADS": "1"}, "8", "8"),
+        (LAPTOP, "sh -c 'NPROC=2 ./server; true'", {}, None, "8"),
+    ],
+)
+def test_jax_and_joblib_get_their_counts(shape, line, env, jax, joblib):
+    got = plan(shape, line, env)["env"]
+    assert (got.get("PJRT_NPROC"), got["LOKY_MAX_CPU_COUNT"]) == (jax, joblib)
+
+
+def test_a_lower_count_that_is_kept_is_named():
+    got = plan(LAPTOP, "./server", {"RAYON_NUM_THREADS": "2", "MKL_NUM_THREADS": "64"})
+    assert got.note("own-count") == "kept the lower RAYON_NUM_THREADS=2"
+
+
+@pytest.mark.parametrize(
+    ("shape", "line", "affinity"),
+    [
+        (LAPTOP.but(quota=2), "--pin always python3 serve.py", "0-1"),
+        (LAPTOP, "--pin always --num-cpus 3 ovms", "0-2"),
+        (LAPTOP.but(quota=2), "--pin always uvicorn app:app", "0-1"),
+        (SMT_VM.but(quota=2), "--pin always python3 serve.py", "0,2"),
+        (SMT_VM, "--pin always python3 serve.py", "0-15"),
+        (LAPTOP.but(quota=2), "python3 serve.py", "0-7"),
+        (LAPTOP.but(quota=2), "--pin always vllm serve m", "0-7"),
+    ],
+)
+def test_pin_always_narrows_the_mask_of_a_program_that_may_follow_nothing_else(shape, line, affinity):
+    assert plan(shape, line)["affinity"] == affinity
 
 
 @pytest.mark.parametrize("command", ["tritonserver", "python3 front_end.py", "./start.sh"])

@@ -19,6 +19,10 @@ from support.planning import plan, resolved
         ("uvicorn app:app", {"UVICORN_WORKERS": "3", "WEB_CONCURRENCY": "4"}, 3),
         ("uvicorn app:app", {"WEB_CONCURRENCY": "4"}, 4),
         ("uvicorn app:app --workers 2 --reload", {}, 1),
+        ("fastapi run --workers 2 main.py", {"WEB_CONCURRENCY": "4"}, 2),
+        ("python -m fastapi --verbose run main.py", {"WEB_CONCURRENCY": "4", "UVICORN_WORKERS": "3"}, 4),
+        ("fastapi run --workers 2 --reload main.py", {}, 1),
+        ("fastapi dev main.py", {"WEB_CONCURRENCY": "4"}, 1),
         ("granian --interface asgi --workers 2 app:app", {"GRANIAN_WORKERS": "3"}, 2),
         ("granian app:app", {"GRANIAN_WORKERS": "3"}, 3),
         ("granian app:app", {"WEB_CONCURRENCY": "4"}, 1),
@@ -33,6 +37,11 @@ def test_each_worker_has_a_share_on_one_node():
     got = plan(TWO_NODES, "gunicorn --workers 4 app:app")
     assert (got.each("cpus"), got.each("nodes"), got["enforced_by"]) == ("0-7|8-15|16-23|24-31", "0|0|1|1", "engine")
     assert (got["env"]["OMP_NUM_THREADS"], got["env"]["ORT_INTRA_OP_NUM_THREADS"], got.warnings) == ("8", "8", [])
+
+
+def test_fastapi_run_is_a_pool():
+    got = plan(TWO_NODES, "fastapi run --workers 2 main.py")
+    assert (got.each("cpus"), got["enforced_by"]) == ("0-15|16-31", "engine")
 
 
 def test_no_core_is_left_idle_and_a_preloaded_app_gets_the_smallest_count():

@@ -65,6 +65,7 @@ GUNICORN_CONFIG = "def post_worker_init(worker):\n    __import__('app').post_wor
 COMMANDS = {
     "gunicorn": "gunicorn --bind 127.0.0.1:{port} --timeout 300 app:wsgi",
     "uvicorn": "uvicorn --port {port} --timeout-worker-healthcheck 300 app:asgi",
+    "fastapi": "fastapi run --host 127.0.0.1 --port {port} --entrypoint app:asgi",
     "granian": "granian --port {port} --interface asgi --respawn-failed-workers --respawn-interval 0.1 app:asgi",
 }
 

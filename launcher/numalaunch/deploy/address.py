@@ -60,7 +60,7 @@ def listening_on(engine: Engine, host: str, port: int, set_port: bool) -> tuple[
 
 def _given(engine: Engine, flags: Sequence[str], name: str, part: Literal["host", "port"]) -> Given | None:
     words = words_of(engine)
-    typed = [(flag, text) for flag in flags if (text := flag_value(words, flag)) is not None]
+    typed = [(flag, text) for flag in flags if (text := flag_value(words, flag.replace("_", "-"))) is not None]
     if typed:
         flag, text = typed[0]
         given = Given(text, f"the command's {flag}")

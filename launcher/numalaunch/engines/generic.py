@@ -81,6 +81,9 @@ class Generic(Engine):
         if own:
             message = f"{self.program.title} chooses its own count, so {own[0]} is left to it"
             translation = translation.noted(info("own-count", message, logged=True))
+        presets = {name: self.preset(name) for name in counts if name not in own}
+        if kept := [f"{name}={count}" for name, count in presets.items() if 0 < count < rank.threads]:
+            translation = translation.noted(info("own-count", f"kept the lower {', '.join(kept)}", logged=True))
         has_all_cpus = len(placement.shares) == 1 and placement.affinity == (machine.cpuset or machine.all_cpus)
         if (has_all_cpus and not (machine.quota or options.num_cpus)) or self.scripts.own == "":
             return translation

@@ -69,7 +69,7 @@ class _Planner:
             return self._around_own_list(self.binding.own_list, why_shared)
         pin = self.options.pin == "always" or (self.options.pin == "auto" and not why_shared)
         if self.machine.ignores_masks:  # an engine that needs a list still takes its count from that
-            pin, why_shared = bool(self.binding.must_pin), why_shared if self.binding.must_pin else ""
+            pin = bool(self.binding.must_pin)
         pins_each_thread = self.binding.pins_threads and (pin or self.binding.must_pin)
         if self.machine.isolated and not pins_each_thread:
             self._leave_out_isolated()
@@ -82,7 +82,7 @@ class _Planner:
         elif not pin and self.binding.must_pin:
             self.notes.append(warning("cannot-unpin", self.binding.must_pin))
             pin = True
-        if why_shared:
+        if why_shared and not self.machine.ignores_masks:
             outcome = "only that many cores are pinned" if pin else "no thread is pinned; --pin always overrides this"
             self.notes.append(info("shared-cpus", f"{why_shared}, so {outcome}"))
         if not pin:
