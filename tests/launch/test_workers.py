@@ -70,6 +70,12 @@ def test_a_worker_starts_no_process_and_logs_what_it_applied(pool, cpus):
     ]
 
 
+def test_a_worker_without_a_share_makes_none_seem_taken(pool, cpus):
+    one_more = "arbiter.num_workers = 3; spawn(); arbiter.num_workers = 2"
+    workers, _ = pool(f"spawn(); pid = spawn(); {one_more}; os.kill(pid, 9); os.waitpid(pid, 0); spawn()")
+    assert [seen[1] for seen in workers] == [[cpus[0]], [cpus[1]], cpus, [cpus[1]]]
+
+
 def test_the_launch_claims_no_share_that_no_worker_took(pool):
     assert " rank " not in pool("pass")[1]
 

@@ -97,7 +97,8 @@ class Pool:
         bounds = re.findall(r"numalaunch: \w+ rank \d+: .*within CPUs ([\d,-]*\d)", log)
         assert all(set(mask) <= set(cpu_ids(cpus)) for mask in masks(workers) for cpus in bounds), log
         assert len(re.findall(r"numalaunch: \w+ rank ", log)) == len(logged) + len(bounds), log
-        assert "numalaunch: warning" not in log
+        # The machine may be running another server.
+        assert set(re.findall(r"numalaunch: warning: .*\[(.*)\]", log)) <= {"replicas-overlap"}, log
 
 
 def masks(workers):

@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
@@ -25,13 +25,13 @@ def shares_for_master(pool: str, count: int, env: Mapping[str, str]) -> dict[str
     """The share of each worker, and the counts for an app that the master preloads. The record is kept true."""
     resolution = _plan_pool(pool, count, env)
     _record(os.getppid(), resolution, env)
-    return {"env": _counts(resolution.plan.env), "shares": _shares(resolution)}
+    return {"env": _counts(resolution.plan.env), "shares": list(_shares(resolution))}
 
 
 def share_for_old_hook(pool: str, count: int, env: Mapping[str, str], *, is_worker: bool) -> dict[str, Any]:
     """The share of the worker that asks, whose mask is set from here, or only the counts for a master."""
     resolution, reader, asker = _plan_pool(pool, count, env), LiveReader(), os.getppid()
-    shares, stat = _shares(resolution), read_stat(reader, asker)
+    shares, stat = list(_shares(resolution)), read_stat(reader, asker)
     if not (is_worker and stat and shares[0]["cpus"]):
         return {"env": _counts(resolution.plan.env), "policy": None}
     # Workers choose one at a time, under a lock that only their own user can take. It ends with this process.
@@ -69,21 +69,21 @@ def _record(master: int, resolution: Resolution, env: Mapping[str, str]) -> None
             launch_record.update(replace(record, plan=plan, workload=resolution.job.workload))
 
 
-def _shares(resolution: Resolution) -> list[dict[str, Any]]:
+def _shares(resolution: Resolution) -> Iterator[dict[str, Any]]:
     """What `take` in the hook applies. Workers that get no CPUs of their own all get the same share."""
     plan, job, outer = resolution.plan, resolution.job, resolution.before.outer
     if not (plan.pinned and len(plan.ranks) > 1 and isinstance(job.engine, Pool)):
         is_news = outer and len(outer.plan.ranks) != len(plan.ranks) and not job.options.quiet
         place = f"not pinned, on CPUs {plan.affinity.brief()}" if is_news else ""
-        return [{"name": plan.engine, "place": place, "cpus": [], "env": _counts(plan.env), "policy": None}]
+        yield {"name": plan.engine, "place": place, "cpus": [], "env": _counts(plan.env), "policy": None}
+        return
     native = find_spec("numalaunch_native")
-    shares = []
     for index, rank in enumerate(plan.ranks):
         # Whole cores: a worker's threads float, and the siblings are of no use to another worker.
         cpus = cpus_of(core for core in plan.cores if not rank.cpus.isdisjoint(core.cpus))
         policy = _policy_of(rank, resolution)
         place = f"on CPUs {cpus.brief()}" + (f", memory on node {rank.nodes}" if policy else "")
-        share = {
+        yield {
             "name": f"{plan.engine} rank {index}",
             "place": "" if job.options.quiet else place,
             "cpus": list(cpus),
@@ -91,8 +91,6 @@ def _shares(resolution: Resolution) -> list[dict[str, Any]]:
             "policy": policy,
             "library": native and native.origin and os.path.dirname(os.path.dirname(native.origin)),
         }
-        shares.append(share)
-    return shares
 
 
 def _counts(variables: Mapping[str, str | None]) -> dict[str, str]:

@@ -162,7 +162,7 @@ class _Master:
             except ProcessLookupError:
                 del self.given[pid]
             else:
-                yield given if cpus == whole else cpus
+                yield given if given and cpus == whole else cpus
 
     def count(self) -> int:
         """How many workers the pool wants now. 0 stands for the number that the launch planned for."""
