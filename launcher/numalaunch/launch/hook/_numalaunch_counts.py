@@ -4,8 +4,6 @@ They stay in the C environment, where maths libraries read them, and leave `os.e
 it sets a default of its own.
 """
 
-from __future__ import annotations
-
 import os
 
 _LISTED = "_NUMALAUNCH_HOOK_COUNTS"
@@ -15,7 +13,7 @@ _FOLLOWERS = ("MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS", "NU
 # Their libraries are written in Python, and so look in `os.environ`.
 _READ_IN_PYTHON = ("NUMEXPR_NUM_THREADS", "LOKY_MAX_CPU_COUNT")
 
-_defaults: dict[str, str] = {}
+_defaults: "dict[str, str]" = {}
 
 
 def adopt() -> None:
@@ -27,7 +25,7 @@ def adopt() -> None:
     set_defaults(counts)
 
 
-def set_defaults(counts: dict[str, str]) -> None:
+def set_defaults(counts: "dict[str, str]") -> None:
     """Set each of these counts that the program has not chosen."""
     os.environ.__class__ = _Environ
     for name, value in counts.items():
