@@ -8,6 +8,22 @@ static bool may_create(char **words) {
     return false;
 }
 
+/* With no Python to parse the config, this looks for the variable in its text. */
+static bool is_strict(char **words) {
+    const char *bundle = ".";
+    for (; *words; words++) {
+        if ((strcmp(*words, "--bundle") == 0 || strcmp(*words, "-b") == 0) && words[1]) bundle = words[1];
+        if (strncmp(*words, "--bundle=", 9) == 0) bundle = *words + 9;
+    }
+    FILE *config = fopen(format("%s/config.json", bundle), "re");
+    char *text = NULL;
+    size_t size = 0;
+    if (!config || getdelim(&text, &size, '\0', config) < 0) return false;
+    for (const char *const *yes = YES; *yes; yes++)
+        if (strcasestr(text, format("\"NUMALAUNCH_STRICT=%s\"", *yes))) return true;
+    return false;
+}
+
 /* Say why on stderr and in the JSON log, which is where containerd and Docker look. `reason` needs no escaping. */
 static int refuse(char **words, const char *reason) {
     fprintf(stderr, "numalaunch-runc: %s\n", reason);
@@ -27,6 +43,8 @@ int main(int argc, char **argv) {
 
     int status = argc > 1 && may_create(argv + 1) ? run_python("runtime", argv + 1) : 0;
     if (status == REFUSED) return REFUSED;
+    if (status != 0 && is_strict(argv))
+        return refuse(argv, "its Python failed, and NUMALAUNCH_STRICT is set; build its folder again");
     if (status != 0)
         fputs("numalaunch: warning: the container starts without a plan: the runtime's Python failed; build its"
               " folder again [not-planned]\n", stderr);

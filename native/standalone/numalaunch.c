@@ -50,9 +50,9 @@ static bool is_foreign(const char *path, int interpreters_left) {
 }
 
 static bool is_strict(void) {
-    const char *value = getenv("NUMALAUNCH_STRICT"), *spellings[] = {"1", "true", "yes", "on", NULL};
-    for (const char **spelling = spellings; value && *spelling; spelling++)
-        if (strcasecmp(value, *spelling) == 0) return true;
+    const char *value = getenv("NUMALAUNCH_STRICT");
+    for (const char *const *yes = YES; value && *yes; yes++)
+        if (strcasecmp(value, *yes) == 0) return true;
     return false;
 }
 

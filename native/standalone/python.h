@@ -16,6 +16,8 @@
 
 enum { REFUSED = 125, CANNOT_RUN = 126, NOT_FOUND = 127, PATIENCE_SECONDS = 60 };
 
+static const char *const YES[] = {"1", "true", "yes", "on", NULL};
+
 static char *format(const char *pattern, ...) {
     char *text;
     va_list values;
@@ -51,12 +53,13 @@ static void exec_python(char *role, char **words) {
         format("%s/bin/python3", folder), "-I", "-S", "-B", "-X", "utf8", format("%s/packages", folder), role,
     };
     size_t fixed = sizeof start / sizeof *start, variables = count(environ);
-    char **command = calloc(fixed + count(words) + 1, sizeof *command), **env = calloc(variables + 2, sizeof *env);
+    char **command = calloc(fixed + count(words) + 1, sizeof *command), **env = calloc(variables + 3, sizeof *env);
     if (!command || !env) return;
     memcpy(command, start, sizeof start);
     memcpy(command + fixed, words, count(words) * sizeof *words);
     for (size_t index = 0; index < variables; index++) env[index] = format("~%s", environ[index]);
     env[variables] = format("_NUMALAUNCH_STANDALONE=%s", folder);
+    env[variables + 1] = "LC_ALL=C"; /* or Python would load a locale from the image */
     execve(command[0], command, env);
 }
 

@@ -13,6 +13,7 @@ from ..model.phrases import quoted_program
 
 # The folder of the standalone launcher, if this is one. Its front end puts a ~ before every other variable's name.
 STANDALONE = os.environ.get("_NUMALAUNCH_STANDALONE", "")
+_SET_ASIDE = {name[1:]: value for name, value in os.environ.items() if name.startswith("~") and name[1:]}
 _GOMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
 
@@ -30,7 +31,7 @@ def stop_on_signals() -> None:
 def true_environment() -> dict[str, str]:
     """The environment as it was passed in: Python adds LC_CTYPE to its own when no locale is set."""
     if STANDALONE:
-        return {name[1:]: value for name, value in os.environ.items() if name.startswith("~") and name[1:]}
+        return dict(_SET_ASIDE)
     try:
         with open("/proc/self/environ", "rb") as file:
             entries = os.fsdecode(file.read()).split("\0")
