@@ -12,15 +12,15 @@ from numalaunch.model.cpuset import union
 class Repinned:
     """One repin of a made-up server. Making it also proves that a second would change nothing."""
 
-    def __init__(self, shape, *processes, launch=None, unattended=False, **fields):
+    def __init__(self, shape, *processes, launch=None, unattended=False, settles=True, **fields):
         sample = server(shape, *processes, launch=launch, **fields)
         self.plan = replan(sample)
         self.moves = plan_moves(sample, self.plan, unattended)
         self.processes = [self._moved(each) for each in processes]
-        self.record = launch and record_after(launch, self.plan, sample.machine)
+        self.record = launch if self.moves.would_stack else launch and record_after(launch, self.plan, sample.machine)
         again = server(shape, *self.processes, launch=self.record, **fields)
         second = plan_moves(again, replan(again), unattended)
-        assert (second.masks, second.pages) == ({}, ())
+        assert (second.masks, second.pages) == ({}, ()) or not settles
 
     def _moved(self, each):
         moved = []

@@ -1,15 +1,18 @@
 """What a remedy says, on machines that are larger than any test host. test_remedies.py follows remedies for real."""
 
+import random
 from dataclasses import replace
 
 import pytest
 
+from live.repinned import Repinned
 from live.samples import asleep, pinned, process, record, server, stack, threads, worker
 from numalaunch.live.check import judge, notes_on
 from numalaunch.live.discovery import recognised
 from numalaunch.live.findings import Report
 from numalaunch.live.observation import Identity
 from numalaunch.live.report_text import as_text
+from numalaunch.model.cpuset import CpuSet
 from support.machines import LAPTOP, SMT_VM, TWO_NODES, Shape
 
 PAIR, FORTY = Shape({0: "0-1"}), Shape({0: "0-39"})
@@ -92,6 +95,7 @@ REPIN_IS_OF_NO_USE = {
 def test_a_remedy_names_the_setting_and_the_number(words):
     (finding,) = judge([ADVICE[words]], ["too-many-threads", "idle-cores"])
     assert words in finding.remedy
+    assert all(line.count("`") % 2 == 0 for line in as_text(Report((ADVICE[words],), (finding,), 1.0)).splitlines())
 
 
 @pytest.mark.parametrize("words", REPIN_IS_OF_NO_USE)
@@ -119,6 +123,30 @@ def test_a_busy_server_on_under_half_of_its_cores_gets_a_note_and_stays_healthy(
     report = Report((sample,), judge([sample]), 1.0, notes=notes_on([sample], ()))
     assert [note.code for _, note in report.notes] == ["uses-few-cores"] * bool(noted)
     assert report.proven and all(noted in note.message for _, note in report.notes)
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_any_finding_has_a_remedy_and_an_advised_repin_ends_it(seed):
+    dice = random.Random(seed)
+    shape = dice.choice([SMT_VM, TWO_NODES]).but(quota=dice.choice([0, 0, 3]))
+    now = dice.choice([list(shape.online), dice.sample(list(shape.online), dice.randint(1, 12))])
+    lines = ["", "app", "--engine openmp app", "--replica 1/2 app", "torchrun a.py", "gunicorn -w 2 a:b", VLLM, SGLANG]
+    line = dice.choice([*lines, f"{VLLM} -tp 2"])
+
+    def team():
+        masks = [CpuSet(dice.sample(now, dice.choice([1, 1, len(now)]))) for _ in range(dice.randint(1, 2))]
+        busy = [threads(str(mask), dice.choice([1, 1, 2, 9]), 0.6, 0.4) for mask in masks]
+        return (worker if line == VLLM or line.endswith("-tp 2") else process)(*busy, asleep(str(masks[0])))
+
+    launch, tree = record(shape, line) if line else None, [team() for _ in range(dice.randint(1, 3))]
+    shape = shape.but(cpuset=str(CpuSet(now)))
+    findings = judge([server(shape, *tree, launch=launch)])
+    # Moving one worker away can free the cores that show another to be stacked.
+    done = Repinned(shape, *tree, launch=launch, settles=False)
+    left = judge([server(shape, *done.processes, launch=done.record)], ["cpuset-changed", "outside-plan"])
+    advised = {finding.code for finding in findings if "numalaunch repin" in finding.remedy}
+    assert all(finding.remedy for finding in findings) and advised.isdisjoint(finding.code for finding in left)
+    assert "threads-stacked" not in advised or done.moves.masks
 
 
 def test_the_store_cores_are_shown_and_only_the_threads_outside_them_are_found():

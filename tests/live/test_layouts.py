@@ -8,15 +8,15 @@ from live.repinned import Repinned
 from live.samples import asleep, pinned, process, record, server, stack, threads, worker
 from numalaunch.live.check import judge, notes_on
 from numalaunch.live.observation import Identity
-from support.machines import LAPTOP, TWO_NODES, Shape
+from support.machines import LAPTOP, SMT_VM, TWO_NODES, Shape
 
 PAIR = Shape({0: "0-1"})
 POOL = "gunicorn -w 2 app:app"
 VLLM = "vllm serve m"
 
 
-def pool(*workers):
-    master = process(asleep("0-7"), resident=1 << 30)
+def pool(*workers, mask="0-7"):
+    master = process(asleep(mask), resident=1 << 30)
     return [master, *(replace(each, parent=each.parent or master.pid) for each in workers)]
 
 
@@ -49,6 +49,11 @@ def test_each_worker_gets_a_share_with_its_children_and_no_thread_is_pinned(unat
     master, tracker, busy, idle, child = ({str(t.mask) for t in each.threads} for each in done.processes)
     assert (master, tracker, busy | idle, child) == ({"0-7"}, {"0-7"}, {"0-3", "4-7"}, busy)
     assert not done.moves.awaits_load
+
+
+def test_workers_keep_their_shares_of_whole_cores():
+    workers = (process(asleep(share)) for share in ("8-15", "0-7"))
+    assert Repinned(SMT_VM, *pool(*workers, mask="0-15"), launch=record(SMT_VM, POOL)).moves.masks == {}
 
 
 def test_old_and_new_workers_keep_their_shares_during_a_reload():

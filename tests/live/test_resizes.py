@@ -48,6 +48,7 @@ def test_a_quota_counts_once_it_is_below_the_threads_and_a_repin_does_not_hide_i
         ("--replica 1/2 app", [process(threads("0-7", 4))], True),
         (VLLM, [process(asleep("0-7")), worker(pinned("0-6"))], False),
         (VLLM, [process(threads("0-7"))], False),  # still loading
+        (VLLM, [worker(threads("0-7", 8))], False),  # it never followed its list
         ("app", [process(threads("0-7", 8))], False),
         ("sglang serve m --device cpu", [process(threads("0-7"), name="sglang::schedul")], False),  # it never bound
     ],

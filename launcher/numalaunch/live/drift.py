@@ -69,7 +69,10 @@ def masks_wiped(server: Server) -> Iterator[Finding]:
     has_workers = server.pool_workers or any(process.titled_worker for process in server.processes)
     pins_workers = plan.enforced_by == "engine" and has_workers and not server.accelerated
     # Unless the launcher itself set a mask, the engine may never have bound. SGLang does so only on some processors.
-    was_bound = pins_workers and plan.engine != "sglang"
+    # Threads that outnumber their CPUs are not pinned by `repin` either.
+    threads = max(len(server.computing), sum(rank.threads for rank in plan.ranks))
+    fit = server.is_worker_pool or threads <= sum(len(rank.cpus) for rank in plan.ranks)
+    was_bound = pins_workers and fit and plan.engine != "sglang"
     if narrowed or (was_bound and len(server.cores_in(now)) > 1):
         yield Finding(
             "cpuset-changed",
@@ -103,7 +106,7 @@ def outside_store(server: Server) -> Iterator[Finding]:
     """Find the store threads that UCM did not bind, asleep or not."""
     store = store_of(server.plan)
     strays = [thread for thread in server.threads if thread.is_store and not thread.mask <= store]
-    if store and strays:
+    if server.launch and store and strays:
         cpus, busiest = masks_of(strays) - store, max(strays, key=lambda thread: thread.run)
         yield Finding(
             "outside-plan",
@@ -111,6 +114,7 @@ def outside_store(server: Server) -> Iterator[Finding]:
             f"{plural(len(strays), 'store thread')}, such as {busiest.name}, may run on {cpus_named(cpus)},"
             f" outside the store's {cpus_named(store)}",
             {"cpus": str(cpus), "affinity": str(store), "tids": sorted(thread.tid for thread in strays)},
+            f"run `numalaunch repin {server.launch.pid}`; with --watch repin, each launch moves them by itself",
         )
 
 

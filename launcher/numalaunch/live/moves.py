@@ -206,7 +206,7 @@ def _matched(server: Server, plan: Plan) -> list[tuple[Rank, list[Process]]]:
         masks = union(thread.mask for process in processes for thread in process.busy or process.threads)
         pages = [item for process in processes if process.pages for item in process.pages.private.items()]
         near = sum(size for node, size in pages if node in rank.nodes) / max(1, sum(size for _, size in pages))
-        return round(len(masks & rank.cpus) / len(masks)), round(near)
+        return round(len(masks & server.with_siblings(rank.cpus)) / len(masks)), round(near)
 
     pairs = [(rank, group) for rank in range(len(plan.ranks)) for group in range(len(groups))]
     chosen: dict[int, int] = {}

@@ -1,5 +1,6 @@
 """A report for people: the findings, then each server in detail or as one row, then the verdict."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -43,11 +44,16 @@ def _framed(report: Report, sections: list[list[str]], strict: bool, colour: boo
     """
     names = {server.pid: server.container for server in report.servers if server.container}
     findings = [
-        [styled(_headline(finding, names), "yellow", colour), paragraph(f"remedy: {finding.remedy}", "  ")]
+        [styled(_headline(finding, names), "yellow", colour), _wrapped(f"remedy: {finding.remedy}", "  ")]
         for finding in report.findings
     ]
-    notes = [paragraph(f"note: server {pid}: {note.message} [{note.code}]") for pid, note in report.all_notes]
+    notes = [_wrapped(f"note: server {pid}: {note.message} [{note.code}]") for pid, note in report.all_notes]
     return page([*findings, *sections, notes, [styled(*_verdict(report, strict), colour)]])
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    """Make a paragraph that breaks no quoted command, so that it can be copied."""
+    return paragraph(re.sub("`.*?`", lambda quote: quote[0].replace(" ", "\0"), text), indent).replace("\0", " ")
 
 
 def _headline(finding: Finding, names: dict[int, str]) -> str:
