@@ -56,11 +56,11 @@ def _entries(text: str) -> Iterator[tuple[str, object]]:
 def _call(place: str, entry: object, changes: Mapping[str, object]) -> Call:
     if not isinstance(entry, dict) or not isinstance(entry.get("url"), str):
         raise ValueError(f'{place} has no "url"; {_FORM}')
-    url, body, method = entry["url"], entry.get("body"), str(entry.get("method", "POST")).upper()
+    url, body, method = entry["url"], entry.get("body"), str(entry.get("method") or "POST").strip().upper()
     if not (_PATH.fullmatch(url) and url.isprintable()):
         raise ValueError(f'the "url" of {place} is not a path; write one like /v1/embeddings, without a host or spaces')
     if method not in ("POST", "PUT", "GET"):
-        raise ValueError(f'the "method" of {place} is not POST, PUT or GET; leave that request out')
+        raise ValueError(f'the "method" of {place} is not POST, PUT or GET; write one of those')
     if not (isinstance(body, dict | list) or (body is None and method == "GET")):
         raise ValueError(f'{place} has no "body" that is a JSON object or array; {_FORM}')
     if isinstance(body, dict):

@@ -19,9 +19,10 @@ Examples:
   numalaunch bench --replicas 2 --arm 'by hand=taskset -c {replica}' -- llama-server -m m.gguf --port {port}
   numalaunch bench --replicas 1 --precision 5 -- vllm serve MODEL --port {port}
   numalaunch bench --compose stack/
-  numalaunch bench --url http://127.0.0.1:8000 --json
+  numalaunch bench --url http://127.0.0.1:8000 --requests-from requests.jsonl --json
 
-It exits 0 when every request was served, 1 when some failed, and 125 when it could not finish."""
+It exits 0 when every request was served, 1 when some failed or were over --max-latency,
+and 125 when it could not finish."""
 
 
 @click.command("bench", context_settings=TAKES_COMMAND, epilog=_EPILOG)
