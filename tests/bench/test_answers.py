@@ -8,8 +8,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from numalaunch.bench import client
 from numalaunch.bench.client import Client, first_model, open_session
-from numalaunch.bench.load import Load, round_calls
+from numalaunch.bench.load import Call, Load, round_calls
 from numalaunch.bench.results.stats import summarize
 
 TEXT = json.dumps({"choices": [{"text": "a"}]})
@@ -86,6 +87,53 @@ def test_an_answer_that_cannot_be_true_counts_no_tokens(handler, words):
 def test_all_that_the_request_allows_is_counted(handler, extra_body, tokens, prompt_tokens):
     figures = summarize([send(handler, extra_body=extra_body)])
     assert (figures["tokens"], figures["prompt_tokens"], figures["failures"]) == (tokens, prompt_tokens, 0)
+
+
+@pytest.mark.parametrize("text", ["<html>", "{}", '{"data": [1], "error": "full"}'])
+def test_a_page_or_an_error_is_no_embedding(text):
+    async def handler(_):
+        return web.Response(text=text)
+
+    assert send(handler, api="embeddings")[0].error == f"the answer holds no result: {text}"
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [("plain", 0), ("[[0.5]]", 0), ('{"usage": {"completion_tokens": 7}}', 7), ('{"usage": {"output_tokens": 7}}', 7)],
+)
+def test_any_answer_serves_a_request_of_the_users(text, tokens):
+    async def handler(request):
+        return web.Response(text=text, status=201 if (request.method, request.path_qs) == ("GET", "/a?b=1") else 404)
+
+    (sample,) = send(handler, own=(Call("/a?b=1", None, False, "GET", place="line 1"),))
+    assert (sample.error, sample.tokens, sample.counts_tokens) == (None, tokens, bool(tokens))
+
+
+def test_an_answer_without_an_end_fails(monkeypatch):
+    monkeypatch.setattr(client, "_LONGEST_ANSWER", 1 << 20)
+    assert send(streaming([], "x" * 1000), api="embeddings")[0].error == "the answer is over 1 MiB"
+
+
+def test_no_redirect_is_followed():
+    paths = []
+
+    async def handler(request):
+        paths.append(request.path)
+        return web.Response(status=307, headers={"Location": "/elsewhere"})
+
+    assert (send(handler)[0].error, ask(handler, first_model)) == ("HTTP 307", None)
+    assert paths == ["/v1/completions", "/v1/models"]
+
+
+def test_no_connection_is_used_twice():
+    connections = set()
+
+    async def handler(request):
+        connections.add(request.transport)
+        return await streaming(ending(8))(request)
+
+    assert [sample.tokens for sample in send(handler, 5, concurrency=1)] == [8] * 5
+    assert len(connections) == 5
 
 
 def test_a_list_of_models_that_is_deep_or_endless_names_none():

@@ -4,7 +4,10 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import psutil
+
 from numalaunch.bench.arms import resources
+from support.replicas import wait_for
 
 # A worker that polls on several threads for the given seconds, below a parent that only waits.
 POLLER = """
@@ -47,3 +50,13 @@ def test_it_gives_up_on_a_worker_that_polls_for_ever(monkeypatch):
     with polling(600) as server:
         asyncio.run(resources.until_idle([server.pid]))
         assert not has_stopped(server)
+
+
+def test_the_work_of_a_servers_workers_is_not_other_work(monkeypatch):
+    """The CPUs are made to look as if only the worker ran, since a test's host may be busy."""
+    with polling(600) as server:
+        (worker,) = psutil.Process(server.pid).children()
+        monkeypatch.setattr(resources.OtherWork, "_busy_seconds", lambda _: sum(worker.cpu_times()[:2]))
+        ours, strangers = resources.OtherWork([0], [server.pid]), resources.OtherWork([0], [])
+        wait_for(lambda: sum(worker.cpu_times()[:2]) > strangers.busy + 1, "a second of work")
+        assert ours.share() < strangers.share() / 2

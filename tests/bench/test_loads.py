@@ -215,3 +215,18 @@ def test_autotune_takes_the_users_requests_and_confirms_nothing_beside_other_wor
     assert "starting" not in call("autotune", *words).stderr
     requests_file(tmp_path, LINES[1:])
     assert "another command, load" in call("autotune", *words, check=False).stderr
+
+
+def test_real_llama_server_serves_every_chat_request_without_a_proxy(bench, llama_cpp):
+    with serve([llama_cpp.server, "-m", llama_cpp.model, "-c", 1024, "-t", 1, "--port", "{port}"]) as server:
+        bench.run("--url", server.url, "--api", "chat", "--requests", 16, "--rounds", 1, "--prompt-words", 4)
+    (arm,) = bench.saved()["arms"]
+    assert (arm["measure"], arm["tokens"], arm["short_answers"]) == ("tokens_per_second", 16 * 6, 0)
+    assert arm["time_to_first_token"] and arm["time_between_tokens"]
+
+
+def test_real_llama_server_embeddings(bench, llama_cpp):
+    server = [llama_cpp.server, "-m", llama_cpp.model, "--embeddings", "--pooling", "mean", "--port", "{port}"]
+    bench.run("--replicas", 1, "--api", "embeddings", "--prompt-words", 8, "--", *server, "-c", 1024)
+    assert (bench.saved()["measure"], bench.saved()["ratio"] > 0) == ("requests_per_second", True)
+    assert [(arm["requests"], arm["failures"]) for arm in bench.saved()["arms"]] == [(16, 0)] * 2

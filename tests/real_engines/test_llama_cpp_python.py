@@ -8,6 +8,7 @@ import pytest
 
 from numalaunch.engines.llamacpp_python import LlamaCppPython
 from support.lab import NUMALAUNCH, PypiServers, need_cpus, need_path
+from support.launcher import run
 from support.servers import serve
 from support.threads import busy_threads
 
@@ -27,3 +28,6 @@ def test_in_a_one_cpu_mask_it_computes_with_one_thread(llama_cpp, tmp_path, sett
         assert len(busy_threads(process, lambda: server.complete("Count on. " * 20, max_tokens=1))) == 1
         assert all(os.sched_getaffinity(thread.id) == {cpu} for thread in process.threads())
         assert "llamacpp_python rank 0" in server.log()
+        load = ["--requests", 2, "--concurrency", 1, "--rounds", 1, "--prompt-words", 4, "--output-tokens", 3]
+        result = json.loads(run("bench", "--url", server.url, *load, "--out", tmp_path / "out", "--json").stdout)
+        assert (result["measure"], result["arms"][0]["failures"]) == ("requests_per_second", 0)
