@@ -44,7 +44,7 @@ ADVICE = {
     "with `OMP_NUM_THREADS=8`, or through numalaunch with": server(LAPTOP, crowd()),
     "with `OMP_NUM_THREADS=2`,": server(SMT_VM.but(cpuset="0-3"), crowd("0-3")),
     "with `OMP_NUM_THREADS=3`,": server(LAPTOP.but(quota=3.5), crowd()),
-    "`ORT_INTRA_OP_NUM_THREADS=8 OMP_NUM_THREADS=8`": server(
+    "`OMP_NUM_THREADS=8 ORT_INTRA_OP_NUM_THREADS=8`": server(
         LAPTOP, crowd(count_variables=("ORT_INTRA_OP_NUM_THREADS",))),
     "`LLAMA_ARG_THREADS=8`": server(LAPTOP, crowd(), command=typed("llama-server -m m")),
     "`--threads 8`": server(LAPTOP, crowd(), command=typed("llama-server -t 4 --threads 32")),
@@ -59,6 +59,11 @@ ADVICE = {
     "`VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=3`": server(
         LAPTOP.but(quota=4), worker(stack("0-7", 32)), command=typed(VLLM)),
     "`SGLANG_CPU_OMP_THREADS_BIND=0-2 OMP_NUM_THREADS=3`": server(LAPTOP.but(quota=4), crowd(), command=typed(SGLANG)),
+    "restart with `OMP_NUM_THREADS=1` and": server(
+        PAIR, *(process(stack("0-1", 8), name="sglang::schedul") for _ in range(3)), command=typed(SGLANG)),
+    "`SENDNN_INFERENCE_NUM_CPUS=8 ": server(LAPTOP, crowd(), command=Identity("spyre")),
+    "`OMP_NUM_THREADS=8 and --backend-config=": server(
+        LAPTOP, crowd(), launch=record(LAPTOP, "tritonserver"), command=typed("tritonserver")),
     "otherwise restart with `VLLM_CPU_OMP_THREADS_BIND=0-14 ": server(
         NODE_0, worker(threads("0")), command=typed(VLLM)),
     "`OMP_NUM_THREADS=2` for each of its 3 workers, or through `numalaunch --ranks 3`": server(
@@ -80,7 +85,7 @@ ADVICE = {
 REPIN_IS_OF_NO_USE = {
     "only a new thread count can help: restart with `OMP_NUM_THREADS=2`": server(
         LAPTOP.but(quota=2), process(asleep("0-7")), launch=record(LAPTOP.but(quota=4), "app")),
-    "only a new thread count can help: it does not follow VLLM_CPU_OMP_THREADS_BIND=0 ": server(
+    "only a new thread count can help: it does not follow VLLM_CPU_OMP_THREADS_BIND=0,": server(
         PAIR, worker(threads("0-1", 2)), launch=record(PAIR, f"--reserve 1 {VLLM}")),
     "restart with `OMP_NUM_THREADS=2`, or": server(
         LAPTOP.but(cpuset="0-3"), process(threads("0-3", 4)), launch=record(LAPTOP, "--replica 0/2 app")),

@@ -84,7 +84,7 @@ class Process:
     assists: bool = False
     # The same for processes whose commands differ only in numbers, as a pool's workers do.
     kind: int = 0
-    # The variables that size the pools of its libraries, where those do not follow OpenMP's count.
+    # The variables that size the pools of its libraries, whatever OpenMP's count.
     count_variables: tuple[str, ...] = ()
 
     @cached_property

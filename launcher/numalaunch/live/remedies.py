@@ -68,14 +68,14 @@ def restart_advice(server: Server) -> str:
     count = min(rank.threads for rank in plan.ranks)
     setting = _setting(server, engine, plan, count)
     given = server.plan.env.items() if server.plan else ()
-    was_ignored = any(f"{setting} ".startswith(f"{name}={shlex.quote(value or '')} ") for name, value in given)
+    was_given = " --" not in setting and any(shlex.split(setting)[0] == f"{name}={value}" for name, value in given)
     each = f" for each of its {workers} workers" if workers > 1 else ""
     room = max(1, min(len(server.own_cpus), int(server.machine.quota or workers)))
     if workers > room:
         each, workers = f" and at most {plural(room, 'worker')}", room
-    elif was_ignored and len(server.computing) not in (0, count * workers):
-        return f"it does not follow {setting}, so restart with its own thread count set to {count}{each}"
-    advice = f"restart with {f'`{setting}`' if setting else plural(count, 'thread')}{each}, or"
+    elif was_given and len(server.computing) not in (0, count * workers):
+        return f"it does not follow {setting.split()[0]}, so restart with its own thread count set to {count}{each}"
+    advice = f"restart with `{setting}`{each}, or"
     # The launcher cannot count the workers that a program starts by itself, as uvicorn.run and LitServe do.
     if engine is Generic and workers > (len(server.plan.ranks) if server.plan else 1):
         advice += f" through `numalaunch --ranks {workers}`"
@@ -104,11 +104,16 @@ def _engine_of(server: Server) -> type[Engine]:
 def _setting(server: Server, engine: type[Engine], plan: Plan, count: int) -> str:
     if server.command and server.command.count_flag:  # it beats any variable
         return f"{server.command.count_flag}{count}"
-    if issubclass(engine, BindingEngine) and engine.process_title and not server.accelerated:
-        groups = "|".join(str(rank.cpus) for rank in plan.ranks) if plan.pinned else "nobind"
-        return f"{engine.bind_variable}={shlex.quote(groups)} {Generic.thread_setting(count)}"
     if engine.name == "ollama" and not any(process.name == "llama-server" for process in server.processes):
         return f"PARAMETER num_thread {count}"
-    variables = {name for process in server.processes if process.busy for name in process.count_variables}
-    own_pools = sorted(variables) if engine.thread_setting(1) == Generic.thread_setting(1) else []
-    return " ".join([*(f"{name}={count}" for name in own_pools), engine.thread_setting(count)])
+    if engine.name == "spyre":  # it divides this among its workers
+        return " ".join(f"{name}_NUM_CPUS={count * len(plan.ranks)}" for name in ("SENDNN_INFERENCE", "VLLM_SPYRE"))
+    words = [Generic.thread_setting(count)]
+    if engine.thread_setting(count) not in ("", *words):
+        return engine.thread_setting(count)
+    # SGLang crashes with nobind.
+    if issubclass(engine, BindingEngine) and not server.accelerated and (plan.pinned or engine.name == "vllm"):
+        groups = "|".join(str(rank.cpus) for rank in plan.ranks) if plan.pinned else "nobind"
+        words.insert(0, f"{engine.bind_variable}={shlex.quote(groups)}")
+    libraries = {name for process in server.processes if process.busy for name in process.count_variables}
+    return " ".join([*words, *(f"{name}={count}" for name in sorted(libraries))])

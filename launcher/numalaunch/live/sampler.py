@@ -33,7 +33,11 @@ _POLICY = re.compile(r"\w+ (?:weighted )?(interleave|bind|prefer)(?: \(many\))?(
 _NAMED_WEIGHTS = re.compile(r" file=\S*\.gguf(?:\\040\(deleted\))? ")
 _HASHED_WEIGHTS = re.compile(r" file=\S*/blobs/(?:sha256-)?[0-9a-f]{64}")
 _POOL_ASSISTANT = re.compile(r"multiprocessing\.(resource_tracker|forkserver)")
+# By a part of a library's path: the variable that it obeys before OpenMP's, or in its place.
 _OWN_POOLS = {
+    "openblas": "OPENBLAS_NUM_THREADS",
+    "libmkl": "MKL_NUM_THREADS",
+    "libtorch": "MKL_NUM_THREADS",
     "onnxruntime": "ORT_INTRA_OP_NUM_THREADS",
     "libtensorflow": "TF_NUM_INTRAOP_THREADS",
     "/jaxlib/": "PJRT_NPROC",
