@@ -193,7 +193,8 @@ def test_short_answers_are_told_and_streams_without_usage_are_served(bench, more
 def test_bench_tells_of_other_work(bench):
     with other_work():
         started = bench.run("--replicas", 1, "--rounds", 1, "--", *SERVER, "--delay", 0.04)
-        assert "Other work took" in (bench.out / "report.html").read_text()
+        assert "Other work took" in (bench.out / "chart.svg").read_text()
+        assert ">disturbed</strong>" in (bench.out / "report.html").read_text()
         with serve(SERVER) as server:
             running = bench.run("--url", server.url, "--force")
     assert "Other work took" in started.stdout and "Other work took" in running.stdout

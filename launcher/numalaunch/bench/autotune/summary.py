@@ -57,7 +57,7 @@ def conclusions(result: Mapping[str, Any]) -> list[str]:
         found.append(f"The settings cannot fill in {RANKS} here, so run: {shlex.join(winner['command'])}")
     if confirmation and winner["name"] != result["plain"] and not confirmation["confirmed"]:
         gain = f"{confirmation['ratio']:.2f} times the {confirmation['measure']} of the plain plan"
-        found.append(f"It is not confirmed: it gave {gain} while other work disturbed them. --force starts over.")
+        found.append(f"It is not confirmed: other work disturbed the rounds that gave {gain}. Repeat with --force.")
     elif confirmation:
         named = confirmation | {"baseline": "the plain plan"}
         found.append(f"On fresh rounds, {wording.verdict(named, confirmation['measure'])}")

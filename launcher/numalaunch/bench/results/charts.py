@@ -49,7 +49,7 @@ def throughput(result: Result) -> str:
             value, slow = replica[measure], replica["slow"]
             text = wording.rate(value) + (" slow" if slow else "")
             bars.append(_Bar(replica["name"], value, text, _SLOW if slow else _colour(arm), minor=True))
-    footer = [wording.load_line(result), wording.host_line(result["host"])]
+    footer = [wording.load_line(result), wording.host_line(result["host"]), *wording.cautions(result["arms"])]
     return _chart(_TITLES[measure], "higher is better; each dot is a round", bars, "{:,g}".format, footer)
 
 

@@ -150,7 +150,7 @@ def cautions(parts: Sequence[Mapping[str, Any]]) -> list[str]:
     if repeated:
         found.append(f"Requests repeat (up to {repeated} for an arm), so a prefix cache may help; use a longer file.")
     if short:
-        found.append(f"Answers were shorter than asked for (up to {short} for an arm): is ignore_eos ignored?")
+        found.append(f"Answers were shorter than asked for (up to {short} for an arm), so the load was lighter.")
     return found
 
 
