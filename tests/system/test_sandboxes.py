@@ -42,7 +42,7 @@ def test_a_hidden_gpu_that_is_denied_does_not_count(shape):
     ("line", "threads"),
     [
         ("vllm serve m", "15"),
-        ("--pin always --num-cpus 4 ./server", "4"),
+        ("--num-cpus 4 ./server", "4"),
         ("--replica 1/2 llama-server -m m.gguf", "8"),
         ("gunicorn -w 2 app:app", "8|8"),
     ],
@@ -54,9 +54,14 @@ def test_under_gvisor_only_counts_are_planned(line, threads):
 
 
 @pytest.mark.parametrize(
-    ("line", "env"), [("vllm serve m", {"VLLM_CPU_OMP_THREADS_BIND": "0-3"}), (f"{SGLANG} --device cpu", {})]
+    ("line", "env"),
+    [
+        ("vllm serve m", {"VLLM_CPU_OMP_THREADS_BIND": "0-3"}),
+        (f"{SGLANG} --device cpu", {}),
+        ("--pin always --num-cpus 4 ./server", {}),
+    ],
 )
-def test_under_gvisor_a_bind_list_is_no_binding(line, env):
+def test_under_gvisor_a_bind_list_or_a_mask_is_no_binding(line, env):
     got = plan(GVISOR, line, env)
     assert (got["enforced_by"], "cannot-unpin" in got.warnings) == ("none", False)
 

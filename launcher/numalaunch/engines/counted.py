@@ -1,7 +1,5 @@
 """The servers that need only a thread count. Each is a row of SERVERS, and gets the generic counts too."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 

@@ -21,7 +21,7 @@ _FOLLOWERS = ("MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS", "NU
 _COUNTS = (_OPENMP, *_FOLLOWERS, "RAYON_NUM_THREADS")
 _LLAMA = "LLAMA_ARG_THREADS"
 _JAX, _JOBLIB = "PJRT_NPROC", "LOKY_MAX_CPU_COUNT"
-# ONNX Runtime's, TensorFlow's and three more. No other program gives these names a meaning.
+# ONNX Runtime's, TensorFlow's, llama.cpp's, JAX's and joblib's. No other program gives these names a meaning.
 _OWN_POOLS = ("ORT_INTRA_OP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", _LLAMA, _JAX, _JOBLIB)
 # The variable that a program reads while the other is unset.
 _FALLBACKS = {_JAX: "NPROC", "LOCALAI_THREADS": "THREADS"}

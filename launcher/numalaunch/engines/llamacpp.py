@@ -26,7 +26,7 @@ from ..model.plan import (
 from ..placement.allowance import holds_a_copy
 from .base import Engine
 from .flags import Flags
-from .thread_notes import too_many_threads
+from .thread_notes import cpus_of_a_rank, too_many_threads
 
 _THREADS = "LLAMA_ARG_THREADS"
 # Newer builds have only the second.
@@ -145,9 +145,7 @@ class LlamaCpp(Engine):
         self, threads: int, placement: Placement, machine: Machine, options: Options
     ) -> Iterator[Note]:
         # Prompts gain from SMT siblings, so their count may be as high as the CPUs.
-        most = len(placement.affinity) // len(placement.ranks)
-        if not placement.pinned:
-            most = min(most, int((options.num_cpus or machine.quota or most) // len(placement.shares)))
+        most = cpus_of_a_rank(placement, machine, options)
         yield from too_many_threads(self.flags.get("threads"), threads)
         for name in _OTHER_COUNTS:
             yield from too_many_threads(self.flags.get(name), max(threads, most))

@@ -72,7 +72,7 @@ def _record(master: int, resolution: Resolution, env: Mapping[str, str]) -> None
 def _shares(resolution: Resolution) -> Iterator[dict[str, Any]]:
     """What `take` in the hook applies. Workers that get no CPUs of their own all get the same share."""
     plan, job, outer = resolution.plan, resolution.job, resolution.before.outer
-    if not (plan.pinned and len(plan.ranks) > 1 and isinstance(job.engine, Pool)):
+    if plan.enforced_by == "none" or len(plan.ranks) < 2 or not isinstance(job.engine, Pool):
         is_news = outer and len(outer.plan.ranks) != len(plan.ranks) and not job.options.quiet
         place = f"not pinned, on CPUs {plan.affinity.brief()}" if is_news else ""
         yield {"name": plan.engine, "place": place, "cpus": [], "env": _counts(plan.env), "policy": None}

@@ -68,8 +68,8 @@ class _Planner:
         if self.binding.own_list and self.options.pin != "never":
             return self._around_own_list(self.binding.own_list, why_shared)
         pin = self.options.pin == "always" or (self.options.pin == "auto" and not why_shared)
-        if self.machine.ignores_masks:  # an engine that needs a list still takes its count from that
-            pin = bool(self.binding.must_pin)
+        if self.machine.ignores_masks:  # a mask or a bind list then only carries a count
+            pin = self.options.pin == "always" or bool(self.binding.must_pin)
         pins_each_thread = self.binding.pins_threads and (pin or self.binding.must_pin)
         if self.machine.isolated and not pins_each_thread:
             self._leave_out_isolated()
