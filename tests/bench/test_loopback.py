@@ -16,3 +16,11 @@ def test_an_engine_is_kept_on_loopback_and_one_that_is_told_otherwise_is_named(b
     vllm.chmod(0o755)
     done = bench.run("--replicas", 1, "--rounds", 1, "--", vllm, "serve", "m", "--port", "{port}", *own)
     assert done.stderr.count("other hosts can reach") == (2 if is_open else 0)
+
+
+def test_an_engine_that_takes_its_host_from_a_variable_is_kept_on_loopback(bench, tmp_path):
+    router = tmp_path / "text-embeddings-router"
+    router.write_text(f'#!/bin/sh\nexec {shlex.join(SERVER[:4])} --host "${{HOSTNAME:-0.0.0.0}}" "$@"\n')
+    router.chmod(0o755)
+    done = bench.run("--replicas", 1, "--rounds", 1, "--", router, "--port", "{port}", env={"HOSTNAME": ""})
+    assert "other hosts can reach" not in done.stderr
