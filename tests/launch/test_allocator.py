@@ -4,9 +4,11 @@ import os
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
+from numalaunch.launch.workers import _plan_pool
 from support import planning
 from support.lab import NUMALAUNCH, need_program
 from support.launcher import WITNESS, observe, plan, run
@@ -170,3 +172,14 @@ def test_a_plan_for_another_machine_names_no_library_of_this_one():
     assert planning.plan(LAPTOP, "--allocator keep server")["env"]["MALLOC_MMAP_MAX_"] == "0"
     found = planning.plan(LAPTOP, "--allocator tcmalloc server")
     assert ("LD_PRELOAD" in found["env"], found.warnings) == (False, [])
+
+
+def test_a_running_pool_hands_its_workers_no_allocator():
+    env = _plan_pool("uvicorn", 2, {"NUMALAUNCH_ALLOCATOR": "keep"}).plan.env
+    assert "OMP_NUM_THREADS" in env and not allocator_variables(env)
+
+
+def test_the_allocators_variables_are_not_taken_for_a_thread_count():
+    found = planning.resolved(LAPTOP, "--allocator keep llama-server -m m.gguf")
+    only_ours = replace(found.plan, env=allocator_variables(found.plan.env), command=found.plan.typed_command)
+    assert only_ours.env and not found.job.engine.describe_threads(only_ours, only_ours.ranks[0], found.job.workload)
