@@ -22,7 +22,7 @@ SGLANG, SGLANG_BIND = "sglang serve --model-path m --device cpu", "SGLANG_CPU_OM
     ],
 )
 def test_sglang_groups(tmp_path, flags, version, bind):
-    reader, env = installed(SUB_NUMA, tmp_path, f"sglang-{version}")
+    reader, env = installed(SUB_NUMA.on("arm"), tmp_path, f"sglang-{version}")
     assert plan(None, f"{SGLANG} {flags}", env, reader)["env"] == {SGLANG_BIND: bind}
 
 
@@ -30,6 +30,73 @@ def test_sglang_groups(tmp_path, flags, version, bind):
 def test_sglang_always_gets_a_list(own):
     got = plan(LAPTOP.but(quota=4), SGLANG, {SGLANG_BIND: own})
     assert (got["env"][SGLANG_BIND], got["pinned"], got.warnings) == ("0-2", True, ["cannot-unpin"])
+
+
+@pytest.mark.parametrize(
+    ("processor", "packages", "enforced_by", "cpus", "count"),
+    [
+        ("amx", ["sglang_cpu-1.0.1"], "engine", "0-6", None),
+        ("amx", ["sglang-0.5.9", "sgl_kernel-0.3.21", "torch-2.9.0+cpu"], "engine", "0-6", None),
+        ("arm", ["sglang-1.0.1"], "engine", "0-6", None),
+        ("unknown", [], "engine", "0-6", "7"),
+        ("other", ["sglang_cpu-1.0.1"], "mask", "0-7", "8"),
+        ("amx", ["sglang-1.0.1", "sglang_kernel-0.4.10", "torch-2.13.0"], "mask", "0-7", "8"),
+        ("amx", ["sglang-1.0.1", "torch-2.13.0+cpu"], "mask", "0-7", "8"),
+    ],
+)
+def test_sglang_gets_a_count_where_it_may_ignore_its_list(tmp_path, processor, packages, enforced_by, cpus, count):
+    reader, env = installed(LAPTOP.on(processor), tmp_path, *packages)
+    got = plan(None, SGLANG, env, reader)
+    assert (got["enforced_by"], got["env"][SGLANG_BIND], got.warnings) == (enforced_by, cpus, [])
+    assert got["env"].get("OMP_NUM_THREADS") == count
+
+
+@pytest.mark.parametrize(
+    ("shape", "line", "env", "expected"),
+    [
+        (TWO_NODES, SGLANG, {}, ("0-31", "32", [])),
+        (TWO_NODES, f"--replica 1/2 {SGLANG}", {}, ("16-31", "16", [])),
+        (TWO_NODES, f"{SGLANG} --tp 2", {}, ("0-31", "16", ["binding-bypassed"])),
+        (LAPTOP.but(quota=4), SGLANG, {}, ("0-7", "4", [])),
+        (LAPTOP, SGLANG, {SGLANG_BIND: "2-4"}, ("2-4", "3", [])),
+        (LAPTOP, SGLANG, {"OMP_NUM_THREADS": "2"}, ("0-7", "2", [])),
+        (LAPTOP, SGLANG, {"MKL_NUM_THREADS": "3"}, ("0-7", "3", [])),
+    ],
+)
+def test_without_amx_the_mask_and_the_count_hold_sglang(shape, line, env, expected):
+    got = plan(shape.on("other"), line, env)
+    assert (got["affinity"], got["env"]["OMP_NUM_THREADS"], got.warnings) == expected
+    assert {str(rank["threads"]) for rank in got["ranks"]} == {expected[1]}
+    assert all(got["env"][SGLANG_BIND].split("|"))
+
+
+def test_sglang_computes_on_both_of_two_cores():
+    assert plan(LAPTOP.but(cpuset="2-3").on("amx"), SGLANG)["env"] == {SGLANG_BIND: "2-3"}
+
+
+@pytest.mark.parametrize(
+    ("packages", "flags", "env", "is_on_cpu"),
+    [
+        ([], "--device xpu", {}, False),
+        ([], "--device cuda:1", {"SGLANG_USE_CPU_ENGINE": "1"}, False),
+        (["sglang-1.0.1"], "", {}, False),
+        (["sglang-1.0.1"], "", {"SGLANG_USE_CPU_ENGINE": "true"}, False),
+        (["sglang-1.0.1"], "", {"SGLANG_USE_CPU_ENGINE": "1"}, True),
+        (["sglang-1.0.1"], "--device cpu:0", {}, True),
+        (["sglang_cpu-1.0.1"], "", {}, True),
+    ],
+)
+def test_sglang_is_planned_for_the_cpu_only_in_its_cpu_mode(tmp_path, packages, flags, env, is_on_cpu):
+    reader, path = installed(TWO_NODES, tmp_path, *packages)
+    got = plan(None, f"python3 -m sglang.launch_server --model-path m --tp-size 4 {flags}", env | path, reader)
+    assert (SGLANG_BIND in got["env"], got["command_changed"]) == (is_on_cpu, is_on_cpu)
+    assert got.warnings == ([] if is_on_cpu else ["device-node-unknown"])
+
+
+@pytest.mark.parametrize("options", ["", "--device cpu"])
+def test_an_sglang_that_may_have_an_unseen_gpu_keeps_its_memory(options):
+    got = plan(TWO_NODES, f"{options} sglang serve m --tp 4")
+    assert (SGLANG_BIND in got["env"], got["command_changed"]) == (True, False)
 
 
 def test_sglang_warns_of_a_foreign_node_in_its_memory_range():
@@ -65,7 +132,23 @@ def test_sglang_on_gpus_loses_its_own_affinity_and_gets_no_list():
 def test_spyre_is_recognised_and_given_a_count(tmp_path, plugin, shape, flags, env, count):
     reader, path = installed(shape, tmp_path, "vllm-0.30.0", plugin)
     got = plan(None, f"vllm serve m {flags}", env | path, reader)
-    assert got["env"] == {"SENDNN_INFERENCE_NUM_CPUS": count, "VLLM_SPYRE_NUM_CPUS": count}
+    assert got["env"] == {f"{plugin.partition('-')[0].upper()}_NUM_CPUS": count}
+
+
+@pytest.mark.parametrize(
+    ("env", "threads", "count"),
+    [
+        ({"SENDNN_INFERENCE_UPDATE_THREAD_CONFIG": "0"}, "4|4", "4"),
+        ({"SENDNN_INFERENCE_UPDATE_THREAD_CONFIG": "0", "OMP_NUM_THREADS": "64"}, "4|4", "4"),
+        ({"SENDNN_INFERENCE_UPDATE_THREAD_CONFIG": "0", "OMP_NUM_THREADS": "2"}, "2|2", "2"),
+        ({"VLLM_SPYRE_UPDATE_THREAD_CONFIG": "0", "OMP_NUM_THREADS": "2"}, "4|4", None),
+    ],
+)
+def test_spyre_gets_each_workers_count_only_with_its_own_set_up_off(tmp_path, env, threads, count):
+    reader, path = installed(LAPTOP, tmp_path, "vllm-0.30.0", "sendnn_inference-2.6.3")
+    got = plan(None, "vllm serve m -tp 2", env | path, reader)
+    assert got.each("threads") == threads
+    assert got["env"].get("OMP_NUM_THREADS") == got["env"].get("DT_PARALLEL_THREADS") == count
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,23 @@ def test_an_ollama_without_llama_server_is_promised_no_count(tmp_path, library, 
     assert ["num_thread 4" in message for message in said(plan(*launch))] == [True] * notes
 
 
+@pytest.mark.parametrize(
+    ("shape", "options", "warns"),
+    [
+        (SMT_VM, "--cpus 0", True),
+        (SMT_VM, "--replica 0/2", True),
+        (SMT_VM.but(cpuset="0-7"), "", True),
+        (SMT_VM.but(quota=4), "", True),
+        (SMT_VM.but(quota=8), "", False),
+        (SMT_VM, "", False),
+    ],
+)
+def test_an_ollama_without_a_knob_is_warned_of_fewer_cores_than_its_threads(tmp_path, shape, options, warns):
+    _, line, env, reader = ollama_with("libggml-base.so", shape, tmp_path)
+    (tmp_path / "bin/llama-server").touch()  # of another package
+    assert plan(None, f"{options} {line}", env, reader).warnings == ["no-thread-knob"] * warns
+
+
 @pytest.mark.parametrize(("library", "affinity"), [("llama-server", "16-31"), ("libggml-base.so", "0-31")])
 def test_ollama_is_held_near_a_kind_of_device_only_if_it_takes_a_count(tmp_path, library, affinity):
     shape, line, env, reader = ollama_with(library, TWO_NODES.but(gpus=(1,)), tmp_path)

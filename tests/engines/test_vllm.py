@@ -260,3 +260,16 @@ def test_no_note_quotes_the_stores_config(extra):
     config = json.dumps({"kv_connector_extra_config": extra})
     got = plan(LAPTOP, f"--store-cores 1 vllm serve m --kv-transfer-config '{config}'")
     assert "hunter2" not in got.note("store-cores-not-bound")
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "warns"),
+    [
+        (LAPTOP, """--kv-transfer-config '{"kv_connector":"UCMConnector"}'""", True),
+        (LAPTOP, "--kv-transfer-config.kv_connector UCMConnector", True),
+        (LAPTOP, """--kv-transfer-config '{"kv_connector":"NixlConnector"}'""", False),
+        (GPU_HOST, """--kv-transfer-config '{"kv_connector":"UCMConnector"}'""", False),
+    ],
+)
+def test_ucms_connector_needs_an_accelerator(shape, flags, warns):
+    assert ("connector-needs-accelerator" in plan(shape, f"vllm serve m {flags}").warnings) == warns

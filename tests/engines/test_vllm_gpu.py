@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.machines import GPU_HOST, SUB_NUMA
+from support.machines import GPU_HOST, SUB_NUMA, Shape
 from support.planning import installed, plan
 
 HALF_WITH_GPUS = SUB_NUMA.but(gpus=(0, 0, 2, 2))
@@ -46,6 +46,46 @@ def _policy_calls_are_allowed(monkeypatch):
 )
 def test_who_binds_the_workers(tmp_path, shape, version, flags, expected):
     assert planned(tmp_path, shape, version, f"vllm serve m {flags}") == (*expected, [])
+
+
+@pytest.mark.parametrize(
+    ("version", "line", "added", "warnings"),
+    [
+        ("0.36.0", "vllm serve m -dp 4 -dpl 4", "--numa-bind --numa-bind-nodes 0 0 1 1", []),
+        ("0.36.0", "vllm serve m -dp 4 --numa-bind", "--numa-bind-nodes 0 0 1 1", []),
+        ("0.35.0", "vllm serve m -dp 4 -dpl 4", "", ["binding-bypassed"]),
+        ("0.30.0", "vllm serve m -dp 4 --numa-bind --numa-bind-nodes 0 0 1 1", "", ["binding-bypassed"]),
+        ("0.35.0", "vllm serve m -dp 2", "", []),
+    ],
+)
+def test_multi_port_children_get_the_flags_only_where_each_reads_its_part(tmp_path, version, line, added, warnings):
+    got = planned(tmp_path, GPU_HOST, version, f"{line} --data-parallel-multi-port-external-lb")
+    assert got[2:] == (added, warnings)
+
+
+def test_multi_port_children_are_not_stacked_on_the_first_ones_cores(tmp_path):
+    *_, added, warnings = planned(tmp_path, GPU_HOST, "0.35.0", "--store-cores 1 vllm serve m -dp 2 -dpm")
+    assert (added, "worker-cores-not-bound" in warnings) == ("", True)
+
+
+@pytest.mark.parametrize(
+    ("processor", "options", "expected"),
+    [
+        ("arm", "", ("0-639", "none", [])),
+        ("unknown", "", ("0-639", "none", [])),
+        ("other", "", ("0-79", "preferred:0", [])),
+        ("arm", "--cpus 0-159", ("0-159", "none", [])),
+        ("arm", "--replica 0/2", ("0-39", "none", ["binding-bypassed"])),
+    ],
+)
+def test_vllm_ascend_keeps_the_mask_that_it_divides(processor, options, expected):
+    npu = {"vendor": "0x19e5", "class": "0x120000", "numa_node": 0}
+    files = {f"/sys/bus/pci/devices/0000:9d:00.0/{name}": text for name, text in npu.items()}
+    files |= dict.fromkeys(["/dev/davinci_manager", "/dev/davinci0", "/dev/davinci1"], "")
+    host = Shape({node: f"{80 * node}-{80 * node + 79}" for node in range(8)}).with_files(files).on(processor)
+    got = plan(host, f"{options} vllm serve m", {"ASCEND_RT_VISIBLE_DEVICES": "0"})
+    assert (got["affinity"], got.memory, got.warnings) == expected
+    assert "worker-binding" not in [note["code"] for note in got["notes"]]
 
 
 def test_a_replica_is_given_no_flag_that_would_take_it_out_of_its_share(tmp_path):

@@ -19,3 +19,13 @@ def pod(tmp_path_factory):
         return folder
 
     return make
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "more_engines: needs scripts/install-engines, and runs only if -m names it")
+
+
+def pytest_collection_modifyitems(config, items):
+    if "more_engines" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("more_engines")])
+        items[:] = [item for item in items if not item.get_closest_marker("more_engines")]

@@ -7,7 +7,7 @@ import pytest
 
 from numalaunch.model.cpuset import CpuSet
 from support import sglang_oracle
-from support.machines import Shape, ids
+from support.machines import GPU_HOST, Shape, ids
 from support.planning import installed, plan, sparse_file
 from support.sglang_oracle import GIB, cache_bytes, cpu_groups, free_bytes
 from support.vllm_gpu_oracle import Place, Refused, start_workers
@@ -72,6 +72,22 @@ def test_vllms_gpu_workers_never_lose_their_start_or_their_node(tmp_path, vllm_v
     assert gained > HOSTS / 10
 
 
+@pytest.mark.parametrize("version", ["0.30.0", "0.35.0", "0.36.0"])
+@pytest.mark.parametrize("flags", ["-dp 4", "-dp 2 -tp 2", "-dp 4 --numa-bind"])
+def test_multi_port_children_reach_their_nodes_or_the_plan_warns(tmp_path, version, flags, monkeypatch):
+    monkeypatch.setattr("numalaunch.command.installation.Installation.may_set_memory_policy", lambda self: True)
+    command = f"vllm serve m -dpm {flags}".split()
+    got = planned(tmp_path / "prefix", GPU_HOST, f"vllm-{version}", " ".join(command))
+    whole = Place(GPU_HOST.online)
+    with_nodes = at_home(version, GPU_HOST, whole, [*command, "--numa-bind", "--numa-bind-nodes", *"0011"])
+    assert all(with_nodes) == (version >= "0.36") == (not got.warnings)
+    assert not all(at_home(version, GPU_HOST, whole, command))
+    if got.warnings:
+        assert got["command"] == command
+    else:
+        assert all(at_home(version, GPU_HOST, Place(ids(got["affinity"])), got["command"]))
+
+
 def overcommits(shape, needs):
     """`needs` gives each rank's nodes and bytes. A rank spreads over its nodes as they have room."""
     taken = Counter()
@@ -91,7 +107,8 @@ def needs_by_default(version, shape, tp, replicas, weights):
 
 
 @pytest.mark.parametrize("version", sglang_oracle.RELEASES)
-def test_sglangs_ranks_always_have_a_cache_and_never_overcommit(tmp_path, version):
+@pytest.mark.parametrize("processor", ["arm", "other"])
+def test_sglangs_ranks_always_have_a_cache_and_never_overcommit(tmp_path, version, processor):
     faults_by_default = 0
     for seed in range(HOSTS):
         rng = random.Random(seed)
@@ -104,7 +121,7 @@ def test_sglangs_ranks_always_have_a_cache_and_never_overcommit(tmp_path, versio
         needs = []
         for replica in range(replicas):
             line = f"--replica {replica}/{replicas} sglang serve {model} --device cpu --tp {tp}"
-            got = planned(tmp_path / f"{seed}-{replica}", shape, f"sglang-{version}", line)
+            got = planned(tmp_path / f"{seed}-{replica}", shape.on(processor), f"sglang-{version}", line)
             fraction = float(got["command"][-1]) if got["command_changed"] else None
             cache = cache_bytes(version, shape, ids(got["affinity"]), weights, fraction)
             assert cache > 0, f"seed {seed}"

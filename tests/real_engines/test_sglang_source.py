@@ -56,7 +56,7 @@ def test_the_list_suits_the_installed_release_on_a_second_host(tmp_path, version
     need_cpus(1)
     env = install_stand_in(tmp_path, "sglang", ("sglang", version))
     planned = plan("--", *SERVE, "--tp", 2, "--nnodes", 2, "--node-rank", 1, env=env)
-    assert [list_of_rank(version, planned_env(planned), tp=2, tp_rank=1, device_id=0)] == planned_lists(planned)
+    assert [list_of_rank(version, planned_env(planned), tp=2, tp_rank=1, device_id=0)] == planned_lists(planned) != [""]
 
 
 @pytest.mark.parametrize("options", [[], ["--pin", "never"], ["--num-cpus", "1"]], ids=["pinned", "never", "budget"])
@@ -71,4 +71,4 @@ def test_libnuma_parses_the_list_even_when_asked_not_to_pin(version, options):
     planned = plan(*options, "--", *SERVE)
     text = list_of_rank(version, planned_env(planned), tp=1, tp_rank=0)
     assert parse(os.fsencode(text)) is not None
-    assert [text] == planned_lists(planned)
+    assert [text] == [rank["cpus"] or planned["affinity"] for rank in planned["ranks"]]

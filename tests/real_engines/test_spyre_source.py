@@ -48,6 +48,12 @@ def test_either_override_reaches_either_release(plugin, pod, override):
     assert threads_per_worker(plugin, planned_env(planned, env), 2) == {3}
 
 
+def test_with_its_own_set_up_off_every_variable_that_it_would_set_is_set(plugin, pod):
+    env = {f"{plugin.replace('-', '_').upper()}_UPDATE_THREAD_CONFIG": "0"}
+    planned = plan("--machine", pod("60-75"), "--engine", "spyre", "--", "vllm", "serve", "m", "-tp", 2, env=env)
+    assert threads_per_worker(plugin, planned_env(planned, env), 2) == {8}
+
+
 def test_the_installed_plugin_is_recognised(plugin, tmp_path):
     env = install_stand_in(tmp_path, "vllm", ("vllm", "0.19.1"), (plugin.replace("-", "_"), RELEASES[plugin]))
     planned = plan("--num-cpus", "1", "--", "vllm", "serve", "model", env=env)

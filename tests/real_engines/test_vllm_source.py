@@ -38,7 +38,7 @@ def test_each_worker_binds_to_its_planned_cpus_and_node(pod, vllm_version, cpus,
     assert workers == planned_workers(planned)
 
 
-@pytest.mark.parametrize("version", ["0.20.0", "0.30.0", "0.35.0"])
+@pytest.mark.parametrize("version", ["0.20.0", "0.30.0", "0.35.0", "0.36.0"])
 def test_a_headless_follower_starts(pod, version):
     parallel = Parallel(tp=4, nnodes=2, node_rank=1, engines_in_all=2)
     planned = plan_once("--machine", pod("0-239"), "--", *parallel.command, "--headless")

@@ -5,6 +5,7 @@ parallel configuration, the loops over engines and workers, and what numactl doe
 """
 
 import argparse
+import copy
 import ctypes
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from support.foreign import ForeignProcess, source_of
 from support.machines import ids
 
 _MODULE = "vllm.utils.numa_utils"
+_SUPERVISOR = "vllm.entrypoints.launchers.dp_supervisor"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,21 @@ def start_workers(version, shape, place, command):
     if not (source_of("vllm", version) / "vllm/utils/numa_utils.py").exists():
         assert not flags.numa_bind and not flags.numa_bind_nodes, "this release has no such flags"
         return [(gpus[index], place) for index in range(flags.tp * flags.dp)]
+    if not flags.dpm:
+        return _start_server(version, shape, place, flags, gpus)
+    names = ["_build_vllm_dp_server_args", "_build_device_ids", "_devices_per_rank"]
+    supervisor = _Process(version, shape, place).lift(
+        _SUPERVISOR, names, copy=copy, infer_multi_port_external_lb_start_rank=lambda args: 0
+    )
+    sizes = {"tensor_parallel_size": flags.tp, "pipeline_parallel_size": 1, "prefill_context_parallel_size": 1}
+    given = argparse.Namespace(**vars(flags) | sizes | {"dp": 1, "port": 8000, "numa_bind_cpus": None})
+    workers = []
+    for child in (supervisor[names[0]](given, index) for index in range(flags.dp)):
+        workers += _start_server(version, shape, place, child, [shape.gpus[index] for index in child.device_ids])
+    return workers
+
+
+def _start_server(version, shape, place, flags, gpus):
     front, workers = _Process(version, shape, place), []
     config = front.config(flags)
     for engine_index in range(flags.dp):
@@ -54,6 +71,7 @@ def _parse(command):
     parser = argparse.ArgumentParser()
     parser.add_argument("-tp", type=int, default=1)
     parser.add_argument("-dp", type=int, default=1)
+    parser.add_argument("-dpm", action="store_true")
     parser.add_argument("--numa-bind", action=argparse.BooleanOptionalAction)
     parser.add_argument("--numa-bind-nodes", type=int, nargs="+")
     parser.add_argument("--device-ids", type=lambda text: list(map(int, text.split(","))))

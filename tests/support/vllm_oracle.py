@@ -17,7 +17,7 @@ import pytest
 from support.foreign import ForeignProcess, source_of
 from support.launcher import cpu_ids
 
-VERSIONS = ["0.10.2", "0.11.0", "0.19.1", "0.20.0", "0.21.0", "0.30.0", "0.35.0"]
+VERSIONS = ["0.10.2", "0.11.0", "0.19.1", "0.20.0", "0.21.0", "0.30.0", "0.35.0", "0.36.0"]
 
 _MANAGER = "vllm.utils.ompmultiprocessing"  # from 0.20; before that each worker binds itself
 _WORKER = "vllm.v1.worker.cpu_worker"

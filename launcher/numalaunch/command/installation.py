@@ -73,10 +73,11 @@ class Installation:
         return True
 
     def libraries(self, subfolder: str = "") -> list[str]:
-        """The names of the files beside the program and in its prefix's lib."""
+        """The names of the files beside the program and in its prefix's lib, or only in its own folder there."""
         path = self._program.which(self._program.words[0]) if self.live and self._program.words else None
         folder = os.path.dirname(os.path.realpath(path)) if path else None
-        return [*_listing(folder), *_listing(f"{folder}/../lib/{subfolder}")] if folder else []
+        in_lib = _listing(f"{folder}/../lib/{subfolder}") if folder else []
+        return in_lib if not folder or (subfolder and in_lib) else [*_listing(folder), *in_lib]
 
     def config(self, path: str, source: str) -> dict[Any, Any]:
         path = self._on_host(path)

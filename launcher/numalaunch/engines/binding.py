@@ -57,10 +57,10 @@ class BindingEngine(Engine):
     def bind_list(self, placement: Placement, workload: Workload, positions: Sequence[int], length: int) -> str:
         """Each rank's CPUs at its position. Other positions keep the user's groups, or repeat this host's."""
         kept = self.own_groups() if workload.binding.own_list else []
-        ranks = placement.ranks
-        groups = [*kept, *(ranks[index % len(ranks)].cpus for index in range(len(kept), length))]
-        for position, rank in zip(positions, ranks, strict=True):
-            groups[position] = rank.cpus
+        local = [rank.cpus or placement.affinity for rank in placement.ranks]  # an unpinned rank has no CPUs
+        groups = [*kept, *(local[index % len(local)] for index in range(len(kept), length))]
+        for position, cpus in zip(positions, local, strict=True):
+            groups[position] = cpus
         return "|".join(map(str, groups))
 
     def _keyword(self) -> str:

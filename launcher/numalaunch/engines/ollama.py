@@ -6,7 +6,7 @@ from ..command.program import Program
 from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
 from ..model.options import Options
-from ..model.plan import Binding, Placement, Plan, Rank, Threads, Translation, Workload, info
+from ..model.plan import Binding, Placement, Plan, Rank, Threads, Translation, Workload, warning
 from .base import Engine
 from .thread_notes import NO_KNOB, cpus_of_a_rank
 
@@ -45,13 +45,17 @@ class Ollama(Engine):
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = min(rank.threads for rank in placement.ranks)
         translation = Translation({_THREADS: str(threads)})
-        if not self._lacks_llama_server() or cpus_of_a_rank(placement, machine, options) >= len(machine.all_cpus):
+        cores = sum(not placement.affinity.isdisjoint(core.cpus) for core in placement.cores)
+        siblings = max(len(core.cpus) for core in machine.cores)
+        host_cores = max(machine.host_cpu_count, len(machine.all_cpus)) // siblings
+        if not self._lacks_llama_server() or min(cores, cpus_of_a_rank(placement, machine, options)) >= host_cores:
             return translation
         message = (
             "no llama-server is installed with this Ollama, and before 0.30 it starts a thread for each core of the "
-            f"host; upgrade it, or write PARAMETER num_thread {threads} in each Modelfile"
+            "host, which on fewer can be a hundred times slower; "
+            f"upgrade it, or write PARAMETER num_thread {threads} in each Modelfile"
         )
-        return replace(translation, notes=(info(NO_KNOB, message, logged=True),))
+        return translation.noted(warning(NO_KNOB, message))
 
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
         return "" if self._lacks_llama_server() else super().describe_threads(plan, rank, workload)

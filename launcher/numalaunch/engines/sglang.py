@@ -1,15 +1,14 @@
-"""SGLang: a bind list on CPU, where it always pins; on accelerators only the process mask."""
+"""SGLang: a bind list on CPU, which it follows only with AMX or on Arm. Elsewhere a count and the mask hold it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..command.program import Program
-from ..model import parsers
 from ..model.cpuset import MAX_ID, CpuSet
 from ..model.machine import Machine
 from ..model.options import Options
 from ..model.phrases import gibibytes
-from ..model.plan import Binding, Harm, MemoryUse, Note, Placement, Translation, Workload, info, warning
+from ..model.plan import Binding, Harm, MemoryUse, Note, Placement, Threads, Translation, Workload, info, warning
 from ..placement.allowance import allowances
 from .base import OPENMP_BINDING
 from .binding import BindingEngine
@@ -30,8 +29,16 @@ _SPELLINGS = {
 }
 _DEFAULT_FRACTION = 0.95  # of a server with a bind list
 _HEADROOM = 0.9
+_COUNTS = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")  # torch prefers the first
+_KERNELS = ("sgl_kernel", "sgl_kernel_cpu", "sglang_kernel", "sglang_kernel_cpu")
 _OWN_AFFINITY = "SGLANG_SET_CPU_AFFINITY"
 _MUST_PIN = "SGLang on CPU cannot run unpinned, so it is pinned to CPUs that others may use; give it a cpuset"
+_RANKS_NOT_APART = warning(
+    "binding-bypassed",
+    "SGLang binds its ranks only on Arm, or with Intel AMX and its CPU kernels, so here they share one mask; "
+    "run servers of one rank through numalaunch --replica I/N",
+    Harm.RANKS_NOT_APART,
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,9 @@ class Sglang(BindingEngine):
         return program.name in cls.programs and serves
 
     def set_to_cpu(self) -> bool:
-        return self.flags.text("device") == "cpu" or parsers.is_true(self.env.get("SGLANG_USE_CPU_ENGINE", ""))
+        if device := self.flags.text("device"):
+            return device.partition(":")[0] == "cpu"
+        return self.env.get("SGLANG_USE_CPU_ENGINE") == "1" or bool(self.installation.release("sglang_cpu"))
 
     def device_indices(self, workload: Workload, options: Options) -> list[int]:
         return self._gpu_ids(workload.ranks)
@@ -88,6 +97,9 @@ class Sglang(BindingEngine):
                 ),
                 memory=MemoryUse(follows_threads=own_nodes),
             )
+        if self._needs_an_accelerator(options):
+            message = "no accelerator was found, and SGLang is not set to --device cpu, so it starts unchanged"
+            return Workload(ranks=0, notes=(warning("device-node-unknown", f"{message}; name one with --device"),))
         positions = self._positions(sizes)
         notes: tuple[Note, ...] = ()
         if self._lists_by_tp_rank() and len(positions) < sizes.ranks:
@@ -100,6 +112,7 @@ class Sglang(BindingEngine):
             lockstep=True,
             heads=weights.heads,
             notes=notes,
+            threads=Threads(from_list=True, fills_two_cores=True),
             binding=Binding(
                 own_list=self.own_list(positions),
                 pins_threads=True,
@@ -108,11 +121,28 @@ class Sglang(BindingEngine):
                 must_pin=_MUST_PIN,
             ),
             memory=MemoryUse(
-                has_budget=not self.flags.get("max-total-tokens"),
+                # On a device that was not found, a fraction would cut that device's memory.
+                has_budget=self.set_to_cpu() and not self.flags.get("max-total-tokens"),
                 interleaves=True,
                 rebinds=True,
                 weight_bytes=weights.size // (sizes.tp * sizes.pp),
             ),
+        )
+
+    def on_machine(self, workload: Workload, machine: Machine) -> Workload:
+        """Where it ignores its list, give it a count, and every core as it would have had: no thread is pinned."""
+        binds = machine.processor == "arm" or (machine.processor == "amx" and not self._lacks_cpu_kernels())
+        if binds or not workload.binding.pins_threads:
+            return workload
+        if machine.processor == "unknown":  # it gets both the list and a count
+            return replace(workload, threads=replace(workload.threads, from_list=False))
+        return replace(
+            workload,
+            reserve=0,
+            span="all",
+            threads=Threads(preset=next(filter(None, map(self.preset, _COUNTS)), 0)),
+            binding=Binding(own_list=workload.binding.own_list),
+            memory=replace(workload.memory, rebinds=False),
         )
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
@@ -127,10 +157,26 @@ class Sglang(BindingEngine):
         length = sizes.tp if self._lists_by_tp_rank() else positions[-1] + 1
         env[self.bind_variable] = self.bind_list(placement, workload, positions, length)
         env.update(self.removed(OPENMP_BINDING))
-        translation = Translation(env, "engine", notes=tuple(_memory_overrides(placement, machine)))
+        if not workload.threads.from_list:
+            threads = min(rank.threads for rank in placement.ranks)
+            env.update(self.counts(["OMP_NUM_THREADS", *filter(self.is_set, _COUNTS)], threads))
+        if workload.binding.pins_threads:
+            translation = Translation(env, "engine", notes=tuple(_memory_overrides(placement, machine)))
+        else:
+            translation = Translation(env, notes=(_RANKS_NOT_APART,) if len(placement.ranks) > 1 else ())
         if workload.memory.has_budget:
             return self._with_budget(translation, placement, machine, workload)
         return translation
+
+    def _needs_an_accelerator(self, options: Options) -> bool:
+        """Whether it cannot be a CPU server. A script, or an installation that was not found, may yet make it one."""
+        is_known = self.can_edit_command() and self.installation.release("sglang") and options.device != "cpu"
+        return bool(self.flags.text("device") or is_known) and not self.set_to_cpu()
+
+    def _lacks_cpu_kernels(self) -> bool:
+        """Whether it is installed without its kernels or with those for a GPU. It then makes no use of AMX."""
+        release, torch = self.installation.release, self.installation.release("torch")
+        return bool(release("sglang")) and not (torch and torch.build == "cpu" and any(map(release, _KERNELS)))
 
     def _has_expert_pools(self) -> bool:
         return any(map(self.flags.get, _EXPERT_POOLS)) or "--kt-" in self.scripts.text
@@ -172,8 +218,7 @@ class Sglang(BindingEngine):
     def _free_memory_and_nodes(self, placement: Placement, machine: Machine) -> tuple[int, int]:
         """Count both as SGLang does. Where it divides by L3 caches instead, which are more, it takes less."""
         free = machine.available or sum(node.available or 0 for node in machine.nodes.values())
-        release = self.installation.release("sglang")
-        if release and (0, 1) < release.number <= (0, 5, 9):
+        if self._is_before(0, 5, 10):
             return free, max(1, sum(bool(node.cpus) for node in machine.nodes.values()))
         return min(free, machine.visible_memory_limit or free), len(placement.nodes_of_cpus(placement.affinity))
 
@@ -198,8 +243,11 @@ class Sglang(BindingEngine):
 
     def _lists_by_tp_rank(self) -> bool:
         """Whether the list has one group for each tensor-parallel rank of all hosts, as it does before 0.5.19."""
-        release = self.installation.release("sglang")
-        return release is not None and (0, 1) < release.number < (0, 5, 19)
+        return self._is_before(0, 5, 19)
+
+    def _is_before(self, *number: int) -> bool:
+        release = self.installation.release("sglang") or self.installation.release("sglang_cpu")
+        return release is not None and (0, 1) < release.number < number
 
     def _positions(self, sizes: _Sizes) -> list[int]:
         """Where this host's groups stand in the list."""

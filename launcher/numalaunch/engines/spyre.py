@@ -4,14 +4,14 @@ from ..command.installation import Installation
 from ..command.program import Program
 from ..model.machine import Machine
 from ..model.options import Options, variable
-from ..model.parsers import clean
-from ..model.plan import MemoryUse, Placement, Translation, Workload
+from ..model.parsers import clean, natural
+from ..model.plan import MemoryUse, Placement, Threads, Translation, Workload
 from .vllm import Vllm
 from .vllm_flags import layout_of
 
-# The plugin was renamed at 2.0, and its variable with it.
-_PLUGINS = ("vllm_spyre", "sendnn_inference")
-_COUNTS = ("SENDNN_INFERENCE_NUM_CPUS", "VLLM_SPYRE_NUM_CPUS")
+# The plugin was renamed at 2.0. Its variables begin with its name.
+_PLUGINS = ("sendnn_inference", "vllm_spyre")
+_WORKER_COUNTS = ("MKL_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "DT_PARALLEL_THREADS")
 
 
 class Spyre(Vllm):
@@ -31,12 +31,30 @@ class Spyre(Vllm):
     def workload(self, options: Options, accelerated: bool) -> Workload:
         if not options.ranks and self.count_is_hidden():
             return self.left_alone(options)
-        counts = [variable(self.env, name) for name in _COUNTS]
+        counts = [variable(self.env, name) for name in (*self._variables("NUM_CPUS"), *_named(_PLUGINS, "NUM_CPUS"))]
         own = [given for given in counts if given and clean(given.text) != "0"]
-        implied = {"num-cpus": own[0]} if own else {}
-        return Workload(layout_of(self.flags, options.ranks).ranks, implied=implied, memory=MemoryUse(interleaves=True))
+        preset = 0 if self._sets_its_threads() else self.preset("MKL_NUM_THREADS") or self.preset("OMP_NUM_THREADS")
+        return Workload(
+            layout_of(self.flags, options.ranks).ranks,
+            implied={"num-cpus": own[0]} if own else {},
+            threads=Threads(preset=preset),
+            memory=MemoryUse(interleaves=True),
+        )
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+        threads = min(rank.threads for rank in placement.ranks)
+        env = {} if self._sets_its_threads() else self.counts(_WORKER_COUNTS, threads)
         # The plugin divides by the workers of one engine, and every data-parallel engine reads the same count.
-        count = min(rank.threads for rank in placement.ranks) * layout_of(self.flags, options.ranks).world
-        return Translation(dict.fromkeys(_COUNTS, str(count)))
+        count = threads * layout_of(self.flags, options.ranks).world
+        return Translation(env | dict.fromkeys(self._variables("NUM_CPUS"), str(count)))
+
+    def _sets_its_threads(self) -> bool:
+        return all(natural(clean(self.env.get(name, "1"))) != 0 for name in self._variables("UPDATE_THREAD_CONFIG"))
+
+    def _variables(self, suffix: str) -> list[str]:
+        """A variable as the installed plugin names it, or as both do if none was found."""
+        return _named(tuple(filter(self.installation.release, _PLUGINS)) or _PLUGINS, suffix)
+
+
+def _named(plugins: tuple[str, ...], suffix: str) -> list[str]:
+    return [f"{plugin.upper()}_{suffix}" for plugin in plugins]

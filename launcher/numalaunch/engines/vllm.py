@@ -7,11 +7,11 @@ from ..command.program import Program
 from ..model import parsers
 from ..model.machine import Machine
 from ..model.options import Options, Span
-from ..model.plan import Placement, Translation, Workload, info, warning
+from ..model.plan import Binding, MemoryUse, Placement, Translation, Workload, info, warning
 from .vllm_cpu import CpuWorkers
 from .vllm_flags import Layout, VllmCommand, device_ids_of, layout_of
-from .vllm_gpu import bind_workers, gpu_workload, with_worker_cores
-from .vllm_store import with_store_cores
+from .vllm_gpu import bind_workers, divides_its_mask, gpu_workload, with_worker_cores
+from .vllm_store import refusals_on_cpu, with_store_cores
 
 _CLIENTS = (
     ("chat",),
@@ -71,12 +71,18 @@ class Vllm(VllmCommand):
             return Workload(ranks=0, notes=(warning("device-node-unknown", message),))
         return CpuWorkers(self, layout).workload(common, options)
 
+    def on_machine(self, workload: Workload, machine: Machine) -> Workload:
+        if not (workload.accelerated and divides_its_mask(machine)):
+            return workload
+        return replace(workload, binding=Binding(keeps_mask=True), memory=MemoryUse(follows_threads=True))
+
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         layout = self._layout(options, workload.accelerated)
         if workload.accelerated:
             translation = bind_workers(self, placement, machine, options)
         else:
             translation = CpuWorkers(self, layout).translate(placement, machine, workload, options)
+            translation = translation.noted(*refusals_on_cpu(self))
         if any(rank.store for rank in placement.ranks):
             translation = with_store_cores(self, translation, placement)
             if workload.accelerated and self.can_edit_command():

@@ -12,6 +12,11 @@ _LISTS = ("numa-bind-nodes", "numa-bind-cpus")
 # These keep large data in host memory, which need not fit the one node that --numa-bind allows.
 _OFFLOADED_WEIGHTS = ("cpu-offload-gb", "offload-group-size", "enable-sleep-mode")
 _OFFLOADED_CACHE = ("kv-offloading-size", "kv-transfer-config")
+_MULTI_PORT = "data-parallel-multi-port-external-lb"
+_LISTS_MISREAD = (
+    f"before 0.36, --numa-bind puts every child of --{_MULTI_PORT} where the first belongs; "
+    "upgrade vLLM, or start each child through numalaunch"
+)
 
 
 def gpu_workload(vllm: VllmCommand, common: Workload, options: Options) -> Workload:
@@ -24,20 +29,35 @@ def gpu_workload(vllm: VllmCommand, common: Workload, options: Options) -> Workl
     )
 
 
+def divides_its_mask(machine: Machine) -> bool:
+    """Whether vllm-ascend binds its workers, as on Arm. It divides the mask by all the host's NPUs, used or not."""
+    return machine.has_npus and machine.processor in ("arm", "unknown")
+
+
 def bind_workers(vllm: VllmCommand, placement: Placement, machine: Machine, options: Options) -> Translation:
     """Add the flags that bind each worker to its GPU's node, where vLLM needs them and they can do no harm."""
-    if len(machine.nodes) == 1 or not placement.devices:
+    if divides_its_mask(machine) and placement.affinity != machine.allowed:
+        message = f"vllm-ascend divides CPUs {placement.affinity.brief()} by all the NPUs; leave it every CPU"
+        return Translation(notes=(warning("binding-bypassed", message),))
+    if len(machine.nodes) == 1 or divides_its_mask(machine) or not placement.devices:
         return Translation()
     nodes = [device.node for device in placement.devices]
     has_all_cpus = placement.affinity == machine.all_cpus
+    misread = []
+    if len(set(nodes)) > 1 and _misreads_lists(vllm):
+        misread.append(warning("binding-bypassed", _LISTS_MISREAD, Harm.RANKS_NOT_APART))
     if _is_asked_to_bind(vllm):
-        return _completed(vllm, placement, machine, has_all_cpus)
+        # Multi-port children get their own parts only of a list that is given.
+        finds_nodes = has_all_cpus and (_misreads_lists(vllm) or not vllm.flags.is_on(_MULTI_PORT))
+        return _completed(vllm, placement, machine, finds_nodes).noted(*misread)
     if has_all_cpus and placement.memory.policy == "none" and not options.store_cores and _binds_unasked(vllm):
         note = info("worker-binding", "vLLM itself binds each worker to its GPU's node", logged=True)
         return Translation(binds_workers=True, notes=(note,))
     chosen_by_user = _has_own_binding(vllm) or options.store_cores or options.mem_nodes or options.mem_policy != "auto"
     if chosen_by_user or not placement.pinned or len(set(nodes)) == 1:
         return Translation()
+    if misread:
+        return Translation(notes=tuple(misread))
     at_home = all(rank.nodes == CpuSet([node]) for rank, node in zip(placement.ranks, nodes, strict=True))
     has_cpus = all(machine.reachable([node]) for node in nodes)
     if not (at_home and has_cpus and machine.reachable(nodes) <= placement.affinity and _may_be_bound(vllm)):
@@ -54,6 +74,8 @@ def with_worker_cores(vllm: VllmCommand, translation: Translation, placement: Pl
         obstacle = "the command has --numa-bind flags of its own; remove them"
     elif vllm.flags.any_in_use(_OFFLOADED_WEIGHTS):
         obstacle = "--numa-bind would hold the offloaded weights to one node; leave out --store-cores"
+    elif not obstacle and _misreads_lists(vllm):
+        obstacle = _LISTS_MISREAD
     elif not obstacle and vllm.version < (0, 23) and layout.world > 1:
         # There EngineCore is bound to the first list, and numactl then refuses the other workers' CPUs.
         obstacle = "before 0.23, --numa-bind-cpus fails with several workers in an engine; upgrade vLLM"
@@ -70,6 +92,10 @@ def _has_own_binding(vllm: VllmCommand) -> bool:
     return any(map(vllm.flags.get, ("numa-bind", *_LISTS)))
 
 
+def _misreads_lists(vllm: VllmCommand) -> bool:
+    return vllm.flags.is_on(_MULTI_PORT) and vllm.version < (0, 36)
+
+
 def _binding_obstacle(vllm: VllmCommand) -> str:
     """Why vLLM's per-GPU binding flags would not work here, if they would not."""
     if vllm.version < (0, 20):
@@ -83,7 +109,7 @@ def _binding_obstacle(vllm: VllmCommand) -> str:
     return ""
 
 
-def _completed(vllm: VllmCommand, placement: Placement, machine: Machine, has_all_cpus: bool) -> Translation:
+def _completed(vllm: VllmCommand, placement: Placement, machine: Machine, finds_nodes: bool) -> Translation:
     """Complete the user's --numa-bind with the nodes. Under a narrowed mask, vLLM raises rather than find them."""
     usable = CpuSet(node for node in machine.usable_nodes if machine.reachable([node]))
     nodes = [
@@ -95,12 +121,12 @@ def _completed(vllm: VllmCommand, placement: Placement, machine: Machine, has_al
         message = f"--numa-bind moves each worker to a whole node, beyond CPUs {placement.affinity.brief()}; remove it"
         notes.append(warning("binding-bypassed", message, Harm.RANKS_NOT_APART))
     listed = list(map(str, nodes))
-    if has_all_cpus or vllm.flags.get("numa-bind-nodes"):
+    if finds_nodes or vllm.flags.get("numa-bind-nodes"):
         return Translation(notes=tuple(notes))
     if not vllm.can_edit_command():
-        message = f"with only some of the CPUs, --numa-bind fails to start; add --numa-bind-nodes {' '.join(listed)}"
+        message = f"--numa-bind cannot find the GPUs' nodes here; add --numa-bind-nodes {' '.join(listed)}"
         return Translation(notes=(warning("binding-bypassed", message, Harm.RANKS_NOT_APART),))
-    message = f"added --numa-bind-nodes {' '.join(listed)}, which --numa-bind needs with only some of the CPUs"
+    message = f"added --numa-bind-nodes {' '.join(listed)}, which --numa-bind cannot find by itself here"
     args = vllm.flags.extended("--numa-bind-nodes", *listed)
     return Translation(binds_workers=True, args=args, notes=(*notes, info("worker-binding", message, logged=True)))
 
@@ -111,7 +137,12 @@ def _is_asked_to_bind(vllm: VllmCommand) -> bool:
 
 def _binds_unasked(vllm: VllmCommand) -> bool:
     """Whether it binds its workers by itself, as it does from 0.34 under a whole mask and no memory policy."""
-    if vllm.version < (0, 34) or _has_own_binding(vllm) or vllm.flags.get("device-ids"):
+    if (
+        vllm.version < (0, 34)
+        or _has_own_binding(vllm)
+        or vllm.flags.get("device-ids")
+        or vllm.flags.is_on(_MULTI_PORT)
+    ):
         return False
     return _spawns_its_workers(vllm) and not _binding_obstacle(vllm) and vllm.installation.may_set_memory_policy()
 

@@ -3,11 +3,12 @@
 import hashlib
 import json
 import os
+import re
 from dataclasses import replace
 from typing import Any
 
 from ..command.installation import Unreadable
-from ..model.plan import Placement, Translation, warning
+from ..model.plan import Note, Placement, Translation, warning
 from .flags import Flags
 from .vllm_flags import SPELLINGS, VllmCommand
 
@@ -17,6 +18,12 @@ _FILE_KEY = "UCM_CONFIG_FILE"
 
 class _Undeliverable(Exception):
     """Why the config cannot take the cores."""
+
+
+def refusals_on_cpu(vllm: VllmCommand) -> list[Note]:
+    message = "UCM's connector cannot run on a CPU build of vLLM; use a build for a GPU or an NPU, or another connector"
+    is_named = re.search(r"\bUCM\w*Connector", " ".join((vllm.flags.text(_FLAG), *vllm.flags.args)))
+    return [warning("connector-needs-accelerator", message)] if is_named else []
 
 
 def with_store_cores(vllm: VllmCommand, translation: Translation, placement: Placement) -> Translation:

@@ -258,7 +258,7 @@ class _Planner:
             store = rank.store | (self._with_siblings(rank.store) & free)
             free -= reserved | store
             ranks.append(replace(rank, reserved=reserved, store=store))
-        if self.replicas > 1:
+        if self.replicas > 1 or not (self.binding.pins_threads or self.workload.threads.from_list):
             affinity = self._with_siblings(listed)
         else:
             nodes = nodes_of(cores_within(self.cores, listed))
