@@ -25,6 +25,7 @@ RANK_LINE = re.compile(
     r"(?:, store (?P<store>\d+))?(?:, reserved (?P<reserved>\d+))?(?:, memory (?P<memory>\S+))?"
 )
 OFFLINE = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+OFFLINE["PYTHONDONTWRITEBYTECODE"] = ""  # the engines are installed without bytecode, which is most of a start's time
 
 
 def folder_of(engine):
