@@ -36,7 +36,7 @@ def divides_its_mask(machine: Machine) -> bool:
 
 def bind_workers(vllm: VllmCommand, placement: Placement, machine: Machine, options: Options) -> Translation:
     """Add the flags that bind each worker to its GPU's node, where vLLM needs them and they can do no harm."""
-    if divides_its_mask(machine) and placement.affinity != machine.allowed:
+    if divides_its_mask(machine) and placement.affinity != placement.allowed:
         message = f"vllm-ascend divides CPUs {placement.affinity.brief()} by all the NPUs; leave it every CPU"
         return Translation(notes=(warning("binding-bypassed", message),))
     if len(machine.nodes) == 1 or divides_its_mask(machine) or not placement.devices:
