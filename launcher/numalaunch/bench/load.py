@@ -1,7 +1,5 @@
 """What the load is, the requests that it makes, and what a request leaves behind. It needs no bench extra."""
 
-from __future__ import annotations
-
 import json
 import random
 from collections.abc import Mapping

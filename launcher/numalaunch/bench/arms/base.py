@@ -134,6 +134,12 @@ class Arm:
         await run_beside(self.start(), self.supervisor.watch())
         if not (self.model or self.load.own):
             self.model = await first_model(self.bed.session, self.url)
+        self.pids = await self.find_pids()
+        if not self.pids:
+            # The servers' work cannot be told from that of others here, so look while they have none.
+            other_work = self._watch_other_work()
+            await asyncio.sleep(_IDLE_LOOK_SECONDS)
+            self.other_work.append(other_work.share())
         with self.bed.progress.step(f"{self.name}: warming up") as step:
             await run_beside(self._warm_up(step, asks_check), self.supervisor.watch())
         cores = self.bed.machine.cores if self.bed.machine else ()
@@ -142,12 +148,6 @@ class Arm:
         self.proxies = await self.proxy_pids() if self.pids else []
         if self.load_cpus:
             move_to_cpus(self.proxies, self.load_cpus)
-        if not self.pids:
-            # The servers' work cannot be told from that of others here, so look while they have none.
-            await asyncio.sleep(_IDLE_LOOK_SECONDS)
-            other_work = self._watch_other_work()
-            await asyncio.sleep(_IDLE_LOOK_SECONDS)
-            self.other_work.append(other_work.share())
 
     async def measure_round(self, batch: str, label: str) -> None:
         """Send one round, once the other loaded arms are idle. Arms that get the same `batch` get the same load."""
@@ -169,7 +169,8 @@ class Arm:
 
     def _watch_other_work(self) -> OtherWork:
         """Watch the servers' cores. nginx and this process count as ours only where they share those."""
-        cpus = self.bed.machine.allowed if self.bed.machine else os.sched_getaffinity(0)
+        own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        cpus = self.bed.machine.allowed if self.bed.machine else own
         servers = [pid for arm in self.bed.loaded for pid in arm.pids.values()]
         helpers = [] if self.load_cpus else [os.getpid(), *self.proxies]
         return OtherWork((cpu for cpu in cpus if cpu not in self.load_cpus), [*servers, *helpers])
@@ -194,11 +195,10 @@ class Arm:
             if status not in _NO_SUCH_PAGE or self.bed.request.health_path:
                 return status == 200
         samples: Round = []
+        calls = warm_up_calls(self.load, self.model, -1)[:1]
         self._close_logs()
         with contextlib.suppress(Stalled):  # the warm-up will report it
-            await Client(self.bed.session, url, self.load).send_round(
-                warm_up_calls(self.load, self.model, -1)[:1], samples
-            )
+            await Client(self.bed.session, url, self.load).send_round(calls, samples)
         return not (samples[0].error or "").startswith(_NOT_READY)
 
     def _close_logs(self) -> None:
@@ -241,7 +241,6 @@ class Arm:
             return {sample.replica for sample in samples if sample.chunk_times or sample.ended}
 
         async def check() -> None:
-            self.pids = await self.find_pids()
             if not self.pids:
                 self.inspection = _not_inspected(self.why_no_pids)
             elif asks_check:
