@@ -62,10 +62,24 @@ async def asgi(scope, receive, send):
 """
 # The hook is in a config file only so that a WSGI worker reports once it has loaded the app.
 GUNICORN_CONFIG = "def post_worker_init(worker):\n    __import__('app').post_worker_init(worker)\n"
+# `fastapi run` has no flag for uvicorn's health check, which kills a worker that starts slowly on a busy machine.
+FASTAPI_APP = """
+import functools, fastapi, uvicorn, app
+
+uvicorn.run = functools.partial(uvicorn.run, timeout_worker_healthcheck=300)
+
+
+class Api(fastapi.FastAPI):
+    async def __call__(self, scope, receive, send):
+        await app.asgi(scope, receive, send)
+
+
+api = Api()
+"""
 COMMANDS = {
     "gunicorn": "gunicorn --bind 127.0.0.1:{port} --timeout 300 app:wsgi",
     "uvicorn": "uvicorn --port {port} --timeout-worker-healthcheck 300 app:asgi",
-    "fastapi": "fastapi run --host 127.0.0.1 --port {port} --entrypoint app:asgi",
+    "fastapi": "fastapi run --host 127.0.0.1 --port {port} api.py",
     "granian": "granian --port {port} --interface asgi --respawn-failed-workers --respawn-interval 0.1 app:asgi",
 }
 
@@ -114,6 +128,7 @@ def masks(workers):
 def pool(servers, folder, name, flags="", options=(), config="", env=None, prefix=(), app=APP):
     """With `options=None` it runs without the launcher."""
     (folder / "app.py").write_text(app)
+    (folder / "api.py").write_text(FASTAPI_APP)
     (folder / "gunicorn.conf.py").write_text(GUNICORN_CONFIG + config)
     launcher = [] if options is None else [*NUMALAUNCH, "--device=cpu", *options, "--"]
     command = ["env", "-C", folder, *launcher, *prefix, *COMMANDS[name].split(), *flags.split()]
