@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from numalaunch.bench.autotune.trials import Goal, Score
 from numalaunch.bench.client import address
 from numalaunch.bench.requests_file import MOST_MEBIBYTES, read_requests
 from support.lab import need_cpus
@@ -231,3 +232,11 @@ def test_real_llama_server_embeddings(bench, llama_cpp):
     bench.run("--replicas", 1, "--api", "embeddings", "--prompt-words", 8, "--", *server, "-c", 1024)
     assert (bench.saved()["measure"], bench.saved()["ratio"] > 0) == ("requests_per_second", True)
     assert [(arm["requests"], arm["failures"]) for arm in bench.saved()["arms"]] == [(16, 0)] * 2
+
+
+def test_a_layout_with_more_requests_a_second_wins_unless_it_is_over_the_bound():
+    quick, busy = (
+        [Score(0, 1, 0, 1, 1, requests_per_second=rate, request_latency=p99)] for rate, p99 in ((10, 0.1), (20, 0.3))
+    )
+    wins = [Goal(request_latency=bound).beats(busy, quick, True, 0) for bound in (None, 0.4, 0.2)]
+    assert wins == [True, True, False]
