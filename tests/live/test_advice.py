@@ -35,6 +35,11 @@ def started_from_python(*others):
     return [master, *(replace(child, parent=master.pid, resident=child.resident or 1000) for child in children)]
 
 
+def only_a_list(launch):
+    """SGLang's launch where it was expected to follow its list."""
+    return replace(launch, plan=replace(launch.plan, enforced_by="engine", env={"SGLANG_CPU_OMP_THREADS_BIND": "0"}))
+
+
 def store_thread(mask, run=0.0):
     return [replace(thread, name="ucm_psync_disp") for thread in threads(mask, run=run)]
 
@@ -87,6 +92,9 @@ REPIN_IS_OF_NO_USE = {
         LAPTOP.but(quota=2), process(asleep("0-7")), launch=record(LAPTOP.but(quota=4), "app")),
     "only a new thread count can help: it does not follow VLLM_CPU_OMP_THREADS_BIND=0,": server(
         PAIR, worker(threads("0-1", 2)), launch=record(PAIR, f"--reserve 1 {VLLM}")),
+    "restart with `SGLANG_CPU_OMP_THREADS_BIND=0 OMP_NUM_THREADS=1`": server(
+        PAIR, process(threads("0-1", 2), name="sglang::schedul"),
+        launch=only_a_list(record(PAIR, f"--reserve 1 {SGLANG}"))),
     "restart with `OMP_NUM_THREADS=2`, or": server(
         LAPTOP.but(cpuset="0-3"), process(threads("0-3", 4)), launch=record(LAPTOP, "--replica 0/2 app")),
     "`taskset -pc CPU THREAD`": server(LAPTOP.but(quota=4), process(stack("0-7", 4, on=0))),

@@ -67,8 +67,9 @@ def restart_advice(server: Server) -> str:
     engine, plan, workers = _engine_of(server), fitting_plan(server), server.worker_count
     count = min(rank.threads for rank in plan.ranks)
     setting = _setting(server, engine, plan, count)
-    given = server.plan.env.items() if server.plan else ()
-    was_given = " --" not in setting and any(shlex.split(setting)[0] == f"{name}={value}" for name, value in given)
+    given = {f"{name}={value}" for name, value in server.plan.env.items()} if server.plan else set()
+    # A launch of vLLM gives it a list, and removes the counts.
+    was_given = given.issuperset(shlex.split(setting)[: 1 if engine.name == "vllm" else None])
     each = f" for each of its {workers} workers" if workers > 1 else ""
     room = max(1, min(len(server.own_cpus), int(server.machine.quota or workers)))
     if workers > room:
