@@ -1,10 +1,15 @@
 """What `check` advises for real servers, followed."""
 
 import contextlib
+import json
+import os
 import threading
+from pathlib import Path
+
+import pytest
 
 from live.running import check, launched, until
-from support.lab import clean_env, need_cpus
+from support.lab import LAB, clean_env, need_cpus, need_path
 from support.servers import serve
 
 POOL_FROM_PYTHON = """
@@ -72,3 +77,32 @@ def test_a_pool_from_uvicorn_run_is_told_its_ranks_and_the_variable_of_its_libra
     variables, (_, *ranks) = report.variables("too-many-threads"), report.quoted("too-many-threads")[1]
     assert (variables["ORT_INTRA_OP_NUM_THREADS"], ranks) == ("1", ["--ranks", "2"])
     assert [after["status"] for after in (checked(" ".join(ranks)), checked(**variables))] == ["healthy"] * 2
+
+
+@pytest.mark.more_engines
+@pytest.mark.parametrize(("io_engine", "watch"), [("psync", "never"), ("aio", "repin")])
+def test_ucms_unbound_threads_are_moved_by_the_remedy_or_by_the_watcher(tmp_path, io_engine, watch):
+    first, second = need_cpus(2)[:2]
+    store = {"store_pipeline": "Posix", "storage_backends": str(tmp_path), "io_direct": True}
+    connector = {
+        "ucm_connector_name": "UcmPipelineStore",
+        "ucm_connector_config": store | {"posix_io_engine": io_engine},
+    }
+    config = {"kv_connector": "UCMConnector", "kv_connector_extra_config": {"ucm_connectors": [connector]}}
+    driver = need_path(LAB / "engines/ucm/bin/vllm", "run scripts/install-engines")
+    options = f"--cpus {first},{second} --store-cores 1 --watch {watch}"
+    command = launched(options, [driver, "serve", "m", "--kv-transfer-config", json.dumps(config)])
+    with serve(["env", "--chdir", tmp_path, *command], clean_env(), wait=False) as server:
+        server.wait_until(lambda: "gave the block back" in server.log())
+        tasks = Path(f"/proc/{server.pid}/task").iterdir()
+        threads = [int(task.name) for task in tasks if (task / "comm").read_text().startswith("ucm_")]
+
+        def strays():
+            return sorted(thread for thread in threads if os.sched_getaffinity(thread) != {second})
+
+        if watch == "never":
+            report = check(server.pid)
+            assert report.evidence("outside-plan")["tids"] == strays()
+            report.run_remedy("outside-plan")
+        until(lambda: not strays())
+        assert threads and check(server.pid).codes == []
