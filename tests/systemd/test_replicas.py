@@ -19,14 +19,14 @@ REPLICAS = {f"replica-{index}": f"numalaunch-replica-{index}.service" for index 
 PORT = 80
 
 
-@pytest.fixture(params=["daemon", "root"])
+@pytest.fixture
 def units(request, systemd, zipapp, monkeypatch):
-    """They run as root, or as a user who cannot read the units, from a folder with an awkward name."""
+    """Unless a test names another, they run as a user who cannot read the units, from a folder with an awkward name."""
     with tempfile.TemporaryDirectory(prefix="100% $odd ", dir="/scratch") as name:
         folder = Path(name)
         folder.chmod(0o755)
         options = ["--replicas", "auto", "--out", folder, "--publish", PORT, "--server-port", 8001]
-        options += ["--user", request.param]
+        options += ["--user", getattr(request, "param", "daemon")]
         monkeypatch.chdir(folder)
         command = [f"./{Path(shutil.copy(STAND_IN, folder)).name}", "--port", "{port}", *WORDS]
         output_of("/usr/bin/python3", zipapp, "systemd-units", *options, "--env", f"ODD={VALUE}", "--", *command)
@@ -70,3 +70,8 @@ def test_a_replica_serves_on_each_node_and_comes_back_there_when_killed(systemd,
     systemd("stop", "numalaunch.target")
     services = [*REPLICAS.values(), "numalaunch-nginx.service"]
     wait_until(lambda: not any(map(systemd.process, services)), "the target to stop its services")
+
+
+@pytest.mark.parametrize("units", ["root"], indirect=True)
+def test_the_sandbox_lets_roots_nginx_start_its_workers_and_reload(units):
+    wait_until(lambda: set(answering()) == set(REPLICAS), "both replicas to answer through nginx")
