@@ -37,10 +37,11 @@ def on_two_cpus(options):
 
 
 def logged(server):
-    """The rank's line, and the code of every other line."""
+    """The rank's line, and the code of every other line but those about whatever else runs on this machine."""
     first, *others = re.findall(r"^numalaunch: (.*)", server.log(), re.MULTILINE)
     line = RANK_LINE.fullmatch(first)
     assert line, first
+    others = [other for other in others if not other.endswith("[replicas-overlap]")]
     return line, [re.fullmatch(r"(warning: )?.* \[(.*)\]", other).expand(r"\1\2") for other in others]
 
 

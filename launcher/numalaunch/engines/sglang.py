@@ -130,7 +130,7 @@ class Sglang(BindingEngine):
         )
 
     def on_machine(self, workload: Workload, machine: Machine) -> Workload:
-        """Where it ignores its list, give it a count, and every core as it would have had: no thread is pinned."""
+        """Where it ignores its list, give it a count and no reserve, and a sole rank every core, as it would have had."""
         binds = machine.processor == "arm" or (machine.processor == "amx" and not self._lacks_cpu_kernels())
         if binds or not workload.binding.pins_threads:
             return workload
@@ -139,8 +139,7 @@ class Sglang(BindingEngine):
         return replace(
             workload,
             reserve=0,
-            span="all",
-            threads=Threads(preset=next(filter(None, map(self.preset, _COUNTS)), 0)),
+            threads=Threads(preset=next(filter(None, map(self.preset, _COUNTS)), 0), wanted=MAX_ID),
             binding=Binding(own_list=workload.binding.own_list),
             memory=replace(workload.memory, rebinds=False),
         )
