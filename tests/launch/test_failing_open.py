@@ -91,7 +91,7 @@ def test_a_hook_that_the_user_has_named_is_trusted(tmp_path, copy):
     copy[0].chmod(0o777)
     env = {"PYTHONPATH": str(copy[0] / "launch/hook")}
     got = Folder(tmp_path).launched(["sh", "-c", f"cd; venv/bin/{SERVE}"], env, launcher=copy[1])
-    assert (len(got.groups), "warning" in got.log) == (2, False)
+    assert (len(got.groups), "another user" in got.log) == (2, False)
 
 
 def test_hooks_are_files_of_the_installation(tmp_path, zipapp):

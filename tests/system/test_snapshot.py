@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from numalaunch.model.errors import LaunchError
-from numalaunch.system.probe import probe, with_hardware
+from numalaunch.system.probe import probe
 from numalaunch.system.snapshot import open_machine, take_snapshot
 from support.machines import CHIPLETS, GPU_HOST, HYBRID, SUB_NUMA, TWO_SOCKETS_SMT, WITH_HBM, gpu_uuid
 from support.planning import plan
@@ -56,7 +56,7 @@ def test_no_host_name_serial_or_foreign_mount_is_kept(tmp_path, monkeypatch):
 @pytest.mark.parametrize("processor", ["amx", "arm", "other", "unknown"])
 def test_only_the_kind_of_processor_is_kept(tmp_path, processor):
     reader, text = replayed(HYBRID.on(processor), tmp_path)
-    assert with_hardware(reader, probe(reader)).processor == processor
+    assert probe(reader).processor == processor
     assert "c0ffee" not in text
 
 

@@ -11,7 +11,7 @@ from ..live.report_data import as_document, as_metrics
 from ..live.report_text import as_overview, as_text
 from ..model.errors import LaunchError
 from ..model.options import Given
-from .common import wants_colour
+from .common import option, wants_colour
 
 _EPILOG = f"""\b
 Exit status: 0 with no finding, 1 with one, 125 when it cannot look.
@@ -30,21 +30,21 @@ Examples:
 @click.command("check", epilog=_EPILOG)
 @click.argument("pids", nargs=-1, metavar="[PID]...")
 @click.option("--all", "every", is_flag=True, help="Find every inference server in sight.")
-@click.option("--listen", metavar="ADDRESS:PORT", help="With --all: serve /metrics. A port alone binds to loopback.")
+@option("--listen", "ADDRESS:PORT", arguments.address, "With --all: serve /metrics. A port alone binds to loopback.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--prometheus", is_flag=True, help="Print the report as Prometheus metrics.")
 @click.option("--strict", is_flag=True, help="Also exit 1 when a server is idle or only partly seen.")
 @click.option("--only", metavar="CODE,...", multiple=True, help="Look for these findings alone.")
-@click.option("--interval", metavar="SECONDS", default="1", help="How long to sample. Default: 1.")
+@option("--interval", "SECONDS", arguments.interval, "How long to sample.", 1)
 def command(
     pids: tuple[str, ...],
     every: bool,
-    listen: str | None,
+    listen: tuple[str, int] | None,
     as_json: bool,
     prometheus: bool,
     strict: bool,
     only: tuple[str, ...],
-    interval: str,
+    interval: float,
 ) -> int:
     """Show where a live server's threads and pages really are."""
     if as_json and prometheus:
@@ -56,11 +56,10 @@ def command(
             "--listen serves the metrics of --all; write check --all --listen, without --json or --strict"
         )
     numbers = [Given(text, "the PID argument").parse(arguments.pid) for text in pids]
-    seconds = Given(interval, "--interval").parse(arguments.interval)
     chosen = Given(",".join(only), "--only").parse(arguments.codes) if only else CODES
     if listen is not None:
-        serve(Given(listen, "--listen").parse(arguments.address), lambda: check_all(seconds, chosen), say)
-    report = check_all(seconds, chosen) if every else check(numbers, seconds, chosen)
+        serve(listen, lambda: check_all(interval, chosen), say)
+    report = check_all(interval, chosen) if every else check(numbers, interval, chosen)
     if as_json:
         text = json.dumps(as_document(report), indent=2)
     elif prometheus:

@@ -39,6 +39,11 @@ def option(
     return click.option(name, metavar=metavar, help=help + suffix, callback=parse, **more)
 
 
+def together(*decorators: Callable[[Callback], Callback]) -> Callable[[Callback], Callback]:
+    """One decorator for several options, which the help lists in this order."""
+    return lambda callback: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), callback)
+
+
 def launch_options(*names: str, listed: bool = False) -> Callable[[Callback], Callback]:
     """Add launch options, all of them if none is named. The command gets those that were typed, as `flags`.
 

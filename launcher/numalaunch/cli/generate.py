@@ -17,23 +17,18 @@ from ..replicas import values
 from ..replicas.count import count_or_auto
 from ..replicas.folder import require_absent, write_files
 from ..system.snapshot import open_machine
-from .common import TAKES_COMMAND, Callback, launch_options, machine_option, option
+from .common import TAKES_COMMAND, launch_options, machine_option, option, together
 
-
-def _shared_options(callback: Callback) -> Callback:
-    decorators = [
-        option("--replicas", "N|auto", count_or_auto, "How many copies of the server. Default: from --settings."),
-        click.option("--out", metavar="DIR", type=click.Path(), required=True, help="The folder to write."),
-        click.option("--force", is_flag=True, help="Overwrite the files of an earlier run."),
-        option("--publish", "[ADDRESS:]PORT", values.published, "Where nginx is reached.", "127.0.0.1:8000"),
-        option("--health-path", "PATH", values.url_path, "Answers 200 when a replica is ready. Default: by engine."),
-        machine_option,
-        launch_options(*(name for name in OPTIONS if name != "replica")),
-        click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND..."),
-    ]
-    for decorate in reversed(decorators):
-        callback = decorate(callback)
-    return callback
+_shared_options = together(
+    option("--replicas", "N|auto", count_or_auto, "How many copies of the server. Default: from --settings."),
+    click.option("--out", metavar="DIR", type=click.Path(), required=True, help="The folder to write."),
+    click.option("--force", is_flag=True, help="Overwrite the files of an earlier run."),
+    option("--publish", "[ADDRESS:]PORT", values.published, "Where nginx is reached.", "127.0.0.1:8000"),
+    option("--health-path", "PATH", values.url_path, "Answers 200 when a replica is ready. Default: by engine."),
+    machine_option,
+    launch_options(*(name for name in OPTIONS if name != "replica")),
+    click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND..."),
+)
 
 
 def _write(generated: Generated, folder: Path, force: bool) -> None:

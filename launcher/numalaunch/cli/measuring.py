@@ -10,19 +10,19 @@ from ..bench.load import MOST_TOKENS, ROUTES, Load
 from ..bench.request import base_url
 from ..bench.requests_file import read_requests
 from ..model.errors import LaunchError
-from ..model.parsers import natural, whole
+from ..model.parsers import amount, natural, whole
 from ..model.phrases import quoted
 from ..model.redact import redact_text
 from ..replicas import values
-from .common import Callback, option
+from .common import option, together
 
 _EXTRA = ("aiohttp", "jinja2", "rich")
-_LONGEST_WAIT = 7 * 24 * 3600
 _OUTPUT_TOKENS = "-".join(map(str, Load.output_tokens))
 
-
-def seed(text: str) -> int:
-    return values.between(text, 0, 2**53)
+seconds = amount(0.001, 7 * 24 * 3600, "seconds, such as 90 or 0.5,", {"s": 1})
+percent = amount(0.1, 100, "a percentage, such as 5,", {"%": 1})
+rate = amount(0.001, 100_000, "requests a second, such as 4 or 0.5,", {"/s": 1})
+latency = amount(0.001, 3600, "seconds, such as 2, 0.5 or 80ms,", {"ms": 1000, "s": 1})
 
 
 def token_range(text: str) -> tuple[int, int]:
@@ -31,26 +31,6 @@ def token_range(text: str) -> tuple[int, int]:
     if not least or not most or not least <= most <= MOST_TOKENS:
         raise ValueError(f"write a count such as 64, or a range such as 32-96, from 1 to {MOST_TOKENS}")
     return least, most
-
-
-def seconds(text: str) -> float:
-    number = text.removesuffix("s")
-    if natural(number.replace(".", "", 1)) is None or not 0 < float(number) <= _LONGEST_WAIT:
-        raise ValueError(f"write seconds above 0 and up to {_LONGEST_WAIT}, such as 90 or 0.5")
-    return float(number)
-
-
-def percent(text: str) -> float:
-    return _number(text.removesuffix("%").strip(), 0.1, 100, "a percentage, such as 5,")
-
-
-def rate(text: str) -> float:
-    return _number(text.removesuffix("/s").strip(), 0.001, 100_000, "requests a second, such as 4 or 0.5,")
-
-
-def latency(text: str) -> float:
-    number, scale = (text[:-2], 1000) if text.endswith("ms") else (text.removesuffix("s"), 1)
-    return _number(number.strip(), 0.001, 3600, "seconds, such as 2, 0.5 or 80ms,", scale)
 
 
 def extra_body(text: str | None) -> dict[str, object]:
@@ -64,13 +44,7 @@ def extra_body(text: str | None) -> dict[str, object]:
     return fields
 
 
-def _number(text: str, least: float, most: float, what: str, scale: int = 1) -> float:
-    if natural(text.replace(".", "", 1)) is None or not least <= float(text) / scale <= most:
-        raise ValueError(f"write {what} from {least:g} to {most:g}")
-    return float(text) / scale
-
-
-_OPTIONS = (
+measuring_options = together(
     click.option("--api", type=click.Choice(sorted(ROUTES)), help="The requests to generate. Default: completions."),
     click.option("--requests-from", metavar="FILE", type=click.Path(), help="Send these: JSON lines of url and body."),
     option("--max-latency", "SECONDS", latency, "A bound on the p99 time of a whole request."),
@@ -79,7 +53,7 @@ _OPTIONS = (
     option("--rate", "N", rate, "Send N requests a second, however many are in flight."),
     option("--prompt-words", "N", whole(1), "Words in each prompt, about a token each.", Load.prompt_words),
     option("--output-tokens", "N[-M]", token_range, "Tokens that each request asks for.", _OUTPUT_TOKENS),
-    option("--seed", "N", seed, "The seed of the prompts.", Load.seed),
+    option("--seed", "N", whole(0, 2**53), "The seed of the prompts.", Load.seed),
     click.option("--model", metavar="NAME", help="The model to ask for. Default: the first in /v1/models."),
     click.option("--extra-body", metavar="JSON", help="More fields for each request; null removes one."),
     click.option("--api-key", metavar="KEY", envvar="NUMALAUNCH_API_KEY", help="Default: the key in COMMAND, if any."),
@@ -88,12 +62,6 @@ _OPTIONS = (
     option("--start-timeout", "SECONDS", seconds, "How long a replica may take to load.", 1800),
     option("--stall-timeout", "SECONDS", seconds, "How long a stream may be silent.", Load.stall_timeout),
 )
-
-
-def measuring_options(callback: Callback) -> Callback:
-    for add in reversed(_OPTIONS):
-        callback = add(callback)
-    return callback
 
 
 def take_load(given: dict[str, Any]) -> Load:

@@ -4,13 +4,12 @@ import json
 
 import click
 
-from ..config.settings import read_flags
 from ..launch.process import true_environment
 from ..launch.run import run as launch
 from ..model.errors import LaunchError
 from ..model.options import Given
 from ..render.explain import as_document, explain, explain_replicas, replicas_document
-from ..replicas.count import Count, count_or_auto
+from ..replicas.count import Count, count_or_auto, read_flags_and_replicas
 from ..replicas.shares import plan_host
 from ..resolve.resolution import read_subject, resolve
 from ..system.snapshot import open_machine, take_snapshot
@@ -63,7 +62,7 @@ def plan(
     elif "replica" in flags:
         raise LaunchError("--replica shows one replica and --replicas shows all; leave one of them out")
     else:
-        host = plan_host(read_flags(flags, env), server, env, replicas, reader)
+        host = plan_host(read_flags_and_replicas(flags, env, replicas)[0], server, env, replicas, reader)
         if as_json:
             print(json.dumps(replicas_document(host.plans, host.notes), indent=2))
         else:

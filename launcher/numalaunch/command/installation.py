@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..model.errors import LaunchError
 from ..model.parsers import natural
 from ..model.phrases import unopened
 from ..model.plan import Weights
+from ..system.reader import Reader
 from .program import Program, head_of
 from .weights import read_weights
+
+_listing = Reader("").names
 
 
 class Unreadable(Exception):
@@ -41,18 +46,19 @@ class Installation:
 
     def __init__(self, program: Program, live: bool, mounts: Mapping[str, str] | None = None) -> None:
         self._program, self.live, self._mounts = program, live, mounts or {}
-        self._packages: dict[str, str] | None = None
 
     def release(self, package: str) -> Release | None:
-        """From the name of its dist-info folder, in the environment that the command will use."""
-        if self._packages is None:
-            self._packages = {}
-            for folder in self._site_folders() if self.live else ():
-                for entry in _listing(folder):
-                    if entry.endswith(".dist-info"):
-                        name, _, version = entry.removesuffix(".dist-info").rpartition("-")
-                        self._packages.setdefault(name.lower().replace("-", "_"), version)
-        return Release.parse(self._packages[package]) if package in self._packages else None
+        return Release.parse(self._versions[package]) if package in self._versions else None
+
+    @cached_property
+    def _versions(self) -> dict[str, str]:
+        """From the names of the dist-info folders, in the environment that the command will use."""
+        versions: dict[str, str] = {}
+        for folder in self._site_folders() if self.live else ():
+            for entry in fnmatch.filter(_listing(folder), "*.dist-info"):
+                name, _, version = entry.removesuffix(".dist-info").rpartition("-")
+                versions.setdefault(name.lower().replace("-", "_"), version)
+        return versions
 
     def lacks(self, package: str) -> bool:
         """Whether it was looked for in vain, so that nothing may be assumed of its release."""
@@ -100,9 +106,7 @@ class Installation:
         path = self._on_host(model) if model else ""
         if model and not os.path.exists(path):
             path = self._cached_repository(model, hub)
-        if not path:
-            return Weights()
-        return read_weights(path, revision)
+        return read_weights(path, revision) if path else Weights()
 
     def _cached_repository(self, model: str, hub: str) -> str:
         env = self._program.env
@@ -153,10 +157,3 @@ def _sites_under(prefix: str) -> Iterator[str]:
             for python in _listing(f"{prefix}/{lib}"):
                 if python.startswith("python3"):
                     yield from (f"{prefix}/{lib}/{python}/{kind}-packages" for kind in ("site", "dist"))
-
-
-def _listing(folder: str) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except (OSError, ValueError):
-        return []

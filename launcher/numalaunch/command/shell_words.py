@@ -1,13 +1,12 @@
 """Split a shell text into simple commands and expand their words, in time and memory that are linear in its length."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-_NAME = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
-_DIGITS = "0123456789"
+_NAME = "[A-Za-z0-9_]*"
 _BLANKS = " \t\n"
 _PATTERN = "*?[{"
-_PLACEHOLDERS = ("{port}", "{replica}")
 # No plan depends on their values, so a forecast lets those come from a command substitution.
 _HARMLESS_FLAGS = ("--api-key", "--hf-token", "--host", "--port", "--served-model-name")
 _MOST_EXPANDED = 1 << 20
@@ -38,8 +37,7 @@ class Scanner:
         self._operator, self._guessed, self._expanded = ";", False, 0
 
     def at_end(self) -> bool:
-        while self._take(_BLANKS) or self._skip_comment():
-            pass
+        self._take(r"([ \t\n]|#.*)*")
         return self._at == len(self._text)
 
     def next_command(self) -> Command | None:
@@ -49,9 +47,9 @@ class Scanner:
         assigned: dict[str, str] = {}
         words: list[str] = []
         while self._at < len(self._text):
-            if self._take(" \t") or self._skip("\\\n") or self._skip_comment() or self._skip_redirection():
+            if self._take(r"[ \t]+|\\\n|#.*") or self._skip_redirection():
                 continue
-            if operator := self._skip("&&", "||", ";", "\n", "&", "|"):
+            if operator := self._take(r"&&|\|\||[;\n&|]"):
                 self._operator = operator.replace("\n", ";")
                 break
             if not words and (name := self._assigned_name()):
@@ -66,35 +64,18 @@ class Scanner:
         return Command(assigned, tuple(words), after, self._operator, self._guessed)
 
     def _assigned_name(self) -> str:
-        start = self._at
-        name = self._take(_NAME)
-        if name and self._is_at("+="):
+        if self._take(r"[A-Za-z0-9_]+\+="):
             raise Opaque
-        if name.isidentifier() and self._skip("="):
-            return name
-        self._at = start
-        return ""
-
-    def _skip_comment(self) -> bool:
-        if not self._is_at("#"):
-            return False
-        end = self._text.find("\n", self._at)
-        self._at = len(self._text) if end < 0 else end
-        return True
+        return self._take(rf"[A-Za-z_]{_NAME}=").removesuffix("=")
 
     def _skip_redirection(self) -> bool:
-        start = self._at
-        self._take(_DIGITS)
-        if self._is_at("<<"):
+        operator = self._take(r"[0-9]*([<>]|&>)[<>&|]*[ \t]*")
+        if "<<" in operator:
             raise Opaque
-        if not self._is_at("<", ">", "&>"):
-            self._at = start
-            return False
-        self._guessed |= self._is_at("&>")  # in dash it ends the command
-        self._take("<>&|")
-        self._take(" \t")
-        self._word(split=False)
-        return True
+        if operator:
+            self._guessed |= "&>" in operator  # in dash it ends the command
+            self._word(split=False)
+        return bool(operator)
 
     def _word(self, *, split: bool, harmless: bool = False) -> list[str]:
         """One word after expansion: no field, one, or several."""
@@ -104,12 +85,12 @@ class Scanner:
             self._at += 1
             fields[-1].append(self._value_of("HOME") or "")
         while self._at < len(self._text) and (quoted or self._text[self._at] not in " \t\n;&|<>"):
-            if not quoted and self._skip('"$@"', '"${@}"'):
+            if not quoted and self._take(r'"\$(@|\{@\})"'):
                 self._counted(self._parameter("*"))
                 fields[-1] += self._parameters[1:2]
                 fields += ([parameter] for parameter in self._parameters[2:])
                 continue
-            if not quoted and (placeholder := self._skip(*_PLACEHOLDERS)):
+            if not quoted and (placeholder := self._take(r"\{(port|replica)\}")):
                 fields[-1].append(placeholder)
                 continue
             letter = self._next()
@@ -140,11 +121,9 @@ class Scanner:
 
     def _expansion(self) -> str:
         letter = self._next()
-        if letter in _DIGITS or letter == "*":
+        if letter in "0123456789*" or (letter == "@" and not self._is_at('"')):
             return self._parameter(letter)
-        if letter == "@" and not self._is_at('"'):
-            return self._parameter(letter)
-        if letter in _NAME:
+        if re.fullmatch(_NAME, letter):
             return self._value_of(letter + self._take(_NAME)) or ""
         if letter != "{":
             raise Opaque
@@ -174,29 +153,22 @@ class Scanner:
     def _is_at(self, *starts: str) -> bool:
         return self._text.startswith(starts, self._at)
 
-    def _skip(self, *choices: str) -> str:
-        found = next(filter(self._is_at, choices), "")
-        self._at += len(found)
-        return found
-
     def _next(self) -> str:
         if self._at == len(self._text):
             raise Opaque
         self._at += 1
         return self._text[self._at - 1]
 
-    def _take(self, letters: str) -> str:
-        start = self._at
-        while self._at < len(self._text) and self._text[self._at] in letters:
-            self._at += 1
-        return self._text[start : self._at]
+    def _take(self, pattern: str) -> str:
+        """Read on as far as the pattern matches here, and return that."""
+        found = re.compile(pattern).match(self._text, self._at)
+        self._at = found.end() if found else self._at
+        return found[0] if found else ""
 
     def _until(self, closer: str) -> str:
-        end = self._text.find(closer, self._at)
-        if end < 0:
+        if not (found := self._take(f"[^{closer}]*{closer}")):
             raise Opaque
-        found, self._at = self._text[self._at : end], end + 1
-        return found
+        return found[:-1]
 
 
 def _add_split(fields: list[list[str]], expansion: str) -> None:

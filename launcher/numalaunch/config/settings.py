@@ -41,36 +41,18 @@ def is_safe_to_show(text: str, expected: Iterable[str]) -> bool:
 
 def read_options(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[Options, list[Note]]:
     """The options of every source, and the notes on reading them."""
-    options, notes, _ = _read_sources(flags, env)
-    return options, notes
-
-
-def _read_sources(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[Options, list[Note], Given | None]:
-    count = None
     from_env = {name: given for name, option in OPTIONS.items() if (given := variable(env, option.variable))}
     options = Options().filled_from(flags).filled_from(from_env)
     if options.settings:
         from_file = _read_settings(options.settings, options.given["settings"].source)
-        count = from_file.pop("replicas", None)
-        options = options.filled_from(from_file)
+        options = replace(options, stored_replicas=from_file.pop("replicas", None)).filled_from(from_file)
     notes = _misspelt_variables(env)
     if isinstance(options.replica, str):
         found = _local_rank(env)
         options = replace(options, replica=found or (0, 1))
         if not found:
             notes.append(info("no-replica-variables", "--replica auto found no torchrun, Slurm or MPI rank; using 0/1"))
-    return options, notes, count
-
-
-def read_flags(flags: Mapping[str, Given], env: Mapping[str, str]) -> dict[str, Given]:
-    """The options of every source as flags, to hand on to launchers that should not read the sources again."""
-    return read_flags_and_count(flags, env)[0]
-
-
-def read_flags_and_count(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[dict[str, Given], Given | None]:
-    """What `read_flags` gives, and the settings file's `replicas`, which is for the commands that start several."""
-    options, _, count = _read_sources(flags, env)
-    return {name: given for name, given in options.given.items() if name != "settings"}, count
+    return options, notes
 
 
 def _read_settings(path: str, source: str) -> dict[str, Given]:

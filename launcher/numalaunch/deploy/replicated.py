@@ -16,7 +16,7 @@ from ..replicas.shares import read_replicas, require_command, with_ranks
 from ..resolve.planning import Job, job_for
 from ..resolve.resolution import Subject
 from ..system.accelerators import find_devices
-from ..system.probe import probe, with_hardware
+from ..system.probe import probe
 from ..system.reader import Reader
 
 
@@ -102,7 +102,7 @@ def pinned_job(engine: Engine, options: Options, devices: Sequence[Device]) -> J
 def _read_host(reader: Reader, options: Options) -> tuple[Machine, Sequence[Device]]:
     # The limits on this process are not the replicas'.
     machine = replace(
-        with_hardware(reader, probe(reader, only=options.cpus)),
+        probe(reader, only=options.cpus),
         quota=None,
         core_count=None,
         memory_limit=None,

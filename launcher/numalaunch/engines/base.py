@@ -8,10 +8,11 @@ from ..command.installation import Installation
 from ..command.program import Program
 from ..command.scripts import Scripts
 from ..model.machine import Machine
-from ..model.options import Options, Span, variable
+from ..model.options import Given, Options, Span, variable
 from ..model.parsers import clean, natural
 from ..model.phrases import plural
 from ..model.plan import Harm, Note, Placement, Plan, Rank, Translation, Workload, warning
+from .flags import Flags
 
 OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_HW_SUBSET")
 
@@ -53,10 +54,17 @@ class Engine:
     maps_weights = False
     # Variables of its own that change only its speed, each with the values that autotune tries, its default first.
     switches: Mapping[str, tuple[str, ...]] = {}
+    # The flags that it reads, as Flags takes them, and whether it also takes their unique prefixes.
+    spellings: Mapping[str, str] = {}
+    takes_prefixes = False
+    # What stands before a flag's name in the variable that replaces it.
+    variable_prefix = ""
 
     def __init__(self, program: Program, installation: Installation) -> None:
         self.program, self.installation, self.env = program, installation, program.env
         self.scripts = Scripts(program)
+        args = program.words[1:] if self.recognises(program) else ()
+        self.flags = Flags(args, self.spellings, prefixes=self.takes_prefixes)
 
     @classmethod
     def recognises(cls, program: Program) -> bool:
@@ -99,6 +107,14 @@ class Engine:
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         """The variables and arguments that put the server on a placement of that workload."""
         raise NotImplementedError
+
+    def setting(self, flag: str, name: str = "") -> Given | None:
+        """A flag, or else its variable, which is named after it unless `name` is given."""
+        name = name or flag.upper().replace("-", "_")
+        return self.flags.get(flag) or variable(self.env, self.variable_prefix + name)
+
+    def setting_text(self, flag: str, name: str = "") -> str:
+        return clean(given.text) if (given := self.setting(flag, name)) else ""
 
     def preset(self, name: str) -> int:
         """A thread count that the user set, or 0. OpenMP's may go on with the counts of nested teams."""

@@ -16,8 +16,8 @@ _UNSET = ("auto", "all")
 
 class BindingEngine(Engine):
     bind_variable: str
-    # The flags that it reads, as Flags takes them, and those among them that count workers.
-    spellings: Mapping[str, str]
+    takes_prefixes = True
+    # The spellings that count workers.
     sizes: Mapping[str, str]
 
     def __init__(self, program: Program, installation: Installation) -> None:
@@ -27,7 +27,6 @@ class BindingEngine(Engine):
             # Another program's flags are its own, unless they are spelt exactly as the engine's sizes.
             self.flags = Flags(program.words[1:], self.sizes, prefixes=False)
             return
-        self.flags = Flags(program.words[1:], self.spellings)
         try:
             self.flags.read_config(installation)
         except Unreadable as path:

@@ -7,7 +7,6 @@ from ..model.machine import Machine
 from ..model.options import Given, Options
 from ..model.parsers import natural
 from ..model.plan import Note, Placement, Plan, Rank, Threads, Translation, Workload
-from .flags import Flags
 from .generic import Generic
 from .thread_notes import NO_KNOB, cpus_of_a_rank, too_many_threads
 
@@ -19,6 +18,9 @@ class Counted(Generic):
     flags_by_hand = ""
     # Whether those threads are one for each core of the host, whatever the mask and the quota.
     counts_the_host = False
+
+    def __init_subclass__(cls) -> None:
+        cls.spellings = {"threads": " ".join(cls.threads_flags).replace("_", "-")}
 
     @classmethod
     def thread_setting(cls, count: int) -> str:
@@ -49,8 +51,7 @@ class Counted(Generic):
 
     def _count_flag(self) -> Given | None:
         """The flag that beats the variable. A count of 0 chooses none."""
-        args = self.program.words[1:] if self.recognises(self.program) else ()
-        given = Flags(args, {"threads": " ".join(self.threads_flags).replace("_", "-")}, prefixes=False).get("threads")
+        given = self.flags.get("threads")
         return given if given and natural(given.text) else None
 
 

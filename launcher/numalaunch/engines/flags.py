@@ -100,11 +100,6 @@ class Flags:
         return matches.pop() if len(matches) == 1 else None
 
 
-def decimal(text: str) -> float:
-    """Read a plain number, or 0 for anything else."""
-    return float(text) if parsers.natural(text.replace(".", "", 1)) is not None else 0.0
-
-
 def _as_argument(value: object) -> str:
     if isinstance(value, (dict, bool)):
         return json.dumps(value, default=str, skipkeys=True)

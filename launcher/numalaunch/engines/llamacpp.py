@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..command.installation import Installation
 from ..command.program import Program
 from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
-from ..model.options import Given, Options, variable
-from ..model.parsers import clean, is_true, natural
+from ..model.options import Options
+from ..model.parsers import is_true, natural
 from ..model.plan import (
     Binding,
     Harm,
@@ -25,7 +24,6 @@ from ..model.plan import (
 )
 from ..placement.allowance import holds_a_copy
 from .base import Engine
-from .flags import Flags
 from .thread_notes import cpus_of_a_rank, too_many_threads
 
 _THREADS = "LLAMA_ARG_THREADS"
@@ -81,10 +79,7 @@ class LlamaCpp(Engine):
     cache_folders = {"LLAMA_CACHE": "llama.cpp"}
     maps_weights = True
     switches = {"LLAMA_ARG_FLASH_ATTN": ("auto", "off")}
-
-    def __init__(self, program: Program, installation: Installation) -> None:
-        super().__init__(program, installation)
-        self.flags = Flags(program.words[1:] if self.recognises(program) else (), _SPELLINGS, prefixes=False)
+    spellings, variable_prefix = _SPELLINGS, "LLAMA_ARG_"
 
     @classmethod
     def recognises(cls, program: Program) -> bool:
@@ -93,7 +88,7 @@ class LlamaCpp(Engine):
         return program.name in cls.programs
 
     def set_to_cpu(self) -> bool:
-        if self._text("device") == "none" or natural(self._text("gpu-layers", "N_GPU_LAYERS")) == 0:
+        if self.setting_text("device") == "none" or natural(self.setting_text("gpu-layers", "N_GPU_LAYERS")) == 0:
             return True
         backends = [name for name in self.installation.libraries() if name.startswith("libggml")]
         return bool(backends) and not any(name.startswith(_GPU_BACKENDS) for name in backends)
@@ -101,7 +96,7 @@ class LlamaCpp(Engine):
     def workload(self, options: Options, accelerated: bool) -> Workload:
         weights, spreads = self._weights(), self._spreads_threads()
         # `isolate` moves every thread to the node that the process starts on.
-        isolates = self._text("numa") == "isolate"
+        isolates = self.setting_text("numa") == "isolate"
         anywhere = self._is_router() or (accelerated and not self._computes_only_on_gpus())
         fixed = max(natural(self.flags.text(name)) or 0 for name in ("threads", *_OTHER_COUNTS))
         wanted = 0 if isolates else fixed
@@ -158,63 +153,55 @@ class LlamaCpp(Engine):
 
     def _spreads_threads(self) -> bool:
         """Whether --numa may put threads on every node: `distribute` does, and forks have modes of their own."""
-        return bool(self._setting("numa")) and self._text("numa") not in ("isolate", "numactl")
+        return bool(self.setting("numa")) and self.setting_text("numa") not in ("isolate", "numactl")
 
     def _escapes(self, placement: Placement, machine: Machine) -> Iterator[Note]:
         """Warn of a --numa mode that leaves the plan, by setting each thread's mask to a whole node."""
-        isolates = self._text("numa") == "isolate"
+        isolates = self.setting_text("numa") == "isolate"
         if (isolates or self._spreads_threads()) and len(machine.nodes) > 1:
             nodes = placement.nodes_of_cpus(placement.affinity) if isolates else machine.nodes
             if beyond := machine.reachable(nodes) - machine.isolated - placement.affinity:
                 yield warning(
                     "binding-bypassed",
-                    f"{self._setting('numa')} also puts threads on CPUs {beyond.brief()}, outside the plan; "
+                    f"{self.setting('numa')} also puts threads on CPUs {beyond.brief()}, outside the plan; "
                     "write numactl in its place, which keeps the mask",
                     Harm.RANKS_NOT_APART,
                 )
 
     def _is_router(self) -> bool:
         """Whether the server loads models on demand, as it does without one. It then runs several of unknown size."""
-        if any(map(self._setting, _ROUTER_FLAGS)):
+        if any(map(self.setting, _ROUTER_FLAGS)):
             return True
         serves = self.program.name == "llama-server" or self.flags.args[:1] in (("serve",), ("server",))
-        has_model = any(map(self._setting, _MODEL_SOURCES)) or any(map(_MODEL_PRESET.fullmatch, self.flags.args))
+        has_model = any(map(self.setting, _MODEL_SOURCES)) or any(map(_MODEL_PRESET.fullmatch, self.flags.args))
         return serves and self.recognises(self.program) and not has_model
 
     def _computes_only_on_gpus(self) -> bool:
         """Whether the command surely leaves the CPU nothing to compute. By default it gets the layers that overflow."""
-        layers = [self._text("gpu-layers", "N_GPU_LAYERS")]
-        if self._setting("spec-draft-model") or self._setting("spec-draft-hf-repo"):
-            layers.append(self._text("spec-draft-ngl", "N_GPU_LAYERS_DRAFT"))
+        layers = [self.setting_text("gpu-layers", "N_GPU_LAYERS")]
+        if self.setting("spec-draft-model") or self.setting("spec-draft-hf-repo"):
+            layers.append(self.setting_text("spec-draft-ngl", "N_GPU_LAYERS_DRAFT"))
         has_all_layers = all(text == "all" or (natural(text) or 0) >= ALL_LAYERS for text in layers)
         overrides = (*self.flags.args, self.env.get("LLAMA_ARG_OVERRIDE_TENSOR", ""))
         keeps_a_part_on_cpu = (
             any("=CPU" in word for word in overrides)
             or any(map(self._is_on, ("cpu-moe", "spec-draft-cpu-moe", "no-kv-offload", "no-mmproj-offload")))
-            or any(self._text(flag) not in ("", "0") for flag in ("n-cpu-moe", "spec-draft-n-cpu-moe"))
-            or any(self._setting(flag) and not self._is_on(flag) for flag in ("kv-offload", "mmproj-offload"))
+            or any(self.setting_text(flag) not in ("", "0") for flag in ("n-cpu-moe", "spec-draft-n-cpu-moe"))
+            or any(self.setting(flag) and not self._is_on(flag) for flag in ("kv-offload", "mmproj-offload"))
         )
         return self.recognises(self.program) and has_all_layers and not keeps_a_part_on_cpu
 
     def _chooses_how_to_load(self) -> bool:
-        chosen = any(map(self._setting, ("mmap", "load-mode"))) or any(name in self.env for name in _UNMAPPING)
+        chosen = any(map(self.setting, ("mmap", "load-mode"))) or any(name in self.env for name in _UNMAPPING)
         return chosen or self._is_on("direct-io", "DIO")
 
     def _weights(self) -> Weights:
-        if model := self._text("model"):
+        if model := self.setting_text("model"):
             return self.installation.weights(model)
-        repository, _, quantisation = self._text("hf-repo").partition(":")
-        chosen = self._text("hf-file") or quantisation
+        repository, _, quantisation = self.setting_text("hf-repo").partition(":")
+        chosen = self.setting_text("hf-file") or quantisation
         return self.installation.weights(repository, chosen, self.env.get("LLAMA_CACHE", ""))
 
-    def _setting(self, flag: str, name: str = "") -> Given | None:
-        """A flag, or else its variable, which is named after it unless `name` is given."""
-        return self.flags.get(flag) or variable(self.env, f"LLAMA_ARG_{name or flag.upper().replace('-', '_')}")
-
-    def _text(self, flag: str, name: str = "") -> str:
-        given = self._setting(flag, name)
-        return clean(given.text) if given else ""
-
     def _is_on(self, flag: str, name: str = "") -> bool:
-        text = self._text(flag, name)
+        text = self.setting_text(flag, name)
         return self.flags.is_on(flag) or is_true(text) or text == "enabled"

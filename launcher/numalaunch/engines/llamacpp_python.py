@@ -2,15 +2,12 @@
 
 from dataclasses import replace
 
-from ..command.installation import Installation
-from ..command.program import Program
 from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
-from ..model.options import Given, Options, variable
-from ..model.parsers import clean, natural
+from ..model.options import Options
+from ..model.parsers import natural
 from ..model.plan import Binding, Harm, MemoryUse, Placement, Plan, Rank, Threads, Translation, Workload, warning
 from .base import Engine
-from .flags import Flags
 from .llamacpp import ALL_LAYERS
 from .thread_notes import cpus_of_a_rank, too_many_threads
 
@@ -29,13 +26,10 @@ class LlamaCppPython(Engine):
     key_variables = ("API_KEY",)
     # It has no health route, and /v1/models wants the key. It listens only once its model is loaded.
     health_path = "/docs"
-
-    def __init__(self, program: Program, installation: Installation) -> None:
-        super().__init__(program, installation)
-        self.flags = Flags(program.words[1:] if self.recognises(program) else (), _SPELLINGS)
+    spellings, takes_prefixes = _SPELLINGS, True
 
     def set_to_cpu(self) -> bool:
-        return not self._hides_settings() and self._text("n-gpu-layers") in ("", "0")
+        return not self._hides_settings() and self.setting_text("n-gpu-layers") in ("", "0")
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
         spreads = self._spreads_threads()
@@ -44,7 +38,7 @@ class LlamaCppPython(Engine):
         return replace(
             self.plain_workload(options.ranks or 1),
             threads=Threads(
-                preset=natural(self._text("n-threads")) or 0,
+                preset=natural(self.setting_text("n-threads")) or 0,
                 wanted=MAX_ID if wants_all else fixed,
                 two_above=1.25,
             ),
@@ -54,7 +48,7 @@ class LlamaCppPython(Engine):
             memory=MemoryUse(
                 follows_threads=spreads,
                 interleaves=True,
-                weight_bytes=0 if accelerated else self.installation.weights(self._text("model")).size,
+                weight_bytes=0 if accelerated else self.installation.weights(self.setting_text("model")).size,
             ),
         )
 
@@ -68,7 +62,7 @@ class LlamaCppPython(Engine):
         leaves_mask = len(machine.nodes) > 1 and not machine.reachable(machine.nodes) <= placement.affinity
         if not (self._spreads_threads() and leaves_mask):
             return Translation(env, notes=tuple(notes))
-        message = f"{self._setting('numa')} puts threads on every node, outside the plan; remove it"
+        message = f"{self.setting('numa')} puts threads on every node, outside the plan; remove it"
         return Translation(env, "none", notes=(*notes, warning("binding-bypassed", message, Harm.RANKS_NOT_APART)))
 
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
@@ -77,20 +71,14 @@ class LlamaCppPython(Engine):
 
     def _computes_only_on_gpus(self) -> bool:
         """Whether the settings surely put every layer and the attention on the GPU."""
-        layers = self._text("n-gpu-layers")
+        layers = self.setting_text("n-gpu-layers")
         has_all_layers = layers == "-1" or (natural(layers) or 0) >= ALL_LAYERS
-        offloads_attention = (self._text("offload-kqv") or "true").lower() not in _FALSE
+        offloads_attention = (self.setting_text("offload-kqv") or "true").lower() not in _FALSE
         return has_all_layers and offloads_attention and not self._hides_settings()
 
     def _hides_settings(self) -> bool:
         """Whether a script or a config file has the settings. That replaces the flags and beats the variables."""
-        return bool(self._text("config-file")) or not self.recognises(self.program)
+        return bool(self.setting_text("config-file")) or not self.recognises(self.program)
 
     def _spreads_threads(self) -> bool:
-        return self._text("numa").lower() not in _FALSE
-
-    def _setting(self, name: str) -> Given | None:
-        return self.flags.get(name) or variable(self.env, name.upper().replace("-", "_"))
-
-    def _text(self, name: str) -> str:
-        return clean(given.text) if (given := self._setting(name)) else ""
+        return self.setting_text("numa").lower() not in _FALSE

@@ -1,11 +1,9 @@
 """gunicorn, uvicorn, `fastapi run` and granian: equal workers that run an unknown app, each placed by the hook."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 
 from ..command.hooks import why_no_hook
-from ..command.installation import Installation
 from ..command.program import Program
 from ..model import parsers
 from ..model.errors import LaunchError
@@ -21,13 +19,7 @@ _GUNICORN_CONFIG = "gunicorn.conf.py"
 class Pool(Generic):
     listens_on_loopback = True
     keeps_connections = False  # a few lasting ones may all go to one worker
-    # The flags that it reads, as Flags takes them.
-    spellings: Mapping[str, str]
     count_variable = "WEB_CONCURRENCY"
-
-    def __init__(self, program: Program, installation: Installation) -> None:
-        super().__init__(program, installation)
-        self.flags = Flags(program.words[1:] if self.recognises(program) else (), self.spellings, prefixes=False)
 
     def worker_count(self) -> Given | None:
         """The setting that decides it, as the pool itself finds it. None means one worker."""
@@ -129,17 +121,16 @@ class Uvicorn(Pool):
 
     name = "uvicorn"
     programs = ("uvicorn",)
+    variable_prefix = "UVICORN_"
     port_variable = "UVICORN_PORT"
     host_variable = "UVICORN_HOST"
     spellings = {"workers": "", "reload": "", "env-file": ""}
 
     def worker_count(self) -> Given | None:
-        own = self.flags.get("workers") or variable(self.env, "UVICORN_WORKERS")
-        return None if self._reloads() else own or variable(self.env, "WEB_CONCURRENCY")
+        return None if self._reloads() else self.setting("workers") or variable(self.env, "WEB_CONCURRENCY")
 
     def file_with_count(self) -> str:
-        named = self.flags.get("env-file") or variable(self.env, "UVICORN_ENV_FILE")
-        return "its env file" if named and not self._reloads() and not self.worker_count() else ""
+        return "its env file" if self.setting("env-file") and not self._reloads() and not self.worker_count() else ""
 
     def _reloads(self) -> bool:
         """Whether it watches its sources, and so runs one worker whatever the count."""

@@ -7,12 +7,12 @@ from ..command.program import Program
 from ..model.cpuset import MAX_ID, CpuSet
 from ..model.machine import Machine
 from ..model.options import Options
+from ..model.parsers import decimal
 from ..model.phrases import gibibytes
 from ..model.plan import Binding, Harm, MemoryUse, Note, Placement, Threads, Translation, Workload, info, warning
 from ..placement.allowance import allowances
 from .base import OPENMP_BINDING
 from .binding import BindingEngine
-from .flags import decimal
 
 _SIZES = {"tp-size": "--tensor-parallel-size", "dp-size": "--data-parallel-size", "pp-size": "--pipeline-parallel-size"}
 _OTHERS = ("nnodes", "node-rank", "device", "enable-dp-attention", "base-gpu-id", "gpu-id-step", "numa-node")

@@ -11,7 +11,6 @@ from ..model.options import Options, variable
 from ..model.phrases import GIB
 from ..model.plan import Binding, Cache, Harm, MemoryUse, Note, Placement, Threads, Translation, Workload, info, warning
 from .base import OPENMP_BINDING
-from .flags import decimal
 from .vllm_flags import Layout, VllmCommand, backends_of, cache_bytes_of, device_ids_of, model_of
 
 _MEMORY_NODES = "CPU_VISIBLE_MEMORY_NODES"
@@ -86,7 +85,7 @@ class CpuWorkers:
         # Releases before 0.20 ignore the flag, and take half of a node, or a fixed 4 GiB before 0.13.
         own_fraction, fraction = 0.0, 0.5 if self.version >= (0, 13) else 0.0
         if self.version >= (0, 20):
-            own_fraction = decimal(flags.text("gpu-memory-utilization"))
+            own_fraction = parsers.decimal(flags.text("gpu-memory-utilization"))
             fraction = own_fraction or 0.92
         # Checkpoints hold 16-bit numbers as a rule.
         widening = 2 if flags.text("dtype") in ("float32", "float") else 1

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from ..command.installation import Installation
 from ..command.program import Program
 from ..model.cpuset import MAX_ID
-from ..model.parsers import natural
+from ..model.parsers import decimal, natural
 from .binding import BindingEngine
-from .flags import Flags, decimal
+from .flags import Flags
 
 SIZES = {
     "tensor-parallel-size": "-tp",

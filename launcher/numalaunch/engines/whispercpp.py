@@ -10,10 +10,8 @@ from ..model.options import Options
 from ..model.parsers import natural
 from ..model.plan import Binding, MemoryUse, Placement, Threads, Translation, Workload, info
 from .base import Engine
-from .flags import Flags
 from .thread_notes import NO_KNOB, cpus_of_a_rank, too_many_threads
 
-_SPELLINGS = {"threads": "-t", "processors": "-p", "model": "-m", "no-gpu": "-ng", "request-path": ""}
 _DEFAULT_THREADS = 4
 _MOST_THREADS = 16  # a cautious bound: its models are small, and every step waits for all threads
 
@@ -22,12 +20,12 @@ class WhisperCpp(Engine):
     name = "whispercpp"
     programs = ("whisper-server", "whisper-cli")
     threads_flags = ("-t", "--threads")
+    spellings = {"threads": "-t", "processors": "-p", "model": "-m", "no-gpu": "-ng", "request-path": ""}
     port = 8080
     listens_on_loopback = True
 
     def __init__(self, program: Program, installation: Installation) -> None:
         super().__init__(program, installation)
-        self.flags = Flags(program.words[1:] if self.recognises(program) else (), _SPELLINGS, prefixes=False)
         self.health_path = f"{self.flags.text('request-path')}/health"
         # Each part of a recording gets that many threads.
         self._parts = natural(self.flags.text("processors")) or 1

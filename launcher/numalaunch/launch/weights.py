@@ -34,9 +34,9 @@ def with_local_weights(plan: Plan, machine: Machine, workload: Workload) -> Plan
     problem = f"the page cache holds the weights on node {CpuSet(pages)}, where they would stay, and not on {nodes}"
     if not holds_a_copy(plan, machine, workload):
         note = warning("remote-memory", f"{problem}; a copy would not fit, so drop them from the cache, or allow more")
-        return replace(plan, notes=(*plan.notes, note))
+        return plan.noted(note)
     note = info("own-weights", f"the weights are read, not mapped, since {problem}", logged=True)
-    return replace(plan, env={**plan.env, **workload.memory.unmapping}, notes=(*plan.notes, note))
+    return replace(plan, env={**plan.env, **workload.memory.unmapping}).noted(note)
 
 
 def _sampled_pages(path: str) -> dict[int, int]:

@@ -4,23 +4,10 @@ from ..model import parsers
 from ..model.phrases import nearest
 from .findings import CODES, Code
 
-_LARGEST_PID = 1 << 22
 _LARGEST_PORT = 65535
-_INTERVALS = (0.1, 3600.0)
 
-
-def pid(text: str) -> int:
-    number = parsers.natural(text)
-    if not number or number > _LARGEST_PID:
-        raise ValueError(f"write a process id from 1 to {_LARGEST_PID}")
-    return number
-
-
-def interval(text: str) -> float:
-    number = text.removesuffix("s")
-    if parsers.natural(number.replace(".", "", 1)) is None or not _INTERVALS[0] <= float(number) <= _INTERVALS[1]:
-        raise ValueError("write a number of seconds from {:g} to {:g}".format(*_INTERVALS))
-    return float(number)
+pid = parsers.whole(1, 1 << 22, "a process id")
+interval = parsers.amount(0.1, 3600, "a number of seconds", {"s": 1})
 
 
 def address(text: str) -> tuple[str, int]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import asdict
 from operator import attrgetter
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, cast, get_args
 
 from .cpuset import CpuSet
 from .machine import Limit
@@ -146,11 +146,9 @@ def workload_from(document: dict[str, Any], budget: MemoryBudget) -> Workload:
 
 
 def choice_field(document: object, name: str, choices: tuple[T, ...]) -> T:
-    text = field(document, name, str)
-    for choice in choices:
-        if choice == text:
-            return choice
-    raise ValueError(f"{name} is missing or invalid")
+    if (text := field(document, name, str)) not in choices:
+        raise ValueError(f"{name} is missing or invalid")
+    return cast(T, text)
 
 
 def field(document: object, name: str, kind: type[T]) -> T:

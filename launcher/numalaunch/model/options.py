@@ -77,11 +77,17 @@ def _choice(choices: tuple[str, ...], help: str, default: str | None = None, **a
     return _option("NAME", parsers.choice(*choices, **aliases), help, default, choices)
 
 
+def _off(choice: str) -> dict[str, str]:
+    return dict.fromkeys(("no", "none", "off", "false", "0"), choice)
+
+
 @dataclass(frozen=True)
 class Options:
     """The options after parsing. None leaves the choice to the engine or the machine."""
 
     given: Mapping[str, Given] = field(default_factory=dict)
+    # The settings file's `replicas`, which is for the commands that start several.
+    stored_replicas: Given | None = None
     engine: str | None = _choice(
         ENGINES, "Whose variables to write. Default: from the command.", llamaserver="llamacpp"
     )
@@ -100,13 +106,7 @@ class Options:
     )
     core_type: CoreType = _choice(get_args(CoreType), "Which cores of a hybrid chip compute.", "auto")
     mem_policy: PolicyChoice = _choice(
-        get_args(PolicyChoice),
-        "The memory policy that the server inherits.",
-        "auto",
-        membind="bind",
-        no="none",
-        off="none",
-        false="none",
+        get_args(PolicyChoice), "The memory policy that the server inherits.", "auto", membind="bind", **_off("none")
     )
     mem_nodes: CpuSet | None = _option(
         "LIST", parsers.id_list, "Name the memory nodes, such as HBM or CXL. Default: nearest."
@@ -131,14 +131,11 @@ class Options:
         get_args(HookMode),
         "auto leaves hooks that plan an engine which the command starts later.",
         "auto",
-        **dict.fromkeys(("no", "off", "false", "0"), "never"),
+        **_off("never"),
         **dict.fromkeys(("yes", "on", "true", "1"), "auto"),
     )
     watch: WatchMode = _choice(
-        get_args(WatchMode),
-        "Start a watcher that follows the cpuset and quota.",
-        "never",
-        **dict.fromkeys(("no", "off", "false", "none"), "never"),
+        get_args(WatchMode), "Start a watcher that follows the cpuset and quota.", "never", **_off("never")
     )
     switches: Mapping[str, str] = _option(
         "NAME=VALUE", parsers.assignments, "The engine's own switches, as autotune writes them.", {}
@@ -157,6 +154,10 @@ class Options:
             name.replace("-", "_"): given.parse(OPTIONS[name].parser) for name, given in layer.items()
         }
         return replace(self, given={**self.given, **layer}, **values)
+
+    def as_flags(self) -> dict[str, Given]:
+        """The options of every source, to hand on to launchers that should not read the sources again."""
+        return {name: given for name, given in self.given.items() if name != "settings"}
 
     def as_texts(self) -> dict[str, str]:
         """The given options for another process to read, with `auto` replicas and CPU lists worked out."""

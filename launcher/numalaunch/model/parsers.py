@@ -1,7 +1,7 @@
 """Values as people type them. Each parser raises a ValueError that says what to write instead."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal, get_args
 
 from .cpuset import MAX_ID, CpuSet
@@ -33,14 +33,35 @@ def natural(text: str) -> int | None:
     return int(text) if text.isascii() and text.isdigit() and len(text) <= 20 else None
 
 
-def whole(least: int) -> Callable[[str], int]:
+def decimal(text: str) -> float:
+    """A plain number with at most one point, or 0 for anything else."""
+    return float(text) if natural(text.replace(".", "", 1)) is not None else 0.0
+
+
+def whole(least: int, most: int = MAX_ID, what: str = "a whole number") -> Callable[[str], int]:
     def parse(text: str) -> int:
         number = natural(text.removeprefix("+").removesuffix(".0"))
-        if number is None or not least <= number <= MAX_ID:
-            raise ValueError(f"write a whole number from {least} to {MAX_ID}")
+        if number is None or not least <= number <= most:
+            raise ValueError(f"write {what} from {least} to {most}")
         return number
 
     return parse
+
+
+def amount(least: float, most: float, what: str, units: Mapping[str, int]) -> Callable[[str], float]:
+    """A parser for a number above 0. It may end in one of the `units`, each with how many of it make 1."""
+
+    def parse(text: str) -> float:
+        unit = next(filter(text.endswith, units), "")
+        number = decimal(text.removesuffix(unit).strip()) / units.get(unit, 1)
+        if not least <= number <= most:
+            raise ValueError(f"write {what} from {least:g} to {most:g}")
+        return number
+
+    return parse
+
+
+cpu_budget = amount(0.001, MAX_ID, "a CPU count, such as 4, 3.5 or 3500m,", {"m": 1000, "M": 1000})
 
 
 def choice(*names: str, **aliases: str) -> Callable[[str], str]:
@@ -75,13 +96,6 @@ def id_list(text: str) -> CpuSet:
     if not ids:
         raise ValueError("name at least one id, such as 0 or 0-3")
     return ids
-
-
-def cpu_budget(text: str) -> float:
-    number, scale = (text[:-1].strip(), 1000) if text[-1:] in "mM" else (text, 1)
-    if natural(number.replace(".", "", 1)) is None or not 0 < float(number) / scale <= MAX_ID:
-        raise ValueError(f"write a CPU count above 0 and up to {MAX_ID}, such as 4, 3.5 or 3500m")
-    return float(number) / scale
 
 
 def replica(text: str) -> tuple[int, int] | str:

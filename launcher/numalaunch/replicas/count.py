@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
-from ..config.settings import read_flags_and_count
+from ..config.settings import read_options
 from ..model.errors import LaunchError
 from ..model.machine import Machine
 from ..model.options import Given
@@ -29,12 +29,10 @@ def read_flags_and_replicas(
     flags: Mapping[str, Given], env: Mapping[str, str], typed: Count | None
 ) -> tuple[dict[str, Given], Count]:
     """The launch options of every source, and the count: that of --replicas, else the settings file's."""
-    merged, stored = read_flags_and_count(flags, env)
-    if typed is not None:
-        return merged, typed
-    if stored is None:
-        raise LaunchError("no replica count was given; write --replicas N or --replicas auto")
-    return merged, stored.parse(count_or_auto)
+    options, _ = read_options(flags, env)
+    if count := typed or (options.stored_replicas and options.stored_replicas.parse(count_or_auto)):
+        return options.as_flags(), count
+    raise LaunchError("no replica count was given; write --replicas N or --replicas auto")
 
 
 def automatic_count(machine: Machine, job: Job, devices_to_grant: int = 0) -> tuple[int, Note]:

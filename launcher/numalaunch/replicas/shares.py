@@ -34,7 +34,7 @@ def plan_host(
 ) -> HostPlan:
     """Plan the replicas that run side by side on one host, each behind `--replica I/N`.
 
-    `flags` come from `read_flags`, so that the settings file is not read again.
+    `flags` come from `Options.as_flags`, so that the settings file is not read again.
     """
     command = with_ranks(command, flags)
     env = {name: value for name, value in env.items() if name != OPTIONS["settings"].variable}

@@ -4,25 +4,13 @@ import ipaddress
 import os
 import re
 
-from ..model.parsers import natural
+from ..model.parsers import whole
 
 MOST_REPLICAS = 1024
 LAST_PORT = 65535
 
-
-def replica_count(text: str) -> int:
-    return between(text, 1, MOST_REPLICAS)
-
-
-def port(text: str) -> int:
-    return between(text, 1, LAST_PORT)
-
-
-def between(text: str, least: int, most: int) -> int:
-    number = natural(text)
-    if number is None or not least <= number <= most:
-        raise ValueError(f"write a whole number from {least} to {most}")
-    return number
+replica_count = whole(1, MOST_REPLICAS)
+port = whole(1, LAST_PORT)
 
 
 def url_path(text: str) -> str:

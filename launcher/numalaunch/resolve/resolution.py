@@ -12,7 +12,7 @@ from ..model.machine import Machine
 from ..model.options import OPTIONS, RANKS, Given, Options
 from ..model.plan import Note, Plan, info
 from ..system.accelerators import find_devices
-from ..system.probe import probe, with_hardware, with_load
+from ..system.probe import probe, with_load
 from ..system.reader import Reader
 from .nesting import Before, find_outer_launch, options_under, with_inner_flags
 from .planning import Job, fitted_to, job_for, make_plan, refuse_if_strict, runs_on_cpu
@@ -104,7 +104,6 @@ def read_machine(job: Job, before: Before, reader: Reader, *, thorough: bool = F
         sizes=thorough or bool(sized) or workload.memory.has_budget or one_node,
         hidden_limit=bool(workload.cache.node_fraction),
     )
-    machine = with_hardware(reader, machine)
     if one_node and replicas == 1 and len(machine.nodes) > 1:
         return with_load(reader, machine)
     return machine

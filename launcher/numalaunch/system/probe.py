@@ -82,17 +82,17 @@ def probe(
         in_shared_pool=quota is not None and cgroups.is_pod_without_exclusive_cpus(),
         core_count=None if online else natural(reader.ask("physical-cores") or ""),
         host_cpu_count=len(online[0]) if online else 0,
+        # Only a plan for a new server needs it, and some kernels wake each CPU to tell.
+        processor=_processor(reader) if process == "self" else "unknown",
+        has_npus=reader.exists(ASCEND_MANAGER),
         ignores_masks=GVISOR_BUILD in (reader.text("/proc/version") or ""),
         limits=tuple(limits),
     )
 
 
-def with_hardware(reader: Reader, machine: Machine) -> Machine:
-    """Add the kind of processor and whether there are NPUs. Only a launch asks, as some kernels wake each CPU."""
+def _processor(reader: Reader) -> Processor:
     text = reader.text(CPU_INFO) or ""
-    kinds = [kind for sign, kind in PROCESSOR_SIGNS.items() if sign in text]
-    processor: Processor = kinds[0] if kinds else "other" if text else "unknown"
-    return replace(machine, processor=processor, has_npus=reader.exists(ASCEND_MANAGER))
+    return next((kind for sign, kind in PROCESSOR_SIGNS.items() if sign in text), "other" if text else "unknown")
 
 
 def with_load(reader: Reader, machine: Machine) -> Machine:

@@ -5,22 +5,15 @@ import json
 import os
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from .. import __version__
 from ..model.errors import LaunchError
 from ..model.options import Options
-from .accelerators import (
-    DIGEST_PREFIX,
-    KFD_DIRS,
-    NVIDIA_DIR,
-    PCI_DIR,
-    find_devices,
-    pci_device,
-    uuid_of,
-)
+from .accelerators import DIGEST_PREFIX, KFD_DIRS, NVIDIA_DIR, PCI_DIR, find_devices, pci_device, uuid_of
 from .cgroup import FILESYSTEMS
-from .probe import CPU_INFO, GVISOR_BUILD, PROCESSOR_SIGNS, probe, with_hardware
+from .probe import CPU_INFO, GVISOR_BUILD, PROCESSOR_SIGNS, probe
 from .reader import LiveReader, Question, Reader
 from .topology import read_cpu
 
@@ -31,41 +24,37 @@ _GPU_FIELDS = ("Model", "Device Minor", "GPU UUID")
 _KFD_FIELDS = ("simd_count", "drm_render_minor", "location_id", "domain", "unique_id")
 
 
+@dataclass
 class _Replay(Reader):
-    def __init__(self, document: dict[str, Any]) -> None:
-        self._files: dict[str, str] = document["files"]
-        self._folders: dict[str, list[str]] = document["folders"]
-        self._present = set(document["present"])
-        self._forbidden = set(document.get("forbidden", []))
-        self._answers: dict[str, str] = document["answers"]
+    files: dict[str, str] = field(default_factory=dict)
+    folders: dict[str, list[str]] = field(default_factory=dict)
+    answers: dict[str, str] = field(default_factory=dict)
+    present: set[str] = field(default_factory=set)
+    forbidden: set[str] = field(default_factory=set)
 
     def text(self, path: str) -> str | None:
-        return self._files.get(path)
+        return self.files.get(path)
 
     def names(self, path: str) -> list[str]:
-        return self._folders.get(path, [])
+        return self.folders.get(path, [])
 
     def exists(self, path: str) -> bool:
-        return path in self._present or path in self._files
+        return path in self.present or path in self.files
 
     def forbids(self, path: str) -> bool:
-        return path in self._forbidden
+        return path in self.forbidden
 
     def ask(self, question: Question) -> str | None:
-        return self._answers.get(question)
+        return self.answers.get(question)
 
     def recorded_serial(self, serial: str) -> str:
         return _digest(serial)
 
 
-class _Recorder(Reader):
+class _Recorder(_Replay):
     def __init__(self, source: Reader) -> None:
+        super().__init__()
         self._source = source
-        self.files: dict[str, str] = {}
-        self.folders: dict[str, list[str]] = {}
-        self.present: set[str] = set()
-        self.forbidden: set[str] = set()
-        self.answers: dict[str, str] = {}
 
     def text(self, path: str) -> str | None:
         text = self._source.text(path)
@@ -98,7 +87,7 @@ class _Recorder(Reader):
 def take_snapshot(source: Reader) -> dict[str, object]:
     """Read all that any plan for this process could need."""
     recorder = _Recorder(source)
-    machine = with_hardware(recorder, probe(recorder))
+    machine = probe(recorder)
     for cpu in machine.allowed:
         # --cpus can make any CPU the first of its core, cache or node.
         read_cpu(recorder, cpu)
@@ -124,13 +113,13 @@ def open_machine(path: str | None) -> Reader:
     if path is None:
         return LiveReader()
     if not os.path.isdir(path):
-        return _Replay(_load(path))
+        return _load(path)
     if not any(os.path.isdir(os.path.join(path, name)) for name in ("proc", "sys")):
         raise LaunchError(f"{path} from --machine holds no proc/ or sys/; name a folder that does, or a snapshot")
     return Reader(path)
 
 
-def _load(path: str) -> dict[str, Any]:
+def _load(path: str) -> _Replay:
     remedy = "make one with `numalaunch snapshot > FILE`"
     try:
         with open(path, "rb") as file:
@@ -138,16 +127,15 @@ def _load(path: str) -> dict[str, Any]:
     except OSError as error:
         raise LaunchError(f"cannot read {path} from --machine: {error.strerror}; {remedy}") from None
     except (ValueError, RecursionError):
-        raise LaunchError(
-            f"{path} from --machine is cut short or is not JSON, so it is no snapshot; {remedy}"
-        ) from None
+        raise LaunchError(f"{path} from --machine is cut short or not JSON, so it is no snapshot; {remedy}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise LaunchError(f"{path} from --machine is not a snapshot; {remedy}")
     if isinstance(document.get("version"), int) and document["version"] > VERSION:
         raise LaunchError(f"{path} from --machine is a version {document['version']} snapshot; upgrade numalaunch")
     if not _well_formed(document):
         raise LaunchError(f"{path} from --machine is a damaged snapshot; {remedy}")
-    return document
+    present, forbidden = set(document["present"]), set(document.get("forbidden", []))
+    return _Replay(document["files"], document["folders"], document["answers"], present, forbidden)
 
 
 def _well_formed(document: dict[str, Any]) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 from ... import __version__
-from ...config.settings import read_flags
+from ...config.settings import read_options
 from ...launch.process import say
 from ...model.cpuset import NO_CPUS
 from ...model.errors import LaunchError
@@ -137,7 +137,8 @@ class Tuning:
 
 
 def _planner(request: TuneRequest) -> LayoutPlanner:
-    flags = {name: given for name, given in read_flags(request.flags, request.env).items() if name != "replica"}
+    flags = read_options(request.flags, request.env)[0].as_flags()
+    flags.pop("replica", None)
     env, load, reader = request.server_env, request.load, LiveReader()
     plain = Layout(request.replicas or 1, flags["ranks"].parse(whole(1)) if "ranks" in flags else 1)
     command = [word.replace(RANKS, str(plain.ranks)) for word in request.command]
