@@ -130,7 +130,7 @@ class Sglang(BindingEngine):
         )
 
     def on_machine(self, workload: Workload, machine: Machine) -> Workload:
-        """Where it ignores its list, give it a count and no reserve, and a sole rank every core, as it would have had."""
+        """Where it ignores its list, give it a count and no reserve, and a sole rank every core, as by default."""
         binds = machine.processor == "arm" or (machine.processor == "amx" and not self._lacks_cpu_kernels())
         if binds or not workload.binding.pins_threads:
             return workload
