@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -142,12 +143,11 @@ def test_scrapes_share_one_sample_and_do_not_wait_for_a_stuck_one():
         return next(gauge.samples[0][1] for gauge in gauges if "timestamp" in gauge.name)
 
     shared = SharedSample(look, said.append, patience=0.05)
-    with ThreadPoolExecutor(1) as sampler:
-        sampling = sampler.submit(shared.sample_when_asked)
-        stuck = [timestamp(shared.latest()) for _ in range(50)]
-        release.set()
-        sampling.result()
-    assert (set(stuck), len(looks), said) == ({0}, 1, []) and timestamp(shared.latest()) > 0
+    stuck = [timestamp(shared.latest()) for _ in range(50)]
+    release.set()
+    while not timestamp(shared.latest()):
+        time.sleep(0.01)
+    assert (set(stuck), len(looks), said) == ({0}, 1, [])
 
 
 def test_the_listener_ends_on_a_sigterm_that_reaches_any_thread():

@@ -19,6 +19,11 @@ def host_plan(shape, line, count="auto", env=None):
     return plan_host(*parse_run(shlex.split(line)), env or {}, count, shape.reader())
 
 
+def test_replicas_are_planned_for_the_processor_as_their_launches_will_be():
+    shape, line = TWO_NODES.on("other"), "sglang serve --model-path m --device cpu"
+    assert host_plan(shape, line, 2).plans[1].env == plan(shape, f"--replica 1/2 {line}")["env"]
+
+
 @pytest.mark.parametrize(
     ("shape", "line", "count", "reason"),
     [

@@ -27,38 +27,27 @@ class SharedSample:
 
     def __init__(self, look: Callable[[], Report], say: Callable[[str], None], patience: float = PATIENCE) -> None:
         self._look, self._say, self._patience = look, say, patience
-        self._state = threading.Condition()
+        self._lock, self._sampler = threading.Lock(), threading.Thread()
         self._gauges = _about_the_sample(0, 0)
-        self._ended_at = -math.inf
-        self._asked_at: float | None = None
+        self._asked_at = self._ended_at = -math.inf
 
     def latest(self) -> list[Gauge]:
-        with self._state:
-            now, before = time.monotonic(), self._ended_at
-            if now - before >= FRESH_SECONDS:
-                if self._asked_at is None:
-                    self._asked_at = now
-                    self._state.notify_all()
-                # Counted from the first request, so that nobody waits for a sample that is stuck.
-                self._state.wait_for(lambda: self._ended_at != before, self._asked_at + self._patience - now)
-            return self._gauges
+        with self._lock:
+            if not self._sampler.is_alive() and time.monotonic() - self._ended_at >= FRESH_SECONDS:
+                self._asked_at, self._sampler = time.monotonic(), threading.Thread(target=self._sample, daemon=True)
+                self._sampler.start()
+            # Counted from the first request, so that nobody waits for a sample that is stuck.
+            sampler, deadline = self._sampler, self._asked_at + self._patience
+        sampler.join(deadline - time.monotonic())
+        return self._gauges
 
-    def sample_when_asked(self) -> None:
-        with self._state:
-            self._state.wait_for(lambda: self._asked_at is not None)
-        began, found = time.monotonic(), self._gauges
+    def _sample(self) -> None:
         try:
-            report = self._look()
-            found = [*gauges(report, with_totals=True), *_about_the_sample(time.time(), time.monotonic() - began)]
+            found = gauges(self._look(), with_totals=True)
+            self._gauges = [*found, *_about_the_sample(time.time(), time.monotonic() - self._asked_at)]
         except Exception as error:  # the timestamp then stands still, which an alert can see
             self._say(f"numalaunch: warning: the sample failed: {error}")
-        with self._state:
-            self._gauges, self._ended_at, self._asked_at = found, time.monotonic(), None
-            self._state.notify_all()
-
-    def sample_for_ever(self) -> None:
-        while True:
-            self.sample_when_asked()
+        self._ended_at = time.monotonic()
 
     def collect(self) -> Iterator[Any]:
         """What prometheus_client calls for each scrape."""
@@ -80,8 +69,8 @@ def serve(address: tuple[str, int], look: Callable[[], Report], say: Callable[[s
             "--listen needs prometheus_client, which the zipapp lacks; in a checkout of numalaunch, run:"
             " pip install '.[metrics]'"
         ) from None
-    shared, registry = SharedSample(look, say), CollectorRegistry()
-    registry.register(shared)
+    registry = CollectorRegistry()
+    registry.register(SharedSample(look, say))
     host, port = address
     shown = f"[{host}]" if ":" in host else host
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -95,7 +84,6 @@ def serve(address: tuple[str, int], look: Callable[[], Report], say: Callable[[s
         ) from None
     # A client that went silent or away is no error of ours, and must not fill the log.
     listener.handle_error = lambda *_: None  # type: ignore[method-assign]
-    threading.Thread(target=shared.sample_for_ever, daemon=True).start()
     say(f"numalaunch: serving http://{shown}:{listener.server_port}/metrics")
     # The kernel may give a signal to any thread, but Python handles it only here, and only once this thread wakes.
     while True:

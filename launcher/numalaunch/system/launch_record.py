@@ -16,17 +16,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..model.codec import (
-    MemoryBudget,
-    choice_field,
-    field,
-    ids_field,
-    plan_document,
-    plan_from,
-    variables_field,
-    workload_document,
-    workload_from,
-)
+from ..model import codec
+from ..model.codec import MemoryBudget, field, ids_field
 from ..model.cpuset import MAX_ID, CpuSet
 from ..model.errors import LaunchError
 from ..model.machine import UNKNOWN_NODE, Device
@@ -239,8 +230,8 @@ def _document(record: LaunchRecord) -> dict[str, object]:
     workload = record.workload
     return {
         "version": VERSION,
-        "plan": plan_document(record.plan),
-        "workload": workload_document(workload),
+        "plan": codec.plan_document(record.plan),
+        "workload": codec.workload_document(workload),
         "options": dict(record.options),
         "devices": [{"name": device.name, "node": device.node} for device in record.devices],
         "cpuset": None if record.cpuset is None else str(record.cpuset),
@@ -259,10 +250,10 @@ def _document(record: LaunchRecord) -> dict[str, object]:
 def fields_of(document: Any, budget: MemoryBudget | None = None) -> dict[str, Any]:
     """The stored fields of a LaunchRecord. It raises ValueError."""
     budget = budget or MemoryBudget()
-    plan = plan_from(field(document, "plan", dict), budget)
+    plan = codec.plan_from(field(document, "plan", dict), budget)
     options = field(document, "options", dict)
     if "workload" in document:
-        workload = workload_from(field(document, "workload", dict), budget)
+        workload = codec.workload_from(field(document, "workload", dict), budget)
         devices = tuple(map(_device_from, field(document, "devices", list)))
     else:
         devices = tuple(_inferred_devices(plan))
@@ -279,7 +270,7 @@ def fields_of(document: Any, budget: MemoryBudget | None = None) -> dict[str, An
         "cpuset": None if document.get("cpuset") is None else ids_field(document, "cpuset", budget),
         "affinity_before": ids_field(document, "affinity_before", budget),
         "flags": tuple(name for name in options if name in flags),
-        "env_before": variables_field(document, "env_before"),
+        "env_before": codec.variables_field(document, "env_before"),
         "quota": _quota(document, plan),
     }
 
@@ -297,11 +288,10 @@ def _require_sense(plan: Plan, workload: Workload, options: dict[str, str]) -> N
     for name in options.keys() & OPTIONS.keys():
         try:
             value = OPTIONS[name].parser(clean(options[name]))
-            options[name].encode(errors="surrogateescape")
+            if (name, value) == ("replica", "auto") or b"\0" in options[name].encode(errors="surrogateescape"):
+                raise ValueError
         except ValueError:
             raise ValueError(f"its option {name} is invalid") from None
-        if (name, value) == ("replica", "auto") or "\0" in options[name]:
-            raise ValueError(f"its option {name} is invalid")
 
 
 def _require_plain_names(plan: Plan, workload: Workload, devices: tuple[Device, ...]) -> None:
@@ -335,7 +325,7 @@ def _inferred_workload(document: dict[str, Any], plan: Plan, devices: tuple[Devi
     return Workload(
         len(plan.ranks),
         field(document, "reserve", int),
-        choice_field(document, "span", SPANS),
+        codec.choice_field(document, "span", SPANS),
         accelerated=bool(devices),
         binding=Binding(
             own_list=OwnList(groups, Given("", "the launch")) if field(document, "own_list", bool) else None,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-import json
 import os
 import time
 from collections import Counter
@@ -15,6 +14,7 @@ from statistics import fmean
 
 import aiohttp
 
+from ...live.check import check
 from ...model.codec import plan_document
 from ...model.cpuset import NO_CPUS, CpuSet
 from ...model.errors import LaunchError
@@ -30,12 +30,12 @@ from ..results.stats import summarize
 from ..results.stored import ArmResult, Inspection, Output, ReplicaCpus, StoredFinding, host_facts
 from ..results.terminal import Progress, Step
 from ..results.wording import UNITS, printable, rate
-from ..tasks import run_all, run_beside, run_program, run_to_end
+from ..tasks import run_all, run_beside, run_to_end
 from .resources import OtherWork, move_to_cpus, replica_cpus, running_on, spare_cpus, until_idle
-from .supervisor import Supervisor, module_command
+from .supervisor import Supervisor
 
 NGINX = "nginx"
-_CHECK_INTERVAL, _CHECK_TIMEOUT = "2", 120
+_CHECK_SECONDS = 2
 _IDLE_LOOK_SECONDS = 0.5
 _NO_SUCH_PAGE = (301, 302, 307, 308, 401, 403, 404, 405, 501)
 _NOT_READY = ("HTTP 502", "HTTP 503", "HTTP 504", "the connection failed")
@@ -240,16 +240,16 @@ class Arm:
         def replicas_answering() -> set[str | None]:
             return {sample.replica for sample in samples if sample.chunk_times or sample.ended}
 
-        async def check() -> None:
+        async def inspect() -> None:
             if not self.pids:
                 self.inspection = _not_inspected(self.why_no_pids)
             elif asks_check:
                 while not (first_wave_done.is_set() or replicas_answering().issuperset(self.pids)):
                     await asyncio.sleep(0.05)
-                self.inspection = await _inspect(self.pids)
+                self.inspection = await asyncio.to_thread(_inspect, self.pids)
             checked.set()
 
-        await run_all([check(), keep_loaded()])
+        await run_all([inspect(), keep_loaded()])
 
     async def _send(self, load: Load, calls: list[Call], samples: Round, step: Step) -> None:
         self.seen.update(calls if load.own else ())
@@ -305,32 +305,26 @@ def _not_inspected(reason: str, plans: Mapping[str, object] = {}) -> Inspection:
     return {"findings": None, "not_checked": reason, "plans": dict(plans)}
 
 
-async def _inspect(pids: Mapping[str, int]) -> Inspection:
-    """Ask `numalaunch check` about replicas that are under load."""
-    command = [*module_command("numalaunch"), "check", "--json", "--interval", _CHECK_INTERVAL]
-    _, output, errors = await run_program([*command, *map(str, pids.values())], _CHECK_TIMEOUT)
+def _inspect(pids: Mapping[str, int]) -> Inspection:
+    """Run `check` on replicas that are under load."""
     plans = {}
-    for name, pid in pids.items():
-        record = launch_record.find(pid)
-        # A record of an ancestor would be that of the bench itself.
-        if record and record.pid == pid:
-            plans[name] = plan_document(record.plan)
     try:
-        report = json.loads(output)
-        findings = [_finding(entry, pids) for entry in report["findings"]]
-    except (ValueError, LookupError, TypeError):
-        return _not_inspected(f"check could not look: {errors.strip()[-300:]}", plans)
-    if report.get("status") == "idle" and not findings:
+        for name, pid in pids.items():
+            if record := launch_record.record_of(pid):
+                plans[name] = plan_document(record.plan)
+        report = check(list(pids.values()), _CHECK_SECONDS)
+    except LaunchError as error:
+        return _not_inspected(f"check could not look: {error}", plans)
+    if report.status == "idle":
         return _not_inspected("check found the replicas idle, so it proves nothing", plans)
+    findings: list[StoredFinding] = [
+        {
+            "code": finding.code,
+            "level": "warning",
+            "message": finding.message,
+            "remedy": finding.remedy,
+            "replicas": [name for name, pid in pids.items() if pid in finding.pids],
+        }
+        for finding in report.findings
+    ]
     return {"findings": findings, "not_checked": None, "plans": plans}
-
-
-def _finding(entry: Mapping[str, object], pids: Mapping[str, int]) -> StoredFinding:
-    about = entry.get("pids")
-    return {
-        "code": str(entry["code"]),
-        "level": str(entry["level"]),
-        "message": str(entry["message"]),
-        "remedy": str(entry["remedy"]),
-        "replicas": [name for name, pid in pids.items() if isinstance(about, list) and pid in about],
-    }

@@ -28,7 +28,11 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main() -> None:
-    bench = Connection(sys.stdin.fileno())
+    with contextlib.suppress(EOFError, ConnectionError):  # bench has gone
+        _serve(Connection(sys.stdin.fileno()))
+
+
+def _serve(bench: Connection) -> None:
     job = bench.recv()
     _adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
@@ -96,8 +100,3 @@ def _end_descendants() -> None:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
         psutil.wait_procs(descendants, patience)
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(EOFError, ConnectionError):  # bench has gone
-        main()

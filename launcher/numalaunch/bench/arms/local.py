@@ -9,6 +9,7 @@ import psutil
 from ...deploy import address
 from ...engines.base import Engine
 from ...engines.pools import Pool
+from ...launch.process import self_command
 from ...model.cpuset import NO_CPUS
 from ...model.errors import LaunchError
 from ...model.options import Given
@@ -23,7 +24,7 @@ from ..results.stored import DEFAULT, PLANNED, Output
 from ..tasks import run_all
 from .base import NGINX, Arm, Testbed, loopback
 from .resources import FreeMemory, MemoryNeed, ports_for_arms, require_free, until_idle
-from .supervisor import module_command, slug
+from .supervisor import slug
 
 _LONGEST_WAIT_FOR_WORKERS = 60
 ONE_AT_A_TIME = "leave out --interleave and --precision, or give the servers a smaller cache"
@@ -118,7 +119,7 @@ def _require_memory(memory: FreeMemory, need: MemoryNeed, replicas: int, arms: i
 
 def launcher_prefixes(flags: Mapping[str, Given], replicas: int) -> list[list[str]]:
     """The words that go before each replica's command, so that numalaunch places it."""
-    launcher = [*module_command("numalaunch"), "run", *as_words(flags)]
+    launcher = [*self_command(), "run", *as_words(flags)]
     return [[*launcher, "--replica", f"{index}/{replicas}", "--"] for index in range(replicas)]
 
 

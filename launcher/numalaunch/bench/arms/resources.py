@@ -128,16 +128,12 @@ def move_to_cpus(pids: Iterable[int], cpus: CpuSet) -> None:
 @contextlib.contextmanager
 def running_on(cpus: CpuSet) -> Iterator[None]:
     """Hold this process to the CPUs for one round. A server that is started later must inherit the whole mask."""
-    if not cpus:
+    with contextlib.ExitStack() as afterwards:
+        if cpus:
+            afterwards.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(0, cpus)
         yield
-        return
-    before = os.sched_getaffinity(0)
-    with contextlib.suppress(OSError):
-        os.sched_setaffinity(0, cpus)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
 
 
 def _thread_masks(pid: int) -> Iterator[CpuSet]:

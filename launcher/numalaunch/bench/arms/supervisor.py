@@ -15,10 +15,6 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from subprocess import DEVNULL
 
-import psutil
-
-import numalaunch
-
 from ...model.errors import LaunchError
 from ...system.files import remove, write_whole
 from ..results.wording import printable
@@ -93,7 +89,9 @@ class Supervisor:
         """Start a command under a keeper. `cleanup` runs at the end, however that comes, even with no command."""
         connection, theirs = Pipe()
         with theirs:
-            keeper_command = module_command(f"{__package__}.keeper")
+            # Isolated from the working folder and PYTHONPATH, and then given this installation's path.
+            code = f"import sys; sys.path[:] = {sys.path!r}; from {__package__}.keeper import main; main()"
+            keeper_command = [sys.executable, "-I", "-c", code]
             keeper = subprocess.Popen(keeper_command, stdin=theirs.fileno(), stdout=DEVNULL, start_new_session=True)
         log = self.logs / f"{slug(self.arm)}-{slug(name)}.log"
         process = self.processes[name] = KeptProcess(f"{name} of the {self.arm} arm", log, keeper, connection)
@@ -113,15 +111,11 @@ class Supervisor:
     def write_scratch(self, name: str, text: str) -> Path:
         """Write a file into a new private folder, which goes when the processes do."""
         try:
-            folder = tempfile.mkdtemp(prefix="numalaunch-bench-")
-        except OSError as error:
-            raise LaunchError(f"cannot make a temporary folder: {error.strerror}; set TMPDIR to another") from None
-        self.start(folder, (), cleanup=[sys.executable, "-I", "-c", _REMOVE_FOLDER, folder])
-        path = Path(folder, name)
-        try:
+            path = Path(folder := tempfile.mkdtemp(prefix="numalaunch-bench-"), name)
+            self.start(folder, (), cleanup=[sys.executable, "-I", "-c", _REMOVE_FOLDER, folder])
             write_whole(str(path), text.encode(), 0o600)
         except OSError as error:
-            raise LaunchError(f"cannot write {path}: {error.strerror}; set TMPDIR to another folder") from None
+            raise LaunchError(f"cannot write a temporary file: {error.strerror}; set another TMPDIR") from None
         return path
 
     def raise_if_any_ended(self) -> None:
@@ -150,19 +144,3 @@ class Supervisor:
 
 def slug(name: str) -> str:
     return re.sub(r"[\W_]+", "-", name.lower()).strip("-")
-
-
-def module_command(name: str) -> list[str]:
-    """The command that runs a module of this installation, isolated from the working folder and PYTHONPATH."""
-    if _found_when_isolated():
-        return [sys.executable, "-I", "-m", name]
-    run = f"import sys; sys.path[:] = {sys.path!r}; import runpy; runpy.run_module({name!r}, run_name='__main__')"
-    return [sys.executable, "-I", "-c", run]
-
-
-@functools.cache
-def _found_when_isolated() -> bool:
-    """Whether `python -I` finds this installation. It does not after pip install --user or --target."""
-    ask = "import numalaunch, psutil; print(ascii([numalaunch.__file__, psutil.__file__]))"
-    answer = subprocess.run([sys.executable, "-I", "-c", ask], capture_output=True, text=True, check=False).stdout
-    return answer.strip() == ascii([numalaunch.__file__, psutil.__file__])

@@ -8,7 +8,7 @@ from itertools import pairwise
 from statistics import fmean, quantiles, variance
 
 from ..load import Round, Sample
-from .stored import Comparison, Figures, Measure, Percentiles, ReplicaFigures, RoundFigures
+from .stored import Comparison, Figures, Measure, Percentiles, ReplicaFigures, RoundFigures, Totals
 
 _SLOW_BELOW = 0.85
 _MOST_ERRORS = 10
@@ -34,16 +34,11 @@ def summarize(rounds: Sequence[Round], expected: Sequence[str] = ()) -> Figures:
         "measure": measure,
         "tokens_per_second": fmean(each["tokens_per_second"] for each in per_round),
         "requests_per_second": fmean(each["requests_per_second"] for each in per_round),
-        "tokens": sum(sample.tokens for sample in samples),
+        **_totals(samples),
         "prompt_tokens": sum(sample.prompt_tokens for sample in samples),
-        "requests": len(samples),
-        "failures": errors.total(),
         "short_answers": sum(sample.is_short and not sample.error for sample in samples),
         "errors": dict(errors.most_common(_MOST_ERRORS)),
         "spread": 1 - min(rates) / max(rates) if len(rates) > 1 and max(rates) else None,
-        "time_to_first_token": _first_token(samples),
-        "time_between_tokens": _between_tokens(samples),
-        "request_latency": _whole_request(samples),
         "replicas": replicas,
         "rounds": per_round,
     }
@@ -75,14 +70,9 @@ def _replicas(names: Sequence[str], rounds: Sequence[Round], measure: Measure) -
             "name": name,
             "tokens_per_second": _rate_at_full_load(name, rounds, _tokens_until),
             "requests_per_second": _rate_at_full_load(name, rounds, _share_until),
-            "tokens": sum(sample.tokens for sample in samples),
-            "requests": len(samples),
-            "failures": sum(bool(sample.error) for sample in samples),
+            **_totals(samples),
             # A replica that merely got smaller batches has a lower rate too, but its streams are no slower.
             "slow": bool(samples) and all(by[name] < _SLOW_BELOW * max(by.values()) for by in (rates, per_stream)),
-            "time_to_first_token": _first_token(samples),
-            "time_between_tokens": _between_tokens(samples),
-            "request_latency": _whole_request(samples),
         }
         for name, samples in served.items()
     ]
@@ -124,24 +114,23 @@ def busy_seconds(samples: Iterable[Sample], until: float = math.inf) -> float:
     return total
 
 
-def _whole_request(samples: Iterable[Sample]) -> Percentiles | None:
-    return percentiles([sample.ended - sample.started for sample in samples if not sample.error])
-
-
-def _first_token(samples: Iterable[Sample]) -> Percentiles | None:
-    return percentiles([s.chunk_times[0] - s.started for s in samples if s.chunk_times and not s.error])
-
-
-def _between_tokens(samples: Iterable[Sample]) -> Percentiles | None:
-    """Percentiles of the gaps between tokens. The gap before a chunk of several is divided among them."""
-    return percentiles(
-        [
-            (later - earlier) * min(1, len(sample.chunk_times) / (sample.tokens or 1))
-            for sample in samples
-            if not sample.error
-            for earlier, later in pairwise(sample.chunk_times)
-        ]
-    )
+def _totals(samples: Round) -> Totals:
+    served = [sample for sample in samples if not sample.error]
+    streams = [sample for sample in served if sample.chunk_times]
+    # The gap before a chunk of several tokens is divided among them.
+    gaps = [
+        (later - earlier) * min(1, len(sample.chunk_times) / (sample.tokens or 1))
+        for sample in streams
+        for earlier, later in pairwise(sample.chunk_times)
+    ]
+    return {
+        "tokens": sum(sample.tokens for sample in samples),
+        "requests": len(samples),
+        "failures": len(samples) - len(served),
+        "time_to_first_token": percentiles([sample.chunk_times[0] - sample.started for sample in streams]),
+        "time_between_tokens": percentiles(gaps),
+        "request_latency": percentiles([sample.ended - sample.started for sample in served]),
+    }
 
 
 def percentiles(values: Sequence[float]) -> Percentiles | None:

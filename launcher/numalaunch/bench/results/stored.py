@@ -40,18 +40,19 @@ class Percentiles(TypedDict):
     p99: float
 
 
-class RoundFigures(TypedDict):
+class Rates(TypedDict):
     requests_per_second: float
     tokens_per_second: float
+
+
+class RoundFigures(Rates):
     tokens: int
     seconds: float
     failures: int
 
 
-class _Served(TypedDict):
-    requests_per_second: float
+class Totals(TypedDict):
     request_latency: Percentiles | None
-    tokens_per_second: float
     tokens: int
     requests: int
     failures: int
@@ -59,12 +60,12 @@ class _Served(TypedDict):
     time_between_tokens: Percentiles | None
 
 
-class ReplicaFigures(_Served):
+class ReplicaFigures(Rates, Totals):
     name: str
     slow: bool
 
 
-class Figures(_Served):
+class Figures(Rates, Totals):
     measure: Measure
     short_answers: int
     prompt_tokens: int
