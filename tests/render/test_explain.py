@@ -8,7 +8,7 @@ from support.planning import resolved
 
 
 def shown(shape, line, colour=False):
-    resolution = resolved(shape, line, {"VLLM_CPU_KVCACHE_SPACE": "1"}, thorough=True)
+    resolution = resolved(shape, line, {"VLLM_CPU_KVCACHE_SPACE": "1"})
     return explain(resolution.plan, resolution.machine, colour=colour)
 
 

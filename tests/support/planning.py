@@ -27,11 +27,11 @@ class Planned(dict):
         return next(note["message"] for note in self["notes"] if note["code"] == code)
 
 
-def resolved(shape, line, env=None, reader=None, **keywords):
+def resolved(shape, line, env=None, reader=None):
     """`line` is what follows `numalaunch` on a command line."""
     flags, command = parse_run(shlex.split(line))
     reader = reader or shape.reader()
-    return resolve(read_subject(flags, command, env or {}, live=reader.live), reader, **keywords)
+    return resolve(read_subject(flags, command, env or {}, live=reader.live), reader)
 
 
 def plan(shape, line="vllm serve m", env=None, reader=None):

@@ -54,7 +54,7 @@ def plan(
     """Show where a command would run, and start nothing."""
     reader, env, colour = open_machine(machine), true_environment(), wants_colour()
     if replicas is None:
-        one = resolve(read_subject(flags, server, env, live=reader.live), reader, thorough=not as_json)
+        one = resolve(read_subject(flags, server, env, live=reader.live), reader)
         if as_json:
             print(json.dumps(as_document(one.plan), indent=2))
         else:

@@ -141,7 +141,7 @@ def _machine(reader: Reader, pid: int, masks: CpuSet, cgroup_seen: bool) -> Mach
     if cgroups_of(reader, pid) == cgroups_of(reader, os.getpid()):
         masks |= reader.mask(os.getpid()) or NO_CPUS
     online = reader.ids(f"{CPU_DIR}/online") if cgroup_seen else None
-    return probe(reader, process=str(pid), affinity=online or masks, sizes=False)
+    return probe(reader, process=str(pid), affinity=online or masks)
 
 
 @dataclass(frozen=True, slots=True)

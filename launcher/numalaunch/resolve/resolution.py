@@ -89,30 +89,17 @@ def read_job(subject: Subject, reader: Reader) -> Job:
     return job_for(engine, options, find_devices(reader, options, engine.env) if wanted else [])
 
 
-def read_machine(job: Job, before: Before, reader: Reader, *, thorough: bool = False) -> Machine:
-    """As much of it as the job's plans depend on. `thorough` also reads what only a person looking at them needs."""
-    workload, options = job.workload, job.options
-    replicas, one_node = options.replica[1], options.pin == "node"
-    sole_and_careful = workload.ranks * replicas == 1 and workload.cache.sees_limit
-    sized = (
-        workload.cache.size or workload.memory.weight_bytes or (workload.cache.node_fraction and not sole_and_careful)
-    )
-    machine = probe(
-        reader,
-        affinity=before.affinity,
-        only=options.cpus,
-        sizes=thorough or bool(sized) or workload.memory.has_budget or one_node,
-        hidden_limit=bool(workload.cache.node_fraction),
-    )
-    if one_node and replicas == 1 and len(machine.nodes) > 1:
-        return with_load(reader, machine)
-    return machine
+def read_machine(options: Options, before: Before, reader: Reader) -> Machine:
+    """The machine as it was before any outer launch, with its load where a node is to be chosen."""
+    machine = probe(reader, affinity=before.affinity, only=options.cpus)
+    chooses_a_node = options.pin == "node" and options.replica[1] == 1 and len(machine.nodes) > 1
+    return with_load(reader, machine) if chooses_a_node else machine
 
 
-def resolve(subject: Subject, reader: Reader, *, thorough: bool = False) -> Resolution:
+def resolve(subject: Subject, reader: Reader) -> Resolution:
     """The plan of one launch."""
     job = read_job(subject, reader)
-    machine = read_machine(job, subject.before, reader, thorough=thorough)
+    machine = read_machine(job.options, subject.before, reader)
     job = fitted_to(machine, job)
     plan = make_plan(machine, job)
     plan = replace(plan, env={**subject.before.undone, **plan.env}, notes=(*subject.notes, *plan.notes))

@@ -21,19 +21,13 @@ GVISOR_BUILD = "#1 SMP Sun Jan 10 15:06:54 PST 2016"  # in /proc/version of its 
 
 
 def probe(
-    reader: Reader,
-    *,
-    process: str = "self",
-    affinity: CpuSet | None = None,
-    only: CpuSet | None = None,
-    sizes: bool = True,
-    hidden_limit: bool = False,
+    reader: Reader, *, process: str = "self", affinity: CpuSet | None = None, only: CpuSet | None = None
 ) -> Machine:
-    """Read the machine as a process sees it.
+    """Read the machine as a process sees it. `affinity` replaces its mask, and `only` limits the cores to those CPUs.
 
-    `affinity` replaces the process's mask. `only` limits the cores to those CPUs, and `sizes` adds the memory's
-    sizes. `hidden_limit` adds them too if the tightest memory limit is one that engines do not see.
+    A process that already runs has taken its memory and chosen its code, so sizes and processor are left out for it.
     """
+    is_new = process == "self"
     status_path = f"/proc/{process}/status"
     status = reader.fields(status_path)
     cgroups = Cgroups(reader, process)
@@ -53,11 +47,9 @@ def probe(
     cores = read_cores(reader, allowed & only if only else allowed, nodes)
     if len(nodes) > 1:
         nodes = with_neighbours(reader, nodes, cores)
-    memory_limits = cgroups.memory_limits() if sizes or hidden_limit else []
+    memory_limits = cgroups.memory_limits() if is_new else []
     memory_limit = memory_limits[0] if memory_limits else None
-    visible_limit = next((size for size, path in memory_limits if path in TOP_MEMORY_LIMITS), None)
-    sizes = sizes or (memory_limit is not None and memory_limit[0] != visible_limit)
-    if sizes:
+    if is_new:
         nodes = with_sizes(reader, nodes)
 
     isolated = (reader.ids(f"{CPU_DIR}/isolated") or NO_CPUS) & allowed
@@ -76,14 +68,13 @@ def probe(
         cpuset=cpuset[0] if cpuset else None,
         quota=quota[0] if quota else None,
         memory_limit=memory_limit[0] if memory_limit else None,
-        visible_memory_limit=visible_limit,
-        available=read_available(reader) if sizes else None,
+        visible_memory_limit=next((size for size, path in memory_limits if path in TOP_MEMORY_LIMITS), None),
+        available=read_available(reader) if is_new else None,
         isolated=isolated,
         in_shared_pool=quota is not None and cgroups.is_pod_without_exclusive_cpus(),
         core_count=None if online else natural(reader.ask("physical-cores") or ""),
         host_cpu_count=len(online[0]) if online else 0,
-        # Only a plan for a new server needs it, and some kernels wake each CPU to tell.
-        processor=_processor(reader) if process == "self" else "unknown",
+        processor=_processor(reader) if is_new else "unknown",
         has_npus=reader.exists(ASCEND_MANAGER),
         ignores_masks=GVISOR_BUILD in (reader.text("/proc/version") or ""),
         limits=tuple(limits),
