@@ -212,3 +212,20 @@ def test_the_operator_can_name_another_runtime(host):
 def test_runc_never_stands_in_for_the_named_runtime(host, target):
     (host.folder / "etc" / "runtime").symlink_to(target)
     assert (host.call(), "etc/runtime" in host.stderr) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "status", "output"), [("strict: true", 125, ""), ("ranks: 2\ncpus: 4000", 0, "2\n")]
+)
+def test_a_containers_settings_file_holds_when_its_plan_is_refused(standalone, tmp_path, settings, status, output):
+    (tmp_path / "settings").write_text(settings)
+    env = clean_env(NUMALAUNCH_SETTINGS=str(tmp_path / "settings"), NUMALAUNCH_RESERV="1")
+    done = call(standalone / "numalaunch", "--from-runtime", "echo", "{ranks}", env=env)
+    assert (done.returncode, done.stdout, "[not-planned]" in done.stderr) == (status, output, status == 0), done.stderr
+
+
+def test_a_container_without_a_plan_or_its_interpreter_gets_no_traceback(standalone, tmp_path):
+    (script := tmp_path / "start").write_text("#!/absent\n")
+    script.chmod(0o755)
+    done = call(standalone / "numalaunch", "--from-runtime", script, env=clean_env(NUMALAUNCH_RESERVE="many"))
+    assert (done.returncode, "Traceback" in done.stderr) == (127, False), done.stderr

@@ -63,6 +63,18 @@ def test_a_fault_of_the_launchers_own_stops_no_start(tmp_path, copy):
     assert (arguments(got), "TypeError" in got.log, "Traceback" in got.log) == ((0, [SERVE.split()[1:]]), True, False)
 
 
+def test_a_fault_in_reading_the_command_stops_no_start(tmp_path, copy):
+    with (copy[0] / "command/wrappers.py").open("a") as file:
+        file.write("\n_unwrap = None\n")
+    got = Folder(tmp_path).launched(SERVE.split(), launcher=copy[1])
+    assert (arguments(got), "[not-planned]" in got.log) == ((0, [SERVE.split()[1:]]), True)
+
+
+def test_a_launch_below_another_fills_in_the_ranks_of_the_settings(tmp_path):
+    folder = Folder(tmp_path, {"start.sh": "#!/bin/sh\nexec numalaunch -- echo {ranks}\n", "settings": "ranks: 2"})
+    assert folder.launched(["./start.sh"], {"NUMALAUNCH_SETTINGS": "settings"}).output == "2\n"
+
+
 def test_a_python_without_ctypes_still_places_threads(tmp_path, copy):
     (copy[0].parent / "numalaunch_native/__init__.py").write_text("import no_ctypes\n")
     got = Folder(tmp_path).launched(SERVE.split(), options="--mem-policy bind", launcher=copy[1])

@@ -2,6 +2,7 @@
 
 is-engine COMMAND...   Print yes or no. A hook asks first, so that it execs only a launcher that works.
 start COMMAND...       Plan an engine's real start, and become the engine.
+container -- COMMAND   Launch a container's own command for the runtime. Without one, only show that a launch loads.
 shares POOL COUNT      Print each worker's share for a pool's master, as JSON. A COUNT of 0 is the launch's.
 health URL             Fail unless it answers 200, for an image with no other way to ask. No proxy is used.
 
@@ -25,7 +26,7 @@ from ..model.errors import LaunchError
 from ..model.phrases import quoted
 from . import workers
 from .process import execute
-from .run import launch
+from .run import run
 
 
 def answer(call: str, words: Sequence[str], env: Mapping[str, str]) -> None:
@@ -34,7 +35,10 @@ def answer(call: str, words: Sequence[str], env: Mapping[str, str]) -> None:
     elif call == "start":
         if env.get("_", "").startswith(SHIMS):  # bash tells a program its path
             env = {**env, "_": shutil.which(words[0], path=env.get("PATH")) or words[0]}
-        launch({}, words, env, handed_over=True)
+        run({}, words, env, by="hook")
+    elif call == "container":
+        if words[1:]:
+            run({}, words[1:], env, by="runtime")
     elif call == "shares":
         print(json.dumps(workers.shares_for_master(words[0], int(words[1]), env)))
     elif call == "health":
@@ -42,7 +46,7 @@ def answer(call: str, words: Sequence[str], env: Mapping[str, str]) -> None:
     elif call in ("python", "shim"):
         command = words if call == "python" else [words[0], *words[2:]]
         if _starts_a_server(command, env):
-            launch({}, command, env, handed_over=True)
+            run({}, command, env, by="hook")
         # A hook that was copied out of the zipapp does not call again once this variable holds its PID.
         execute(command, {**env, f"{FILTER}_ASKED": str(os.getpid())}, without_hooks(env).get("PATH"))
     elif call in ("worker", "counts"):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from ..model.errors import REFUSED, LaunchError
 from ..model.options import OPTIONS, Given
@@ -24,28 +24,25 @@ from .process import execute, say
 from .watcher import start_watcher
 from .weights import with_local_weights
 
+Caller = Literal["user", "hook", "runtime"]
 
-def run(flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
-    """Launch the command that the user typed, or leave that to a second numalaunch in it."""
+
+def run(flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str], by: Caller = "user") -> NoReturn:
+    """Plan for the command and become it, or leave that to a second numalaunch in it.
+
+    A fault of the launcher's own never stops the command. A refusal stops only the user's own launch, or a strict one.
+    """
     if not command:
         raise LaunchError("no command to run; write it after --, as in: numalaunch -- vllm serve MODEL")
-    if inner := inner_launch(flags, command, env):
-        execute(*inner)
-    launch(flags, command, env, handed_over=False)
-
-
-def launch(
-    flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str], *, handed_over: bool
-) -> NoReturn:
-    """Plan for the command and become it. A fault of the launcher's own never stops the command.
-
-    Nor does a refusal stop an engine that a hook has `handed_over`, unless the launch is strict.
-    """
+    handed_over, is_strict = by == "hook", False
     try:
+        if not handed_over and (inner := inner_launch(flags, command, env)):
+            execute(*inner)
         subject = read_subject(flags, command, env, live=True, forecast=False, handed_over=handed_over)
+        command, is_strict = subject.engine.program.typed, subject.options.strict
         _apply_and_execute(resolve(subject, LiveReader()), handed_over)
     except LaunchError as error:
-        if not handed_over or error.status != REFUSED or _is_strict(env):
+        if by == "user" or error.status != REFUSED or is_strict or _is_strict(env):
             raise
         reason = str(error)
     except Exception as error:

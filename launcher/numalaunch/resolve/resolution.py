@@ -56,12 +56,12 @@ def read_subject(
     """
     before = find_outer_launch(env) if live else Before(env)
     program, flags = with_inner_flags(see_through(command, before.env, is_engine, forecast=forecast), flags, before.env)
-    outer = before.outer
     # The outer launch has read the file, from another folder or from a pipe, and its record holds the result.
-    env = {**program.env, OPTIONS["settings"].variable: ""} if outer and "settings" in outer.options else program.env
+    is_read = before.outer and "settings" in before.outer.options
+    env = {**program.env, OPTIONS["settings"].variable: ""} if is_read else program.env
     options, notes = read_options(flags, env)
     options, before = options_under(before, options, flags)
-    if options.settings and options.ranks and any(RANKS in word for word in command):
+    if (options.settings or is_read) and options.ranks and any(RANKS in word for word in command):
         filled = [word.replace(RANKS, str(options.ranks)) for word in command]
         program, _ = with_inner_flags(see_through(filled, before.env, is_engine, forecast=forecast), flags, before.env)
     if options.engine and engine_named(options.engine).programs:
