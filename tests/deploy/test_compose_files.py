@@ -385,3 +385,10 @@ def test_the_example_is_what_the_command_generates(tmp_path):
 
     assert len(texts(tmp_path)) == 6
     assert texts(ROOT / "compose") == texts(tmp_path), "run compose/generate"
+
+
+@pytest.mark.parametrize(("options", "port"), [([], "3000"), (["--env", "PORT=80"], "80")])
+def test_a_port_that_the_image_sets_does_not_hide_the_server(generate, services, options, port):
+    generate(*options, command=["text-embeddings-router"])
+    replica = services()["replica-1"]
+    assert (replica["environment"]["PORT"], replica["healthcheck"]["test"][-2]) == (port, port)
