@@ -95,6 +95,12 @@ def test_a_settings_file_starts_its_workers(tmp_path, command, variables, warnin
     assert (len(got["ranks"]), counts, got.warnings) == (4, variables, warnings)
 
 
+def test_ranks_beside_a_settings_file_start_no_workers(tmp_path):
+    (tmp_path / "settings.yaml").write_text("reserve: 0")
+    got = plan(LAPTOP, f"--settings {tmp_path}/settings.yaml --ranks 4 -- uvicorn app:app")
+    assert "WEB_CONCURRENCY" not in got["env"]
+
+
 def test_without_a_settings_file_ranks_only_describe_the_command():
     assert "WEB_CONCURRENCY" not in plan(LAPTOP, "--ranks 4 -- uvicorn app:app")["env"]
     assert resolved(LAPTOP, "--ranks 4 -- echo {ranks}").plan.command == ("echo", "{ranks}")

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ..command.hooks import why_no_hook
 from ..command.program import Program
+from ..config.settings import FileValue
 from ..model import parsers
 from ..model.errors import LaunchError
 from ..model.machine import Machine
@@ -56,7 +57,7 @@ class Pool(Generic):
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         """The smallest share's counts, which an app that is loaded before the fork keeps."""
         translation = super().translate(placement, machine, workload, options)
-        if options.settings and options.ranks and not self.count_is_hidden():
+        if options.ranks and isinstance(options.given.get("ranks"), FileValue) and not self.count_is_hidden():
             translation = self._with_workers(translation, options.ranks)
         has_shares = placement.pinned and len(placement.ranks) > 1
         if self._is_hooked(options):
