@@ -50,6 +50,22 @@ def test_the_plan_shows_the_count_that_will_hold_and_other_pools_keep_the_share(
     assert (got["affinity"], got.warnings) == ("0-31", [])
 
 
+@pytest.mark.parametrize(
+    ("command", "engine"),
+    [
+        ("local-ai models list", "generic"),
+        ("local-ai chat", "generic"),
+        ("ovms --source_model m --pull", "generic"),
+        ("ovms --list_models=true", "generic"),
+        ("local-ai", "localai"),
+        ("local-ai phi-2", "localai"),
+        ("local-ai --models-path models", "localai"),
+    ],
+)
+def test_only_a_command_that_computes_is_the_server(command, engine):
+    assert plan(LAPTOP, command)["engine"] == engine
+
+
 def test_a_flag_that_does_not_fit_is_a_warning():
     assert "set --threads to 4" in plan(LAPTOP.but(quota=4), "local-ai run --threads=8").note("too-many-threads")
 
@@ -79,6 +95,7 @@ def test_a_pool_that_no_variable_reaches_is_named_with_its_flags(shape, line, le
     ("text", "engine", "count"),
     [
         ('exec ./local-ai "$@"', "localai", "8"),
+        ('exec "$HOME/local-ai" run', "localai", "8"),
         ("export THREADS=2; exec /usr/bin/local-ai run", "localai", None),
         ("ls /build/local-ai ; exec ./server", "generic", None),
     ],

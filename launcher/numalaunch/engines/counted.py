@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from ..command.program import Program
 from ..model.machine import Machine
 from ..model.options import Given, Options
 from ..model.parsers import natural
@@ -18,9 +19,16 @@ class Counted(Generic):
     flags_by_hand = ""
     # Whether those threads are one for each core of the host, whatever the mask and the quota.
     counts_the_host = False
+    # The subcommands and flags with which its program runs no model.
+    other_uses = ""
 
     def __init_subclass__(cls) -> None:
         cls.spellings = {"threads": " ".join(cls.threads_flags).replace("_", "-")}
+
+    @classmethod
+    def recognises(cls, program: Program) -> bool:
+        uses = {*program.words[1:2], *(word.partition("=")[0] for word in program.words if word.startswith("--"))}
+        return program.name in cls.programs and uses.isdisjoint(cls.other_uses.split())
 
     @classmethod
     def thread_setting(cls, count: int) -> str:
@@ -65,7 +73,8 @@ def _row(name: str, program: str, variable: str, port: int, health_path: str, **
 SERVERS = (
     _row("localai", "local-ai", "LOCALAI_THREADS", 8080, "/readyz",
          threads_flags=("--threads", "-t"), key_variables=("LOCALAI_API_KEY",), port_flags=("--address",),
-         host_flags=("--address",), port_variable="LOCALAI_ADDRESS", host_variable="LOCALAI_ADDRESS"),
+         host_flags=("--address",), port_variable="LOCALAI_ADDRESS", host_variable="LOCALAI_ADDRESS",
+         other_uses="addons backends benchmark chat cluster explorer federated library mcp-server models p2p util"),
     _row("tei", "text-embeddings-router", "RAYON_NUM_THREADS", 3000, "/health",
          other_counts=("TOKENIZATION_WORKERS",), key_variables=("API_KEY",), port_flags=("--port", "-p"),
          host_flags=("--hostname",), port_variable="PORT", host_variable="HOSTNAME"),
@@ -75,6 +84,7 @@ SERVERS = (
                        "--backend-config=onnxruntime,intra_op_thread_count={}"),
     _row("ovms", "ovms", "", 8000, "/v2/health/ready",
          port_flags=("--rest_port",), host_flags=("--rest_bind_address",),
+         other_uses="--pull --list_models --add_to_config --remove_from_config",
          flags_by_hand="""--plugin_config '{"INFERENCE_NUM_THREADS": "{}"}'"""),
     _row("tfserving", "tensorflow_model_server", "TF_NUM_INTRAOP_THREADS", 8501, "/v1/models/model",
          threads_flags=("--tensorflow_intra_op_parallelism", "--tensorflow_session_parallelism"),

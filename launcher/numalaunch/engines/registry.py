@@ -72,6 +72,6 @@ def engine_for(program: Program, installation: Installation, chosen: str | None)
         return Ray(program, installation)
     for server in SERVERS:  # a script that starts one by its path, as LocalAI's image does, meets no hook
         (name,) = server.programs
-        if re.search(rf"\bexec +\S*/{name}\s", scripts.text):
+        if re.search(rf"""\bexec +\S*/{name}["']?\s""", scripts.text):
             return server(program, installation)
     return generic
