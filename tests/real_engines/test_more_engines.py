@@ -74,7 +74,7 @@ def titled(server, title):
 
 def read_prompts(server):
     """Reading a prompt is shared among the threads, while most of the time for one more token goes to the first."""
-    server.complete([f"{number} {'word ' * 200}" for number in range(2)], max_tokens=1, model="m")
+    server.complete([f"{number} {'word ' * 150}" for number in range(3)], max_tokens=1, model="m")
 
 
 def post(server, path, body, kind="application/json"):
@@ -157,25 +157,22 @@ def test_ollama(tmp_path):
         line, notes = logged(server)
         assert (line["engine"], line["threads"], notes) == ("ollama", None, ["warning: no-thread-knob"])
 
-        def computing_threads(model, parameter, tokens):
+        def threads_of(model, parameter):
+            """From its log, since its compute threads last only for one step."""
             (tmp_path / "Modelfile").write_text(f"FROM {LAB / MODEL}.gguf\n{parameter}")
             subprocess.run([ollama, "create", model], cwd=tmp_path, env=env | {"OLLAMA_HOST": server.url}, check=True)
             post(server, "/api/generate", json.dumps({"model": model}).encode())
-            runner = max(server.tree(), key=lambda process: process.create_time())
-            ask = {
-                "model": model,
-                "prompt": "1, 2, 3,",
-                "raw": True,
-                "stream": False,
-                "options": {"num_predict": tokens},
-            }
-            threads = busy_threads(runner, lambda: post(server, "/api/generate", json.dumps(ask).encode()))
-            assert_holds(line, server, runner, threads)
-            return len(threads)
+            assert len(server.tree()) > 1, "no runner has loaded the model"
+            assert_holds(line, server, server.tree()[-1], computing=[])
+            return int(re.findall(r"NumThreads:(\d+)", server.log())[-1])
 
-        assert computing_threads("plain", "", tokens=1) > 1
-        computing_threads("remedied", re.search(r"PARAMETER num_thread \d+", server.log())[0], tokens=8)
-        assert re.findall(r"NumThreads:(\d+)", server.log())[-1] == "1"
+        assert threads_of("plain", "") > 1
+        assert threads_of("remedied", re.search(r"PARAMETER num_thread \d+", server.log())[0]) == 1
+        ask = {"model": "remedied", "prompt": "The capital of France is", "raw": True, "stream": False}
+        answer = post(
+            server, "/api/generate", json.dumps(ask | {"options": {"num_predict": 4, "temperature": 0}}).encode()
+        )
+        assert "Paris" in answer["response"]
 
 
 @pytest.mark.parametrize(("options", "threads"), [("", 2), ("--replica 1/2", 1)])
