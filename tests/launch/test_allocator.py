@@ -4,7 +4,6 @@ import os
 import shlex
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
@@ -181,5 +180,5 @@ def test_a_running_pool_hands_its_workers_no_allocator():
 
 def test_the_allocators_variables_are_not_taken_for_a_thread_count():
     found = planning.resolved(LAPTOP, "--allocator keep llama-server -m m.gguf")
-    only_ours = replace(found.plan, env=allocator_variables(found.plan.env), command=found.plan.typed_command)
+    only_ours = found.plan._replace(env=allocator_variables(found.plan.env), command=found.plan.typed_command)
     assert only_ours.env and not found.job.engine.describe_threads(only_ours, only_ours.ranks[0], found.job.workload)

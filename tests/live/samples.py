@@ -47,7 +47,7 @@ def worker(*groups, **fields):
 def record(shape, line, env=None):
     """What launching `numalaunch LINE` on that machine would record."""
     found = resolved(shape, line, env)
-    return replace(record_of(found.plan, found), pid=1)
+    return record_of(found.plan, found)._replace(pid=1)
 
 
 def server(shape, *processes, launch=None, neighbours="", **fields):

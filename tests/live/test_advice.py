@@ -37,7 +37,7 @@ def started_from_python(*others):
 
 def only_a_list(launch):
     """SGLang's launch where it was expected to follow its list."""
-    return replace(launch, plan=replace(launch.plan, enforced_by="engine", env={"SGLANG_CPU_OMP_THREADS_BIND": "0"}))
+    return launch._replace(plan=launch.plan._replace(enforced_by="engine", env={"SGLANG_CPU_OMP_THREADS_BIND": "0"}))
 
 
 def store_thread(mask, run=0.0):

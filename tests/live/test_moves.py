@@ -111,7 +111,7 @@ def test_store_threads_go_to_the_store_cores_and_get_no_core_of_their_own(now, c
 
 
 def test_a_mask_from_before_the_launch_holds():
-    launch = replace(record(NODE_0, "--cpus 8-11 app"), options={}, affinity_before=ids("8-11"))
+    launch = record(NODE_0, "--cpus 8-11 app")._replace(options={}, affinity_before=ids("8-11"))
     assert Repinned(TWO_NODES, process(threads("0-31", 4)), launch=launch).cpus() == "8-11"
 
 

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -35,7 +34,7 @@ def start(tmp_path, monkeypatch):
 
         def started(user=None):
             process = held.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE, user=user))
-            path = Path(launch_record.write(replace(LAUNCH, pid=process.pid)))
+            path = Path(launch_record.write(LAUNCH._replace(pid=process.pid)))
             if user:
                 os.chown(path, user, -1)
             return process.pid, path
@@ -138,7 +137,7 @@ def test_a_users_record_says_nothing_of_roots_process_below_it(start):
     )
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         child = int(parent.stdout.readline())
-        path = launch_record.write(replace(LAUNCH, pid=parent.pid))
+        path = launch_record.write(LAUNCH._replace(pid=parent.pid))
         assert launch_record.find(child).pid == parent.pid
         os.chown(path, USER, -1)
         assert (launch_record.find(parent.pid).pid, launch_record.find(child)) == (parent.pid, None)

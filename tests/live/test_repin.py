@@ -193,7 +193,7 @@ def test_a_plan_that_the_kernel_refused_is_not_recorded(cpus, monkeypatch):
 
     with running(launched(f"--cpus {cpus[1]}", stand_in("--mask", cpus[0]))) as pid:
         record = launch_record.find(pid)
-        launch_record.update(replace(record, plan=replace(record.plan, affinity=CpuSet([4000]))))
+        launch_record.update(record._replace(plan=record.plan._replace(affinity=CpuSet([4000]))))
         stored = Path(record.path).read_bytes()
         with monkeypatch.context() as patch:
             patch.setattr(os, "sched_setaffinity", refuse)

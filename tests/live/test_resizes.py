@@ -1,7 +1,5 @@
 """Limits that change under a server, and what check, repin and the watcher make of it."""
 
-from dataclasses import replace
-
 import pytest
 
 from live.repinned import Repinned
@@ -102,7 +100,7 @@ def test_the_watcher_pins_no_floating_pool_and_nothing_that_is_still_loading(lin
 
 def test_a_server_that_keeps_to_one_node_stays_on_the_one_that_it_chose():
     shared = TWO_NODES.but(quota=4)
-    launch = replace(record(shared.but(cpuset="16-31"), "--pin node app"), cpuset=shared.online)
-    launch = replace(launch, affinity_before=launch.cpuset)
+    launch = record(shared.but(cpuset="16-31"), "--pin node app")._replace(cpuset=shared.online)
+    launch = launch._replace(affinity_before=launch.cpuset)
     done = Repinned(shared.but(cpuset="0-27"), process(threads("0-27", 4)), launch=launch)
     assert (done.plan.pinned, masks_of(done)) == (False, {"16-27"})

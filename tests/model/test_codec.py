@@ -1,7 +1,6 @@
 """What is written of a plan and its workload reads back the same."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -21,13 +20,13 @@ LAUNCHES = [
 @pytest.mark.parametrize(("shape", "line", "env"), LAUNCHES)
 def test_a_plan_reads_back(shape, line, env):
     plan = resolved(shape, line, env).plan
-    stored = replace(plan, cores=(), shares=(), devices=(), cache_gib=0, notes=(), command=(), typed_command=())
+    stored = plan._replace(cores=(), shares=(), devices=(), cache_gib=0, notes=(), command=(), typed_command=())
     assert plan_from(json.loads(json.dumps(plan_document(plan))), MemoryBudget()) == stored
 
 
 @pytest.mark.parametrize(("shape", "line", "env"), LAUNCHES)
 def test_every_rule_of_a_workload_reads_back(shape, line, env):
     workload = resolved(shape, line, env).job.workload
-    assert workload_from(json.loads(json.dumps(workload_document(workload))), MemoryBudget()) == replace(
-        workload, implied={}, notes=()
+    assert workload_from(json.loads(json.dumps(workload_document(workload))), MemoryBudget()) == workload._replace(
+        implied={}, notes=()
     )

@@ -1,7 +1,5 @@
 """CPUs that others use too, CPUs that the scheduler avoids, and --pin node."""
 
-from dataclasses import replace
-
 import pytest
 
 from numalaunch.resolve.planning import make_plan, make_plans
@@ -93,7 +91,7 @@ def test_pin_node_stays_on_the_roomiest_node_and_pins_no_thread(shape, line, aff
 
 def test_servers_that_see_the_same_figures_take_turns():
     found = resolved(SUB_NUMA.but(quota=4, gib={2: 8}), "--pin node ./app")
-    nodes = [str(make_plan(replace(found.machine, turn=turn), found.job).memory) for turn in range(4)]
+    nodes = [str(make_plan(found.machine._replace(turn=turn), found.job).memory) for turn in range(4)]
     assert nodes == ["bind:0", "bind:1", "bind:3", "bind:0"]
 
 
@@ -103,5 +101,5 @@ def test_servers_that_see_the_same_figures_take_turns():
 )
 def test_independent_ranks_leave_no_core_idle(shape, ranks, cpus):
     found = resolved(shape, f"--ranks {ranks} ./app")
-    job = replace(found.job, workload=replace(found.job.workload, independent=True))
+    job = found.job._replace(workload=found.job.workload._replace(independent=True))
     assert [str(rank.cpus) for rank in make_plans(found.machine, job, [0])[0].ranks] == cpus

@@ -1,7 +1,5 @@
 """One function plans, from facts that are read once."""
 
-from dataclasses import replace
-
 import pytest
 
 from numalaunch.engines.registry import all_engines, engines_mentioned
@@ -31,7 +29,7 @@ def test_an_engine_translates_without_having_been_asked_for_its_workload(command
     found = resolved(SUB_NUMA, command)
     used = found.job.engine
     fresh = type(used)(used.program, used.installation)
-    assert make_plans(found.machine, replace(found.job, engine=fresh), [0]) == [found.plan]
+    assert make_plans(found.machine, found.job._replace(engine=fresh), [0]) == [found.plan]
 
 
 def test_each_engine_bears_the_name_of_its_file():

@@ -5,7 +5,6 @@ import json
 import os
 import random
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -35,7 +34,7 @@ LAUNCH = record(GPU_HOST, "--reserve 2 vllm serve m -tp 2")
 def path():
     """The record of a live process."""
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
-        written = Path(launch_record.write(replace(LAUNCH, pid=process.pid)))
+        written = Path(launch_record.write(LAUNCH._replace(pid=process.pid)))
         yield written
         written.unlink()
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import fnmatch
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..model.errors import LaunchError
 from ..model.parsers import natural
@@ -24,8 +23,7 @@ class Unreadable(Exception):
     """A file that only the server can read: a pipe, or one that its shell has yet to write."""
 
 
-@dataclass(frozen=True)
-class Release:
+class Release(NamedTuple):
     """An installed package's version: `0.30.0+cpu` has the number (0, 30, 0) and the build "cpu"."""
 
     number: tuple[int, ...]

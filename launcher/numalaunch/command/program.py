@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..model.options import Given
 from ..model.phrases import quoted_program
@@ -13,8 +12,7 @@ from ..model.phrases import quoted_program
 SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh")
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(NamedTuple):
     """The command behind its wrappers. `words[0]` is a program, or what `kind` says."""
 
     words: tuple[str, ...]
@@ -58,7 +56,7 @@ class Program:
 
     def with_variables(self, changes: Mapping[str, str | None]) -> Program:
         env = {name: value for name, value in {**self.env, **changes}.items() if value is not None}
-        return replace(self, env=env, overrides=self.overrides | set(changes))
+        return self._replace(env=env, overrides=self.overrides | set(changes))
 
     def with_arguments(self, args: Sequence[str]) -> tuple[str, ...]:
         """The whole command, with the program's arguments replaced."""

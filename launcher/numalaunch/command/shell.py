@@ -7,7 +7,6 @@ as `cd /app && ./llama-server`, which would otherwise never be placed.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from ..model.errors import LaunchError
 from .hooks import why_no_hook
@@ -40,7 +39,7 @@ def through_shell(
     if not args:
         return shell
     if not inline:
-        return replace(shell, words=args, kind="script")
+        return shell._replace(words=args, kind="script")
     text, parameters = args[0], args[1:] or shell.words[:1]
     try:
         if plain_start and (program := _one_plain_command(_Shell(shell, text, parameters), unwrap)):
@@ -50,12 +49,12 @@ def through_shell(
             program = _first_server(reader, unwrap, is_engine)
             if program and _meets_a_hook(program) and forecast:
                 # It is planned when it starts, when no wrapper can undo the plan any more.
-                return replace(program, forecast=True, overrides=frozenset(), clears_env=False)
+                return program._replace(forecast=True, overrides=frozenset(), clears_env=False)
             if program and not _meets_a_hook(program) and not program.isolated and reader.is_certain():
                 return program
     except (Opaque, LaunchError):  # a numalaunch in the text will say itself what is wrong with its flags
         pass
-    return replace(shell, words=args, kind="text")
+    return shell._replace(words=args, kind="text")
 
 
 def _read_flags(shell: Program) -> tuple[tuple[str, ...], bool, bool]:
@@ -102,7 +101,7 @@ def _first_server(
 ) -> Program | None:
     while command := shell.scanner.next_command():
         # Without the environment, whose copy for each command would make the cost quadratic.
-        bare = unwrap(replace(shell.start, words=command.words, env={}, shell_text=""))
+        bare = unwrap(shell.start._replace(words=command.words, env={}, shell_text=""))
         if is_engine(bare) or bare.inner_flags is not None:
             shell.doubted |= command.guessed
             return None if command.after == "||" else unwrap(shell.program(command))
@@ -114,7 +113,7 @@ class _Shell:
     """The variables and the folder of a shell, as far as plain assignments, `export`, `unset` and `cd` change them."""
 
     def __init__(self, start: Program, text: str, parameters: Sequence[str], variables_known: bool = True) -> None:
-        self.start = replace(start, shell_text=f"{start.shell_text}\n{text}")
+        self.start = start._replace(shell_text=f"{start.shell_text}\n{text}")
         self.scanner = Scanner(text, self._value, parameters)
         self._values, self._exported = dict(start.env), set(start.env)
         self._cwd, self._known = start.cwd, variables_known
@@ -137,7 +136,7 @@ class _Shell:
     def program(self, command: Command) -> Program:
         env = {name: value for name, value in self._values.items() if name in self._exported}
         overrides = self.start.overrides | self._changed
-        return replace(self.start, words=command.words, env=env, cwd=self._cwd, overrides=overrides).with_variables(
+        return self.start._replace(words=command.words, env=env, cwd=self._cwd, overrides=overrides).with_variables(
             command.assigned
         )
 
@@ -157,7 +156,7 @@ class _Shell:
         elif name in ("export", "unset", "cd"):
             self._builtin(name, args)
         elif name in ("source", ".") and args and args[0].endswith("/bin/activate"):
-            folder = replace(self.start, cwd=self._cwd).path(args[0]).rpartition("/")[0]
+            folder = self.start._replace(cwd=self._cwd).path(args[0]).rpartition("/")[0]
             self._assign({"PATH": f"{folder}:{self._values.get('PATH', '')}"})
         elif name == "set":
             self._known &= all(arg in _PLAIN_SETTINGS or (len(arg) > 1 and not arg[1:].strip("euvxo")) for arg in args)
@@ -168,7 +167,7 @@ class _Shell:
         if any(arg.startswith("-") for arg in args):
             raise Opaque
         if name == "cd":
-            self._cwd = replace(self.start, cwd=self._cwd).path(args[-1] if args else self._value("HOME") or "")
+            self._cwd = self.start._replace(cwd=self._cwd).path(args[-1] if args else self._value("HOME") or "")
         for variable, equals, value in (arg.partition("=") for arg in args if name != "cd"):
             if name == "unset":
                 self._values.pop(variable, None)

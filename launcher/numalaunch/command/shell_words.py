@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 _NAME = "[A-Za-z0-9_]*"
 _BLANKS = " \t\n"
@@ -16,8 +16,7 @@ class Opaque(Exception):
     """The text has something that only running it could tell."""
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(NamedTuple):
     """`after` and `then` are the operators around it, with ";" for a line's or the text's start or end."""
 
     assigned: dict[str, str]

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 
 from ..config.arguments import parse_run
 from .program import SHELLS, Program
@@ -52,7 +51,7 @@ def find_engine(program: Program, is_engine: Callable[[Program], object]) -> Pro
         return program
     for start in range(1, _MAX_WRAPPERS):
         changes_user = any(os.path.basename(word) in _CHANGE_USER for word in program.words[:start])
-        tail = replace(program, words=program.words[start:], user=None if changes_user else program.user)
+        tail = program._replace(words=program.words[start:], user=None if changes_user else program.user)
         if is_engine(found := _unwrap(tail, is_engine, forecast=False)):
             return found
     return program
@@ -81,8 +80,7 @@ def _unwrap_once(program: Program) -> Program | None:
             return None
         flags = {**(program.inner_flags or {}), **parsed[0]}
         following = program.inner_words or len(args) - (args[0] == "run")
-        return replace(
-            program,
+        return program._replace(
             words=parsed[1],
             kind="program",
             python="",
@@ -94,9 +92,9 @@ def _unwrap_once(program: Program) -> Program | None:
         return None
     if name in _PLAIN_WRAPPERS:
         valued, operands = _PLAIN_WRAPPERS[name]
-        return replace(program, words=_split_options(args, valued)[1][operands:])
+        return program._replace(words=_split_options(args, valued)[1][operands:])
     if name in _CHANGE_USER[:2]:
-        return replace(program, words=args[1:], user="".join(args[:1]).partition(":")[0])
+        return program._replace(words=args[1:], user="".join(args[:1]).partition(":")[0])
     if name == "env":
         return _through_env(program)
     if name == "uv":
@@ -127,16 +125,16 @@ def _through_env(program: Program) -> Program | None:
     options, words = _split_options(program.words[1:], "-u --unset -C --chdir -S --split-string -a --argv0")
     for flag, value in options:
         if flag in ("-", "-i", "--ignore-environment"):
-            program = replace(program, env={}, clears_env=True)
+            program = program._replace(env={}, clears_env=True)
         elif flag in ("-u", "--unset"):
             program = program.with_variables({value: None})
         elif flag in ("-C", "--chdir"):
-            program = replace(program, cwd=program.path(value))
+            program = program._replace(cwd=program.path(value))
         elif flag in ("-S", "--split-string"):
-            return replace(program, words=("sh", "-c", f'{value} "$@"', "env", *words))
+            return program._replace(words=("sh", "-c", f'{value} "$@"', "env", *words))
     count = next((index for index, word in enumerate(words) if "=" not in word), len(words))
-    return replace(
-        program.with_variables(dict(word.partition("=")[::2] for word in words[:count])), words=words[count:]
+    return program.with_variables(dict(word.partition("=")[::2] for word in words[:count]))._replace(
+        words=words[count:]
     )
 
 
@@ -147,14 +145,14 @@ def _through_uv(program: Program) -> Program | None:
     after, words = _split_options(words[1:], _UV_VALUED)
     options = dict(before + after)
     env_files = (*program.env_files, options.get("--env-file") or program.env.get("UV_ENV_FILE", ""))
-    program = replace(program, cwd=program.path(options.get("--directory", "")), env_files=env_files)
+    program = program._replace(cwd=program.path(options.get("--directory", "")), env_files=env_files)
     project = os.path.join(options.get("--project", ""), program.env.get("UV_PROJECT_ENVIRONMENT", ".venv"))
     env = {**program.env, "PATH": f"{program.path(project)}/bin:{program.env.get('PATH', '')}"}
     if "-m" in options or "--module" in options:
         words = ("python", "-m", *words)
     elif words and words[0].endswith(".py"):
         words = ("python", *words)
-    return replace(program, words=words, env=env)
+    return program._replace(words=words, env=env)
 
 
 def _through_python(program: Program) -> Program | None:
@@ -163,10 +161,10 @@ def _through_python(program: Program) -> Program | None:
         word = args.pop(0)
         letters = "" if word.startswith("--") else word[1:].lstrip("bBdEiIOPqRsSuvx")
         if not word.startswith("--") and set("EIS") & set(word[: len(word) - len(letters)]):
-            program = replace(program, isolated=True)
+            program = program._replace(isolated=True)
         if letters[:1] in ("m", "c"):
             words = (letters[1:], *args) if letters[1:] else tuple(args)
-            return replace(program, words=words, python=python, kind="module" if letters[0] == "m" else "code")
+            return program._replace(words=words, python=python, kind="module" if letters[0] == "m" else "code")
         if letters in ("W", "X") or word == "--check-hash-based-pycs":
             args = args[1:]
-    return replace(program, words=tuple(args), python=python, kind="file")
+    return program._replace(words=tuple(args), python=python, kind="file")

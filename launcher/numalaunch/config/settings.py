@@ -1,12 +1,11 @@
 """Read the options from flags, NUMALAUNCH_* variables and the settings file, in that order of precedence."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
 
 from ..model import parsers, redact
 from ..model.errors import LaunchError
 from ..model.options import OPTIONS, Given, Options, variable
-from ..model.phrases import nearest, quoted
+from ..model.phrases import nearest
 from ..model.plan import Note, info, warning
 from ..model.redact import HIDDEN
 
@@ -19,18 +18,9 @@ _LOCAL_RANKS = (
 )
 
 
-@dataclass(frozen=True)
-class FileValue(Given):
-    """A value from a config file. A message points to its key, and quotes it only if it cannot be a secret.
-
-    A slip of indentation or an alias can put any of the file's text under any key.
-    """
-
-    choices: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        shown = quoted(self.text) if is_safe_to_show(self.text, self.choices) else "the value"
-        return f"{shown} from {self.source}"
+def file_value(text: str, source: str, choices: Iterable[str] = ()) -> Given:
+    """A value from a config file, where a slip of indentation or an alias can put a secret under any key."""
+    return Given(text, source, may_be_secret=not is_safe_to_show(text, choices))
 
 
 def is_safe_to_show(text: str, expected: Iterable[str]) -> bool:
@@ -45,11 +35,11 @@ def read_options(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[Op
     options = Options().filled_from(flags).filled_from(from_env)
     if options.settings:
         from_file = _read_settings(options.settings, options.given["settings"].source)
-        options = replace(options, stored_replicas=from_file.pop("replicas", None)).filled_from(from_file)
+        options = options._replace(stored_replicas=from_file.pop("replicas", None)).filled_from(from_file)
     notes = _misspelt_variables(env)
     if isinstance(options.replica, str):
         found = _local_rank(env)
-        options = replace(options, replica=found or (0, 1))
+        options = options._replace(replica=found or (0, 1))
         if not found:
             notes.append(info("no-replica-variables", "--replica auto found no torchrun, Slurm or MPI rank; using 0/1"))
     return options, notes
@@ -67,7 +57,7 @@ def _read_settings(path: str, source: str) -> dict[str, Given]:
             raise LaunchError(f"{where} is not a setting; the nearest is {nearest(name, names)}")
         if text is None:
             raise LaunchError(f"{where} holds nested keys; write one value, as in `{name}: VALUE`")
-        given = FileValue(text, where, OPTIONS[name].choices if name in OPTIONS else ())
+        given = file_value(text, where, OPTIONS[name].choices if name in OPTIONS else ())
         if name in found and parsers.clean(found[name].text) != parsers.clean(text):
             raise LaunchError(f"{given} contradicts {found[name]}; keep one of them")
         found[name] = given

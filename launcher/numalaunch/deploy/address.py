@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal
 
 from ..engines.base import Engine
@@ -70,7 +69,7 @@ def _given(engine: Engine, flags: Sequence[str], name: str, part: Literal["host"
     else:
         return None
     if holds_both and (parts := _BOTH.fullmatch(given.text)):
-        given = replace(given, text=parts[part] or ("0.0.0.0" if part == "host" else ""))
+        given = given._replace(text=parts[part] or ("0.0.0.0" if part == "host" else ""))
     return given if given.text else None
 
 

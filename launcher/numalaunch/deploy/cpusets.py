@@ -1,7 +1,7 @@
 """Give each replica a cpuset, and the options with which the launcher inside it reaches the same plan."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
@@ -72,10 +72,10 @@ def divide(replicated: Replicated, static: bool = False) -> Division:
     cache_gib = min((plan.cache_gib for plan in outers if plan.cache_gib), default=0)
     shares = []
     for subject, outer in zip(subjects, outers, strict=True):
-        alone = replace(subject.options, replica=(0, 1), cpus=None, num_cpus=None)
+        alone = subject.options._replace(replica=(0, 1), cpus=None, num_cpus=None)
         job = pinned_job(subject.engine, alone, replicated.devices)
         if cache_gib:
-            job = replace(job, workload=job.workload.with_cache(cache_gib))
+            job = job._replace(workload=job.workload.with_cache(cache_gib))
         shares.append(_share(replicated, job, outer, static))
     if overlap := overlap_of(share.cpuset for share in shares):
         raise LaunchError(
@@ -108,7 +108,7 @@ def _job_on_host(replicated: Replicated, subject: Subject) -> Job:
             f"{subject.options.given['device']} finds {plural(len(devices), 'device')} for "
             f"{plural(count, 'replica')} of {plural(ranks, 'rank')}; run fewer"
         )
-    return replace(job, devices=tuple(devices[: count * ranks]))
+    return job._replace(devices=tuple(devices[: count * ranks]))
 
 
 def _share(replicated: Replicated, job: Job, outer: Plan, static: bool) -> Share:
@@ -117,14 +117,14 @@ def _share(replicated: Replicated, job: Job, outer: Plan, static: bool) -> Share
     _require_pinned(outer, count)
     name, cpuset = replica_name(index), _cpuset(outer, limited="num-cpus" in replicated.flags)
     mine = range(index * ranks, (index + 1) * ranks) if replicated.devices else ()
-    job = replace(job, devices=tuple(replicated.devices[number] for number in mine))
-    container = replace(replicated.machine, allowed=cpuset)
+    job = job._replace(devices=tuple(replicated.devices[number] for number in mine))
+    container = replicated.machine._replace(allowed=cpuset)
     added, inner = _plan_inside(container, job, outer)
     refuse_if_strict(inner.notes, job.options)
     notes = []
     has_bind_list = job.workload.binding.pins_threads or inner.enforced_by == "engine"
     if static and has_bind_list and outer.forecast and not job.options.ranks:
-        inner = make_plan(container, replace(job, options=replace(job.options, pin="never")))
+        inner = make_plan(container, job._replace(options=job.options._replace(pin="never")))
         notes.append(_NO_BIND_LIST)
         refuse_if_strict(notes, job.options)
     elif _layout(inner) != _layout(outer):
@@ -147,7 +147,7 @@ def _plan_inside(container: Machine, job: Job, outer: Plan) -> tuple[dict[str, G
     if _layout(plain) != _layout(outer):
         for core_type in ("all", "performance"):
             added = {"core-type": Given(core_type, "compose")}
-            inner = make_plan(container, replace(job, options=job.options.overridden_by(added)))
+            inner = make_plan(container, job._replace(options=job.options.overridden_by(added)))
             if _layout(inner) == _layout(outer):
                 return added, inner
     return {}, plain

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..engines.base import Engine
 from ..model.errors import LaunchError
@@ -95,14 +95,13 @@ def replicate(
 def pinned_job(engine: Engine, options: Options, devices: Sequence[Device]) -> Job:
     """Make a replica's job, pinned whatever the engine's variables say, since a cpuset is a replica's own."""
     device = "cpu" if options.device == "auto" else options.device
-    job = job_for(engine, replace(options, device=device), devices)
-    return replace(job, options=replace(job.options, pin="always", num_cpus=options.num_cpus))
+    job = job_for(engine, options._replace(device=device), devices)
+    return job._replace(options=job.options._replace(pin="always", num_cpus=options.num_cpus))
 
 
 def _read_host(reader: Reader, options: Options) -> tuple[Machine, Sequence[Device]]:
     # The limits on this process are not the replicas'.
-    machine = replace(
-        probe(reader, only=options.cpus),
+    machine = probe(reader, only=options.cpus)._replace(
         quota=None,
         core_count=None,
         memory_limit=None,

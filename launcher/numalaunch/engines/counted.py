@@ -1,13 +1,12 @@
 """The servers that need only a thread count. Each is a row of SERVERS, and gets the generic counts too."""
 
 import re
-from dataclasses import replace
 
 from ..command.program import Program
 from ..model.machine import Machine
 from ..model.options import Given, Options
 from ..model.parsers import natural
-from ..model.plan import Note, Placement, Plan, Rank, Threads, Translation, Workload
+from ..model.plan import Note, Plan, Rank, Threads, Translation, Workload
 from .generic import Generic
 from .thread_notes import NO_KNOB, cpus_of_a_rank, too_many_threads
 
@@ -37,10 +36,10 @@ class Counted(Generic):
     def workload(self, options: Options, accelerated: bool) -> Workload:
         workload = super().workload(options, accelerated)
         if given := self._count_flag():
-            workload = replace(workload, threads=Threads(preset=int(given.text)))
-        return replace(workload, notes=()) if workload.ranks else workload
+            workload = workload._replace(threads=Threads(preset=int(given.text)))
+        return workload._replace(notes=()) if workload.ranks else workload
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
         fitting, threads = cpus_of_a_rank(placement, machine, options), placement.ranks[0].threads
         translation = super().translate(placement, machine, workload, options)
         translation = translation.noted(*too_many_threads(self._count_flag(), fitting))

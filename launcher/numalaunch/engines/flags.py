@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..command.installation import Installation
-from ..config.settings import FileValue
+from ..config.settings import file_value
 from ..model import parsers
 from ..model.cpuset import MAX_ID
 from ..model.errors import LaunchError
@@ -36,7 +36,7 @@ class Flags:
             for key, value in installation.config(path, "--config").items():
                 name = self._name(f"--{key}")
                 if name and name not in self._positions and value is not None:
-                    self._values[name] = FileValue(_as_argument(value), f"{path}, key {key}")
+                    self._values[name] = file_value(_as_argument(value), f"{path}, key {key}")
 
     def get(self, name: str) -> Given | None:
         return self._values.get(name)

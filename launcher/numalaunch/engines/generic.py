@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 from ..command.hooks import SITE, why_no_hook, why_unsafe
 from ..model.machine import Machine
 from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import Binding, Harm, Note, Placement, Plan, Rank, Threads, Translation, Workload, info, warning
+from ..model.plan import Binding, Harm, Note, Plan, Rank, Threads, Translation, Workload, info, warning
 from .base import OPENMP_BINDING, Engine
 from .llamacpp import THREADS_FLAG
 from .sglang import Sglang
@@ -71,9 +70,9 @@ class Generic(Engine):
             return Workload(ranks=0, notes=(self.unplaced_note(why),))
         if self.scripts.shown(self.script_phrases):
             return self.left_alone(options)
-        return replace(workload, notes=self._hints(options))
+        return workload._replace(notes=self._hints(options))
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
         rank = min(placement.ranks, key=lambda rank: rank.threads)
         counts = self.thread_variables(rank, placement, machine, options)
         own = self._own_counts(counts)
@@ -90,7 +89,7 @@ class Generic(Engine):
         return translation.noted(*libraries_without_a_knob(self.installation, placement, machine, options))
 
     def thread_variables(
-        self, rank: Rank, placement: Placement, machine: Machine, options: Options
+        self, rank: Rank, placement: Plan, machine: Machine, options: Options
     ) -> dict[str, str | None]:
         """A preset OpenMP count also holds for the libraries that would follow it, and for no other."""
         budget = options.num_cpus or min(
@@ -147,9 +146,9 @@ class OpenMp(Generic):
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
         workload = super().workload(options, accelerated)
-        return replace(workload, binding=Binding(pins_threads=workload.ranks == 1))
+        return workload._replace(binding=Binding(pins_threads=workload.ranks == 1))
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
         counts = super().translate(placement, machine, workload, options)
         if not placement.pinned:
             return Translation({**counts.env, **self.removed(OPENMP_BINDING)})
@@ -165,7 +164,7 @@ class OpenMp(Generic):
             env = {**counts.env, **self.removed(OPENMP_BINDING), "OMP_PLACES": places, "OMP_PROC_BIND": "close"}
             return Translation(env, "engine")
         note = warning("binding-bypassed", f"threads are not pinned: {problem}", Harm.RANKS_NOT_APART)
-        return replace(counts, notes=(note,))
+        return counts._replace(notes=(note,))
 
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
         if plan.enforced_by == "engine" and _OPENMP in plan.env:

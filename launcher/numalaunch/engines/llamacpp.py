@@ -2,26 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ..command.program import Program
 from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
 from ..model.options import Options
 from ..model.parsers import is_true, natural
-from ..model.plan import (
-    Binding,
-    Harm,
-    MemoryUse,
-    Note,
-    Placement,
-    Threads,
-    Translation,
-    Weights,
-    Workload,
-    info,
-    warning,
-)
+from ..model.plan import Binding, Harm, MemoryUse, Note, Plan, Threads, Translation, Weights, Workload, info, warning
 from ..placement.allowance import holds_a_copy
 from .base import Engine
 from .thread_notes import cpus_of_a_rank, too_many_threads
@@ -101,8 +88,7 @@ class LlamaCpp(Engine):
         fixed = max(natural(self.flags.text(name)) or 0 for name in ("threads", *_OTHER_COUNTS))
         wanted = 0 if isolates else fixed
         may_be_copied = bool(weights.files) and not accelerated and not spreads and not self._chooses_how_to_load()
-        return replace(
-            self.plain_workload(options.ranks or 1),
+        return self.plain_workload(options.ranks or 1)._replace(
             span="node" if isolates else self.span,
             threads=Threads(
                 wanted=MAX_ID if spreads else wanted,
@@ -120,7 +106,7 @@ class LlamaCpp(Engine):
             ),
         )
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = min(rank.threads for rank in placement.ranks)
         env = {} if self._has_other_count(threads) else {_THREADS: str(threads)}
         escapes = list(self._escapes(placement, machine))
@@ -136,9 +122,7 @@ class LlamaCpp(Engine):
             notes.append(info("own-weights", message, logged=True))
         return Translation(env, "none" if escapes else "mask", notes=tuple(notes))
 
-    def _too_many_threads(
-        self, threads: int, placement: Placement, machine: Machine, options: Options
-    ) -> Iterator[Note]:
+    def _too_many_threads(self, threads: int, placement: Plan, machine: Machine, options: Options) -> Iterator[Note]:
         # Prompts gain from SMT siblings, so their count may be as high as the CPUs.
         most = cpus_of_a_rank(placement, machine, options)
         yield from too_many_threads(self.flags.get("threads"), threads)
@@ -155,7 +139,7 @@ class LlamaCpp(Engine):
         """Whether --numa may put threads on every node: `distribute` does, and forks have modes of their own."""
         return bool(self.setting("numa")) and self.setting_text("numa") not in ("isolate", "numactl")
 
-    def _escapes(self, placement: Placement, machine: Machine) -> Iterator[Note]:
+    def _escapes(self, placement: Plan, machine: Machine) -> Iterator[Note]:
         """Warn of a --numa mode that leaves the plan, by setting each thread's mask to a whole node."""
         isolates = self.setting_text("numa") == "isolate"
         if (isolates or self._spreads_threads()) and len(machine.nodes) > 1:

@@ -1,12 +1,10 @@
 """llama-cpp-python's server: it sizes its threads for the host, and takes each setting as a flag or a variable."""
 
-from dataclasses import replace
-
 from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
 from ..model.options import Options
 from ..model.parsers import natural
-from ..model.plan import Binding, Harm, MemoryUse, Placement, Plan, Rank, Threads, Translation, Workload, warning
+from ..model.plan import Binding, Harm, MemoryUse, Plan, Rank, Threads, Translation, Workload, warning
 from .base import Engine
 from .llamacpp import ALL_LAYERS
 from .thread_notes import cpus_of_a_rank, too_many_threads
@@ -35,8 +33,7 @@ class LlamaCppPython(Engine):
         spreads = self._spreads_threads()
         fixed = max(natural(self.flags.text(name)) or 0 for name in _COUNTS)
         wants_all = spreads or (self._hides_settings() and not accelerated)
-        return replace(
-            self.plain_workload(options.ranks or 1),
+        return self.plain_workload(options.ranks or 1)._replace(
             threads=Threads(
                 preset=natural(self.setting_text("n-threads")) or 0,
                 wanted=MAX_ID if wants_all else fixed,
@@ -52,7 +49,7 @@ class LlamaCppPython(Engine):
             ),
         )
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = min(rank.threads for rank in placement.ranks)
         fitting = max(threads, cpus_of_a_rank(placement, machine, options))
         # A low count that the user set for generating says nothing of prompts.

@@ -1,12 +1,10 @@
 """Ollama: from 0.30 it runs each model in a llama-server, which inherits its environment."""
 
-from dataclasses import replace
-
 from ..command.program import Program
 from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
 from ..model.options import Options
-from ..model.plan import Binding, Placement, Plan, Rank, Threads, Translation, Workload, warning
+from ..model.plan import Binding, Plan, Rank, Threads, Translation, Workload, warning
 from .base import Engine
 from .thread_notes import NO_KNOB, cpus_of_a_rank
 
@@ -32,8 +30,7 @@ class Ollama(Engine):
         return program.name in cls.programs and program.words[1:2] in (("serve",), ("start",))
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
-        return replace(
-            self.plain_workload(options.ranks or 1),
+        return self.plain_workload(options.ranks or 1)._replace(
             # With no count to give it, a narrower mask would only crowd its threads.
             threads=Threads(
                 preset=self.preset(_THREADS), two_above=1.25, wanted=MAX_ID if self._lacks_llama_server() else 0
@@ -42,7 +39,7 @@ class Ollama(Engine):
             binding=Binding(uses_all_devices=True, may_compute_anywhere=accelerated),
         )
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = min(rank.threads for rank in placement.ranks)
         translation = Translation({_THREADS: str(threads)})
         cores = sum(not placement.affinity.isdisjoint(core.cpus) for core in placement.cores)

@@ -1,7 +1,6 @@
 """gunicorn, uvicorn, `fastapi run` and granian: equal workers that run an unknown app, each placed by the hook."""
 
 import os
-from dataclasses import replace
 
 from ..command.hooks import why_no_hook
 from ..command.program import Program
@@ -10,7 +9,7 @@ from ..model import parsers
 from ..model.errors import LaunchError
 from ..model.machine import Machine
 from ..model.options import Given, Options, variable
-from ..model.plan import Binding, Harm, Placement, Plan, Rank, Threads, Translation, Workload, info, warning
+from ..model.plan import Binding, Harm, Plan, Rank, Threads, Translation, Workload, info, warning
 from .flags import Flags
 from .generic import Generic
 
@@ -49,19 +48,19 @@ class Pool(Generic):
         if path:
             later = "they get their shares as they start" if self._is_hooked(options) else "set --ranks to that number"
             note = info("workers-unknown", f"{path} may set the number of workers; {later}", logged=True)
-            workload = replace(workload, notes=(note,))
+            workload = workload._replace(notes=(note,))
         if accelerated and workload.ranks > 1:  # nothing says which device a worker will use
-            workload = replace(workload, implied={"pin": Given("never", "the accelerator")})
+            workload = workload._replace(implied={"pin": Given("never", "the accelerator")})
         return workload
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
         """The smallest share's counts, which an app that is loaded before the fork keeps."""
         translation = super().translate(placement, machine, workload, options)
         if options.ranks and isinstance(options.given.get("ranks"), FileValue) and not self.count_is_hidden():
             translation = self._with_workers(translation, options.ranks)
         has_shares = placement.pinned and len(placement.ranks) > 1
         if self._is_hooked(options):
-            return replace(translation, enforced_by="engine") if has_shares else translation
+            return translation._replace(enforced_by="engine") if has_shares else translation
         if self.flags.is_on("daemon"):
             message = "as a daemon without the hook it loses its launch record and its watcher; remove --daemon"
             translation = translation.noted(warning("no-watcher", message))
@@ -77,7 +76,7 @@ class Pool(Generic):
     def _with_workers(self, translation: Translation, count: int) -> Translation:
         """Start as many workers as the settings have ranks, unless the pool has a count of its own."""
         if not (own := self.worker_count()):
-            return replace(translation, env={**translation.env, self.count_variable: str(count)})
+            return translation._replace(env={**translation.env, self.count_variable: str(count)})
         message = f"{own} decides the workers, but the settings have {count}; write {{ranks}} for the number"
         return translation if self._count() == count else translation.noted(warning("other-worker-count", message))
 

@@ -2,13 +2,12 @@
 
 import json
 import re
-from dataclasses import replace
 
 from ..command.program import Program
 from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
 from ..model.options import Options
-from ..model.plan import Binding, Placement, Plan, Rank, Threads, Translation, Workload
+from ..model.plan import Binding, Plan, Rank, Threads, Translation, Workload
 from .base import Engine
 from .thread_notes import cpus_of_a_rank
 
@@ -39,13 +38,12 @@ class Ray(Engine):
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
         """Ask for every CPU, which its tasks may want beside a GPU too."""
-        return replace(
-            self.plain_workload(options.ranks or 1),
+        return self.plain_workload(options.ranks or 1)._replace(
             binding=Binding(uses_all_devices=True, may_compute_anywhere=accelerated),
             threads=Threads(wanted=0 if accelerated else MAX_ID),
         )
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
         """Tell it its CPUs, SMT siblings included. By itself it sees no mask, and no cpuset of cgroup v2."""
         # The variable would beat a count in the command or the program.
         text = self.scripts.text

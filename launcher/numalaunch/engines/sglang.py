@@ -1,7 +1,7 @@
 """SGLang: a bind list on CPU, which it follows only with AMX or on Arm. Elsewhere a count and the mask hold it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..command.program import Program
 from ..model.cpuset import MAX_ID, CpuSet
@@ -9,7 +9,7 @@ from ..model.machine import Machine
 from ..model.options import Options
 from ..model.parsers import decimal
 from ..model.phrases import gibibytes
-from ..model.plan import Binding, Harm, MemoryUse, Note, Placement, Threads, Translation, Workload, info, warning
+from ..model.plan import Binding, Harm, MemoryUse, Note, Plan, Threads, Translation, Workload, info, warning
 from ..placement.allowance import allowances
 from .base import OPENMP_BINDING
 from .binding import BindingEngine
@@ -41,8 +41,7 @@ _RANKS_NOT_APART = warning(
 )
 
 
-@dataclass(frozen=True)
-class _Sizes:
+class _Sizes(NamedTuple):
     """Tensor-, pipeline- and data-parallel sizes, over so many hosts."""
 
     tp: int
@@ -88,8 +87,7 @@ class Sglang(BindingEngine):
         if accelerated:
             chooses_devices = self._may_run_a_recipe() or bool(self.flags.get("num-gpus"))
             own_nodes = bool(self.flags.get("numa-node"))  # it binds a worker only to CPUs of its mask
-            return replace(
-                self.plain_workload(sizes.ranks),
+            return self.plain_workload(sizes.ranks)._replace(
                 binding=Binding(
                     may_compute_anywhere=self._has_expert_pools(),
                     uses_all_devices=chooses_devices,
@@ -106,8 +104,7 @@ class Sglang(BindingEngine):
             message = "before 0.5.19, SGLang's data- and pipeline-parallel workers share the same CPUs; upgrade it"
             notes = (warning("binding-bypassed", message, Harm.RANKS_NOT_APART),)
         weights = self.installation.weights(self._model(), self.flags.text("revision"), self.flags.text("download-dir"))
-        return replace(
-            self.plain_workload(len(positions)),
+        return self.plain_workload(len(positions))._replace(
             implied=self.implied_pin(),
             lockstep=True,
             heads=weights.heads,
@@ -135,16 +132,15 @@ class Sglang(BindingEngine):
         if binds or not workload.binding.pins_threads:
             return workload
         if machine.processor == "unknown":  # it gets both the list and a count
-            return replace(workload, threads=replace(workload.threads, from_list=False))
-        return replace(
-            workload,
+            return workload._replace(threads=workload.threads._replace(from_list=False))
+        return workload._replace(
             reserve=0,
             threads=Threads(preset=next(filter(None, map(self.preset, _COUNTS)), 0), wanted=MAX_ID),
             binding=Binding(own_list=workload.binding.own_list),
-            memory=replace(workload.memory, rebinds=False),
+            memory=workload.memory._replace(rebinds=False),
         )
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
         env: dict[str, str | None] = {_OWN_AFFINITY: "0"} if self.is_set(_OWN_AFFINITY) else {}
         if workload.accelerated:
             if not self._needs_numa_nodes(placement, workload):
@@ -180,7 +176,7 @@ class Sglang(BindingEngine):
     def _has_expert_pools(self) -> bool:
         return any(map(self.flags.get, _EXPERT_POOLS)) or "--kt-" in self.scripts.text
 
-    def _needs_numa_nodes(self, placement: Placement, workload: Workload) -> bool:
+    def _needs_numa_nodes(self, placement: Plan, workload: Workload) -> bool:
         """Whether to add --numa-node for the store cores. It binds each worker and its memory strictly."""
         has_store = any(rank.store for rank in placement.ranks)
         uses_first_gpus = self._gpu_ids(workload.ranks)[-1] < workload.ranks and not workload.binding.uses_all_devices
@@ -189,7 +185,7 @@ class Sglang(BindingEngine):
         return has_store and uses_first_gpus and may_add and not needs_other_nodes
 
     def _with_budget(
-        self, translation: Translation, placement: Placement, machine: Machine, workload: Workload
+        self, translation: Translation, placement: Plan, machine: Machine, workload: Workload
     ) -> Translation:
         """Keep each rank within its allowance. Its cache is (fraction * free memory - this host's weights) / nodes."""
         allowance = min(allowances(placement, machine), key=lambda each: each.size, default=None)
@@ -211,10 +207,10 @@ class Sglang(BindingEngine):
             message = f"{problem}; pass --{_FRACTION} {fitting} or less"
             return translation.noted(warning("memory-does-not-fit", message, Harm.OUT_OF_MEMORY))
         message = f"added --{_FRACTION} {fitting}, since {problem}; pass it yourself for another size"
-        translation = replace(translation, args=self.flags.replaced(_FRACTION, fitting))
+        translation = translation._replace(args=self.flags.replaced(_FRACTION, fitting))
         return translation.noted(info("cache-size", message, logged=True))
 
-    def _free_memory_and_nodes(self, placement: Placement, machine: Machine) -> tuple[int, int]:
+    def _free_memory_and_nodes(self, placement: Plan, machine: Machine) -> tuple[int, int]:
         """Count both as SGLang does. Where it divides by L3 caches instead, which are more, it takes less."""
         free = machine.available or sum(node.available or 0 for node in machine.nodes.values())
         if self._is_before(0, 5, 10):
@@ -257,7 +253,7 @@ class Sglang(BindingEngine):
         return list(range(first, min(sizes.tp, first + local)))
 
 
-def _memory_overrides(placement: Placement, machine: Machine) -> Iterator[Note]:
+def _memory_overrides(placement: Plan, machine: Machine) -> Iterator[Note]:
     """Warn of foreign nodes in a rank's memory: SGLang binds it to all between its first and last CPU's."""
     node_of = {cpu: core.node for core in placement.cores for cpu in core.cpus}
     for index, rank in enumerate(placement.ranks):

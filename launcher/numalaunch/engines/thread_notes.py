@@ -4,14 +4,14 @@ from ..command.installation import Installation
 from ..model.machine import Machine
 from ..model.options import Given, Options
 from ..model.parsers import natural
-from ..model.plan import Harm, Note, Placement, info, warning
+from ..model.plan import Harm, Note, Plan, info, warning
 
 NO_KNOB = "no-thread-knob"
 _ONNX_RUNTIMES = ("onnxruntime", "onnxruntime_gpu", "onnxruntime_openvino")
 _FIRST_ONNX_RUNTIME_WITH_A_KNOB = (1, 29)
 
 
-def cpus_of_a_rank(placement: Placement, machine: Machine, options: Options) -> int:
+def cpus_of_a_rank(placement: Plan, machine: Machine, options: Options) -> int:
     """How many CPUs one rank can keep busy, SMT siblings included."""
     budget = min(options.num_cpus or machine.quota or len(placement.allowed), len(placement.allowed))
     return max(1, min(len(placement.affinity) // len(placement.ranks), int(budget / len(placement.shares))))
@@ -26,7 +26,7 @@ def too_many_threads(given: Given | None, fitting: int) -> list[Note]:
 
 
 def libraries_without_a_knob(
-    installation: Installation, placement: Placement, machine: Machine, options: Options
+    installation: Installation, placement: Plan, machine: Machine, options: Options
 ) -> tuple[Note, ...]:
     """Name the installed libraries that would not follow the plan, for a program that may load any of them."""
     threads = min(rank.threads for rank in placement.ranks)

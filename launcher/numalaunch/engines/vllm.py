@@ -1,13 +1,12 @@
 """vLLM: which commands start it, and with how many workers. vllm_cpu.py and vllm_gpu.py place those."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ..command.program import Program
 from ..model import parsers
 from ..model.machine import Machine
 from ..model.options import Options, Span
-from ..model.plan import Binding, MemoryUse, Placement, Translation, Workload, info, warning
+from ..model.plan import Binding, MemoryUse, Plan, Translation, Workload, info, warning
 from .vllm_cpu import CpuWorkers
 from .vllm_flags import Layout, VllmCommand, device_ids_of, layout_of
 from .vllm_gpu import bind_workers, divides_its_mask, gpu_workload, with_worker_cores
@@ -61,7 +60,7 @@ class Vllm(VllmCommand):
             return Workload(ranks=0, notes=(info("no-local-workers", "this vLLM runs no worker here"),))
         common = self.plain_workload(layout.ranks)
         if self.flags.get("kv-transfer-config") or "kv-transfer-config" in self.flags.dotted:
-            common = replace(common, reserve=self.reserve + 1)
+            common = common._replace(reserve=self.reserve + 1)
         if accelerated:
             return gpu_workload(self, common, options)
         if options.device == "auto" and not self.set_to_cpu() and self._for_other_accelerator():
@@ -74,9 +73,9 @@ class Vllm(VllmCommand):
     def on_machine(self, workload: Workload, machine: Machine) -> Workload:
         if not (workload.accelerated and divides_its_mask(machine)):
             return workload
-        return replace(workload, binding=Binding(keeps_mask=True), memory=MemoryUse(follows_threads=True))
+        return workload._replace(binding=Binding(keeps_mask=True), memory=MemoryUse(follows_threads=True))
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
         layout = self._layout(options, workload.accelerated)
         if workload.accelerated:
             translation = bind_workers(self, placement, machine, options)

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ..model import parsers
 from ..model.cpuset import CpuSet
 from ..model.machine import Machine
 from ..model.options import Options, variable
 from ..model.phrases import GIB
-from ..model.plan import Binding, Cache, Harm, MemoryUse, Note, Placement, Threads, Translation, Workload, info, warning
+from ..model.plan import Binding, Cache, Harm, MemoryUse, Note, Plan, Threads, Translation, Workload, info, warning
 from .base import OPENMP_BINDING
 from .vllm_flags import Layout, VllmCommand, backends_of, cache_bytes_of, device_ids_of, model_of
 
@@ -37,8 +36,7 @@ class CpuWorkers:
     def workload(self, common: Workload, options: Options) -> Workload:
         vllm, bypasses = self.vllm, tuple(self._bypasses())
         inherited = self._inherited_reserve() if options.reserve is None else None
-        return replace(
-            self._with_memory(common),
+        return self._with_memory(common)._replace(
             reserve=common.reserve if inherited is None else inherited,
             reserve_is_inherited=inherited is not None,
             implied=vllm.implied_pin(),
@@ -58,7 +56,7 @@ class CpuWorkers:
             ),
         )
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
         translation = self._pinned(placement, workload) if placement.pinned else self._unpinned(placement)
         env = dict(translation.env)
         if placement.cache_gib:
@@ -69,14 +67,14 @@ class CpuWorkers:
             if placement.pinned:
                 # No list applies there. It stays all the same, for a build that starts a worker regardless.
                 env["OMP_NUM_THREADS"] = str(placement.ranks[0].threads)
-            translation = replace(translation, enforced_by="mask")
+            translation = translation._replace(enforced_by="mask")
             if not self.told_in_process:
                 env[_MULTIPROCESSING] = "0"
                 message = (
                     f"the worker stays inside EngineCore, so no CPU goes to polling; {_MULTIPROCESSING}=1 undoes it"
                 )
                 translation = translation.noted(info("in-process", message, logged=True))
-        return replace(translation, env=env)
+        return translation._replace(env=env)
 
     def _with_memory(self, common: Workload) -> Workload:
         vllm, flags = self.vllm, self.flags
@@ -90,8 +88,7 @@ class CpuWorkers:
         # Checkpoints hold 16-bit numbers as a rule.
         widening = 2 if flags.text("dtype") in ("float32", "float") else 1
         has_nodes = self.layout.engines > 1 or vllm.is_set(_MEMORY_NODES) or bool(self.device_ids)
-        return replace(
-            common,
+        return common._replace(
             heads=weights.heads,
             memory=MemoryUse(
                 interleaves=True,
@@ -108,7 +105,7 @@ class CpuWorkers:
             ),
         )
 
-    def _pinned(self, placement: Placement, workload: Workload) -> Translation:
+    def _pinned(self, placement: Plan, workload: Workload) -> Translation:
         ranks, layout = placement.ranks, self.layout
         node_of = {cpu: core.node for core in placement.cores for cpu in core.cpus}
         homes = [node_of[min(rank.cpus)] for rank in ranks]
@@ -124,7 +121,7 @@ class CpuWorkers:
         notes = tuple(self._memory_overrides(placement, homes, nodes))
         return Translation(env, "engine" if workload.binding.pins_threads else "mask", notes=notes)
 
-    def _unpinned(self, placement: Placement) -> Translation:
+    def _unpinned(self, placement: Plan) -> Translation:
         vllm, ranks = self.vllm, placement.ranks
         length = len(ranks) * self.layout.hosts
         env = {
@@ -162,7 +159,7 @@ class CpuWorkers:
         first = self.layout.host_index * self.layout.ranks if self.version < (0, 20) else 0
         return range(first, first + self.layout.ranks)
 
-    def _memory_overrides(self, placement: Placement, homes: list[int], nodes: list[int]) -> Iterator[Note]:
+    def _memory_overrides(self, placement: Plan, homes: list[int], nodes: list[int]) -> Iterator[Note]:
         """Warn of a worker's own binding: to its first CPU's node if its engine lists that, else to the first."""
         per_engine = len(nodes) // self.layout.engines
         for index, (rank, home) in enumerate(zip(placement.ranks, homes, strict=True)):
@@ -205,7 +202,7 @@ class CpuWorkers:
                 )
 
 
-def _gains_in_process(placement: Placement, machine: Machine, workload: Workload, options: Options) -> bool:
+def _gains_in_process(placement: Plan, machine: Machine, workload: Workload, options: Options) -> bool:
     """Whether the CPU on which EngineCore polls a separate worker is missed: under a budget, or on two cores."""
     if not placement.pinned:
         return bool(machine.quota or options.num_cpus)

@@ -1,6 +1,6 @@
 """Read vLLM's flags and its --config file: how many workers run here, and what they need."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..command.installation import Installation
 from ..command.program import Program
@@ -67,8 +67,7 @@ class VllmCommand(BindingEngine):
         return serves and self.recognises(self.program) and not self.installation.lacks("vllm")
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """`engines` data-parallel engines on this host, each with `world` workers over `hosts` hosts."""
 
     engines: int

@@ -1,11 +1,9 @@
 """vLLM on GPUs: each worker goes to its GPU's node by vLLM's own means, which the plan must not get in the way of."""
 
-from dataclasses import replace
-
 from ..model.cpuset import CpuSet
 from ..model.machine import Machine
 from ..model.options import Options
-from ..model.plan import Binding, Harm, MemoryUse, Placement, Translation, Workload, info, warning
+from ..model.plan import Binding, Harm, MemoryUse, Plan, Translation, Workload, info, warning
 from .vllm_flags import Layout, VllmCommand, backends_of
 
 _LISTS = ("numa-bind-nodes", "numa-bind-cpus")
@@ -22,8 +20,7 @@ _LISTS_MISREAD = (
 def gpu_workload(vllm: VllmCommand, common: Workload, options: Options) -> Workload:
     asked = _is_asked_to_bind(vllm)
     on_ray = "ray" in backends_of(vllm.flags)  # Ray chooses the GPUs, and one that vLLM starts inherits the mask
-    return replace(
-        common,
+    return common._replace(
         binding=Binding(keeps_mask=asked or on_ray, binds_workers=not options.store_cores and _binds_unasked(vllm)),
         memory=MemoryUse(follows_threads=asked or on_ray),
     )
@@ -34,7 +31,7 @@ def divides_its_mask(machine: Machine) -> bool:
     return machine.has_npus and machine.processor in ("arm", "unknown")
 
 
-def bind_workers(vllm: VllmCommand, placement: Placement, machine: Machine, options: Options) -> Translation:
+def bind_workers(vllm: VllmCommand, placement: Plan, machine: Machine, options: Options) -> Translation:
     """Add the flags that bind each worker to its GPU's node, where vLLM needs them and they can do no harm."""
     if divides_its_mask(machine) and placement.affinity != placement.allowed:
         message = f"vllm-ascend divides CPUs {placement.affinity.brief()} by all the NPUs; leave it every CPU"
@@ -67,7 +64,7 @@ def bind_workers(vllm: VllmCommand, placement: Placement, machine: Machine, opti
     return Translation(binds_workers=True, args=args, notes=(info("worker-binding", message, logged=True),))
 
 
-def with_worker_cores(vllm: VllmCommand, translation: Translation, placement: Placement, layout: Layout) -> Translation:
+def with_worker_cores(vllm: VllmCommand, translation: Translation, placement: Plan, layout: Layout) -> Translation:
     """Hold each worker to its compute cores, and so off the store's, or warn that nothing does."""
     obstacle = _binding_obstacle(vllm)
     if _has_own_binding(vllm):
@@ -85,7 +82,7 @@ def with_worker_cores(vllm: VllmCommand, translation: Translation, placement: Pl
     nodes = [str(min(rank.nodes)) for rank in placement.ranks]
     cpus = [str(rank.cpus) for rank in placement.ranks]
     added = ("--numa-bind", "--numa-bind-nodes", *nodes, "--numa-bind-cpus", *cpus)
-    return replace(translation, args=(*(translation.args or vllm.flags.args), *added), enforced_by="engine")
+    return translation._replace(args=(*(translation.args or vllm.flags.args), *added), enforced_by="engine")
 
 
 def _has_own_binding(vllm: VllmCommand) -> bool:
@@ -109,7 +106,7 @@ def _binding_obstacle(vllm: VllmCommand) -> str:
     return ""
 
 
-def _completed(vllm: VllmCommand, placement: Placement, machine: Machine, finds_nodes: bool) -> Translation:
+def _completed(vllm: VllmCommand, placement: Plan, machine: Machine, finds_nodes: bool) -> Translation:
     """Complete the user's --numa-bind with the nodes. Under a narrowed mask, vLLM raises rather than find them."""
     usable = CpuSet(node for node in machine.usable_nodes if machine.reachable([node]))
     nodes = [

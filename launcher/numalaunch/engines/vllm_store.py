@@ -1,14 +1,12 @@
 """Hand store cores to UCM's connector config. That may hold secrets, so no note quotes it."""
 
-import hashlib
 import json
 import os
 import re
-from dataclasses import replace
 from typing import Any
 
 from ..command.installation import Unreadable
-from ..model.plan import Note, Placement, Translation, warning
+from ..model.plan import Note, Plan, Translation, warning
 from .flags import Flags
 from .vllm_flags import SPELLINGS, VllmCommand
 
@@ -26,9 +24,9 @@ def refusals_on_cpu(vllm: VllmCommand) -> list[Note]:
     return [warning("connector-needs-accelerator", message)] if is_named else []
 
 
-def with_store_cores(vllm: VllmCommand, translation: Translation, placement: Placement) -> Translation:
+def with_store_cores(vllm: VllmCommand, translation: Translation, placement: Plan) -> Translation:
     """Put the store cores of all ranks into UCM's one list, or warn that nothing holds its threads."""
-    translation = replace(translation, takes_store=True)
+    translation = translation._replace(takes_store=True)
     cores = sorted(cpu for rank in placement.ranks for cpu in rank.store)
     try:
         if not vllm.can_edit_command():
@@ -50,6 +48,8 @@ def _to_ucm(translation: Translation, vllm: VllmCommand, cores: list[int]) -> Tr
         raise _Undeliverable(f"pass UCM's kv_connector_extra_config in one JSON value of --{_FLAG}")
     files = {}
     if _FILE_KEY in extra:
+        import hashlib  # slow to load, and only this needs it
+
         from ..config.yamlfile import dump  # PyYAML is optional
 
         if not isinstance(extra[_FILE_KEY], str):
@@ -65,8 +65,7 @@ def _to_ucm(translation: Translation, vllm: VllmCommand, cores: list[int]) -> Tr
         files[extra[_FILE_KEY]] = text
     else:
         config["kv_connector_extra_config"] = _with_cores(extra, cores)
-    return replace(
-        translation,
+    return translation._replace(
         env={**translation.env, "VLLM_CPU_AFFINITY": "0"},  # at 1, UCM overwrites the list
         args=Flags(translation.args or flags.args, SPELLINGS).replaced(
             _FLAG, json.dumps(config, separators=(",", ":"))

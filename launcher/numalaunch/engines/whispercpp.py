@@ -1,14 +1,12 @@
 """whisper.cpp: four threads whatever its CPUs, unless -t gives another count."""
 
-from dataclasses import replace
-
 from ..command.installation import Installation
 from ..command.program import Program
 from ..command.scripts import Scripts
 from ..model.machine import Machine
 from ..model.options import Options
 from ..model.parsers import natural
-from ..model.plan import Binding, MemoryUse, Placement, Threads, Translation, Workload, info
+from ..model.plan import Binding, MemoryUse, Plan, Threads, Translation, Workload, info
 from .base import Engine
 from .thread_notes import NO_KNOB, cpus_of_a_rank, too_many_threads
 
@@ -41,8 +39,7 @@ class WhisperCpp(Engine):
     def workload(self, options: Options, accelerated: bool) -> Workload:
         given = natural(self.flags.text("threads")) or 0
         most = _DEFAULT_THREADS if accelerated or not self._takes_a_flag() else _MOST_THREADS
-        return replace(
-            self.plain_workload(options.ranks or 1),
+        return self.plain_workload(options.ranks or 1)._replace(
             threads=Threads(preset=self._parts * (given or most), wanted=self._parts * given),
             # The command does not show whether this build has a GPU backend.
             binding=Binding(uses_all_devices=True, may_compute_anywhere=accelerated),
@@ -51,7 +48,7 @@ class WhisperCpp(Engine):
             ),
         )
 
-    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = max(1, min(rank.threads for rank in placement.ranks) // self._parts)
         if given := self.flags.get("threads"):
             fitting = max(threads, cpus_of_a_rank(placement, machine, options) // self._parts)

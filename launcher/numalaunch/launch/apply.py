@@ -4,7 +4,6 @@ import errno
 import os
 import pwd
 import stat
-from dataclasses import replace
 from typing import get_args
 
 from ..model.cpuset import CpuSet
@@ -24,7 +23,7 @@ def apply_affinity(plan: Plan) -> Plan:
         if not plan.pinned and len(wanted) == os.cpu_count():
             return plan
         note = warning("affinity-refused", "this system cannot hold a process to CPUs; use --num-cpus")
-        return replace(plan, enforced_by="none").noted(note)
+        return plan._replace(enforced_by="none").noted(note)
     try:
         if CpuSet(os.sched_getaffinity(0)) != wanted:
             os.sched_setaffinity(0, wanted)
@@ -36,7 +35,7 @@ def apply_affinity(plan: Plan) -> Plan:
         return plan
     message = f"the process runs on CPUs {held}, not on {wanted} ({problem}); allow sched_setaffinity and start again"
     enforced_by = "none" if plan.enforced_by == "mask" else plan.enforced_by
-    return replace(plan, enforced_by=enforced_by, affinity=held).noted(warning("affinity-refused", message))
+    return plan._replace(enforced_by=enforced_by, affinity=held).noted(warning("affinity-refused", message))
 
 
 def apply_memory(plan: Plan, inherited: Memory, *, defer: bool) -> Plan:
@@ -51,16 +50,16 @@ def apply_memory(plan: Plan, inherited: Memory, *, defer: bool) -> Plan:
         if defer and (found := numa.get_policy())[0] != "default" and found != (inherited.policy, inherited.nodes):
             kept = Memory(next((name for name in get_args(Policy) if name == found[0]), "unknown"), CpuSet(found[1]))
             note = info("own-policy", f"the memory policy {kept} that the command set is kept")
-            return replace(plan, memory=kept).noted(note)
+            return plan._replace(memory=kept).noted(note)
         held = CpuSet(numa.set_policy("default" if wanted.policy == "none" else wanted.policy, wanted.nodes))
     except (OSError, ImportError) as error:
         remedy = _POLICY_REMEDIES.get(getattr(error, "errno", 0), "pass --mem-policy none on this system")
         message = f"memory policy {wanted} was refused ({getattr(error, 'strerror', error)}); {remedy}"
-        return replace(plan, memory=Memory()).noted(warning("memory-policy-refused", message))
+        return plan._replace(memory=Memory()).noted(warning("memory-policy-refused", message))
     if held == wanted.nodes:
         return plan
     message = f"memory policy {wanted} holds only for node {held}; allow the other nodes in cpuset.mems"
-    return replace(plan, memory=Memory(wanted.policy, held)).noted(warning("memory-policy-refused", message))
+    return plan._replace(memory=Memory(wanted.policy, held)).noted(warning("memory-policy-refused", message))
 
 
 def write_files(plan: Plan, job: Job) -> Plan:
@@ -73,7 +72,7 @@ def write_files(plan: Plan, job: Job) -> Plan:
             note = warning("store-cores-not-bound", f"cannot write {path} ({error.strerror}); set a writable TMPDIR")
             refuse_if_strict([note], job.options)
             enforced_by = "mask" if job.workload.accelerated else plan.enforced_by
-            return replace(plan, command=plan.typed_command, files={}, enforced_by=enforced_by).noted(note)
+            return plan._replace(command=plan.typed_command, files={}, enforced_by=enforced_by).noted(note)
     return plan
 
 

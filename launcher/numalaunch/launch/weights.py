@@ -2,7 +2,6 @@
 
 import mmap
 import os
-from dataclasses import replace
 
 from ..model.cpuset import CpuSet, union
 from ..model.machine import Machine
@@ -36,7 +35,7 @@ def with_local_weights(plan: Plan, machine: Machine, workload: Workload) -> Plan
         note = warning("remote-memory", f"{problem}; a copy would not fit, so drop them from the cache, or allow more")
         return plan.noted(note)
     note = info("own-weights", f"the weights are read, not mapped, since {problem}", logged=True)
-    return replace(plan, env={**plan.env, **workload.memory.unmapping}).noted(note)
+    return plan._replace(env={**plan.env, **workload.memory.unmapping}).noted(note)
 
 
 def _sampled_pages(path: str) -> dict[int, int]:

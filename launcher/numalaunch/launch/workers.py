@@ -4,7 +4,6 @@ import fcntl
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -53,7 +52,7 @@ def _plan_pool(pool: str, count: int, env: Mapping[str, str]) -> Resolution:
     subject = read_subject({name: Given(text, pool) for name, text in texts.items()}, (), env, live=True)
     outer = subject.before.outer
     ranks = count or (len(outer.plan.ranks) if outer else subject.options.ranks)
-    return resolve(replace(subject, options=replace(subject.options, ranks=ranks)), LiveReader())
+    return resolve(subject._replace(options=subject.options._replace(ranks=ranks)), LiveReader())
 
 
 def _record(master: int, resolution: Resolution, env: Mapping[str, str]) -> None:
@@ -62,11 +61,11 @@ def _record(master: int, resolution: Resolution, env: Mapping[str, str]) -> None
     with suppress(OSError, launch_record.DamagedRecord):
         record = launch_record.find(master, own=True)
         if not record or record.plan.engine != plan.engine:
-            launch_record.write(replace(record_of(plan, resolution), pid=master))
+            launch_record.write(record_of(plan, resolution)._replace(pid=master))
             if options.watch != "never":
                 start_watcher(master, without_hooks(env), options)
         elif len(record.plan.ranks) != len(plan.ranks):
-            launch_record.update(replace(record, plan=plan, workload=resolution.job.workload))
+            launch_record.update(record._replace(plan=plan, workload=resolution.job.workload))
 
 
 def _shares(resolution: Resolution) -> Iterator[dict[str, Any]]:

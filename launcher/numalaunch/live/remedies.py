@@ -92,7 +92,7 @@ def fitting_plan(server: Server) -> Plan:
     reserve = None if server.compute_cpus == server.own_cpus else 0
     options = Options(cpus=cpus, reserve=reserve, pin="always" if engine.name == "sglang" else "auto")
     if server.launch and not server.launch.plan.pinned:  # only its options tell its part of the shared CPUs
-        options = replace(options_of(server.launch), cpus=cpus, replica=server.launch.plan.replica, pin="never")
+        options = options_of(server.launch)._replace(cpus=cpus, replica=server.launch.plan.replica, pin="never")
     return make_plan(server.machine, Job(engine.plain_workload(server.worker_count), options))
 
 

@@ -1,7 +1,6 @@
 """The plan that a running server should be on now, and whether it needs another thread count. Pure."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from ..engines.registry import all_engines, engine_named
@@ -39,25 +38,24 @@ def replan(server: Server) -> Plan:
     job = job_of(launch.original, machine)
     # CPUs that were shared at launch are shared still, even if the pool has shrunk to the size of the quota.
     if not first.pinned and job.options.pin in ("auto", "always"):
-        job = replace(job, options=replace(job.options, pin="never"))
+        job = job._replace(options=job.options._replace(pin="never"))
     elif job.options.pin == "node" and first.replica[1] == 1:
         # Its pages are on the node that it chose, so it stays while that has a core for each thread.
         nodes = nodes_of(server.cores_in(launch.plan.affinity))
         home = machine.reachable(nodes) & (job.options.cpus or machine.allowed)
         if len(server.cores_in(home)) >= max(1, sum(rank.threads for rank in first.ranks)):
-            job = replace(job, options=replace(job.options, cpus=home))
+            job = job._replace(options=job.options._replace(cpus=home))
     try:
         new = _plan_for_threads(machine, job, max(threads, counted))
     except LaunchError:  # what is left cannot give what the user set aside, and the server must go somewhere
-        modest = replace(job.options, reserve=0, store_cores=0, mem_nodes=None)
-        new = _plan_for_threads(machine, replace(job, options=modest), max(threads, counted))
-    return replace(
-        first,
+        modest = job.options._replace(reserve=0, store_cores=0, mem_nodes=None)
+        new = _plan_for_threads(machine, job._replace(options=modest), max(threads, counted))
+    return first._replace(
         pinned=new.pinned,
         enforced_by=first.enforced_by if first.pinned and new.pinned else new.enforced_by,
         allowed=new.allowed,
         affinity=new.affinity,
-        ranks=tuple(replace(now, threads=then.threads) for now, then in zip(new.ranks, first.ranks, strict=True)),
+        ranks=tuple(now._replace(threads=then.threads) for now, then in zip(new.ranks, first.ranks, strict=True)),
         memory=_policy_in_force(server, first.memory),
     )
 
@@ -80,7 +78,7 @@ def record_after(launch: LaunchRecord, plan: Plan, machine: Machine) -> LaunchRe
         if plan is record.plan:
             return record
     before = first.affinity_before if first.was_narrowed else machine.cpuset or first.affinity_before
-    return replace(first, plan=plan, cpuset=machine.cpuset, affinity_before=before, at_launch=first)
+    return first._replace(plan=plan, cpuset=machine.cpuset, affinity_before=before, at_launch=first)
 
 
 def options_of(launch: LaunchRecord) -> Options:
@@ -94,10 +92,10 @@ def job_of(launch: LaunchRecord, machine: Machine) -> Job:
     options = options_of(launch)
     cpus = _share_of_cpuset(machine, launch, options)
     # A launch can be refused, but a server that runs must go somewhere.
-    workload = replace(launch.workload, lockstep=False)
+    workload = launch.workload._replace(lockstep=False)
     if workload.binding.own_list and not union(workload.binding.own_list.groups) <= cpus:
-        workload = replace(workload, binding=replace(workload.binding, own_list=None))
-    return Job(workload, replace(options, cpus=cpus, replica=launch.plan.replica), launch.devices)
+        workload = workload._replace(binding=workload.binding._replace(own_list=None))
+    return Job(workload, options._replace(cpus=cpus, replica=launch.plan.replica), launch.devices)
 
 
 def rank_processes(server: Server, engine: str, ranks: int) -> list[list[Process]]:
@@ -130,7 +128,7 @@ def _first_plan(server: Server) -> Plan:
     plan = _plan_for_threads(server.machine, Job(engine.plain_workload(ranks), Options(cpus=cpus)), most)
     if plan.pinned and not stacked and not fits(plan, most):
         return as_it_is
-    return replace(plan, engine=engine.name, memory=Memory())
+    return plan._replace(engine=engine.name, memory=Memory())
 
 
 def have_own_cores(server: Server, threads: Sequence[Thread]) -> bool:
@@ -144,10 +142,10 @@ def _most_threads(server: Server, engine: str, ranks: int) -> int:
 
 def _plan_for_threads(machine: Machine, job: Job, threads: int) -> Plan:
     """Plan a core for each thread, giving up a default span and then a default reserve, since a stack is worse."""
-    wider = replace(job.workload, span="all")
+    wider = job.workload._replace(span="all")
     candidates = [
-        make_plan(machine, replace(job, workload=workload))
-        for workload in (job.workload, wider, replace(job.workload, reserve=0), replace(wider, reserve=0))
+        make_plan(machine, job._replace(workload=workload))
+        for workload in (job.workload, wider, job.workload._replace(reserve=0), wider._replace(reserve=0))
     ]
     if job.devices or not candidates[0].pinned:
         return candidates[0]
@@ -189,7 +187,7 @@ def recount(server: Server, plan: Plan) -> Recount | None:
     launch, machine = server.launch and server.launch.original, server.machine
     if not launch or not plan.ranks or (machine.cpuset, machine.quota) == (launch.cpuset, launch.quota):
         return None
-    job = replace(job_of(launch, machine), workload=launch.workload)
+    job = job_of(launch, machine)._replace(workload=launch.workload)
     try:
         fresh = make_plan(machine, job)
         refuse_if_strict(fresh.notes, job.options)

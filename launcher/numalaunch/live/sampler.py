@@ -185,7 +185,7 @@ def threads_between(reader: Reader, first: Reading, last: Reading, throttled: bo
         if mask := read_mask(reader, task.tid):
             earlier = first.tasks.get(key)
             if earlier is None:  # it began during the sample
-                unborn = replace(task.stat, state="S", ticks=0, cpu=-1)
+                unborn = task.stat._replace(state="S", ticks=0, cpu=-1)
                 earlier = replace(task, at=first.at, stat=unborn, schedule=Schedule(0.0, 0.0))
             run, wait = rates(earlier, task, throttled)
             stat = task.stat

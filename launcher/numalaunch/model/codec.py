@@ -1,7 +1,6 @@
 """A plan and its workload as JSON values, and back. The readers raise ValueError for a damaged document."""
 
 from collections import defaultdict
-from dataclasses import asdict
 from operator import attrgetter
 from typing import Any, TypeVar, cast, get_args
 
@@ -84,7 +83,7 @@ def plan_document(plan: Plan) -> dict[str, object]:
         ],
         "memory": {"policy": plan.memory.policy, "nodes": str(plan.memory.nodes)},
         "env": dict(plan.env),
-        "limits": [asdict(limit) for limit in plan.limits],
+        "limits": [limit._asdict() for limit in plan.limits],
     }
 
 

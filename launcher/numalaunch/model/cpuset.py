@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Set
 
 MAX_ID = 65535
+_RANGE = re.compile(r"([0-9]+)(?:\s*-\s*([0-9]+)(?:\s*:\s*0*([1-9][0-9]*))?)?")
 _LIST_FORM = "write ids and ranges such as 0-3,8 or, with a stride, 0-14:2"
 
 
@@ -91,20 +93,13 @@ def union(sets: Iterable[CpuSet]) -> CpuSet:
 
 
 def _parse_range(part: str) -> range:
-    span, colon, stride = part.partition(":")
-    first, dash, last = span.partition("-")
-    start, stop, step = _parse_id(first), _parse_id(last if dash else first), _parse_id(stride) if colon else 1
+    found = _RANGE.fullmatch(part.strip())
+    if not found:
+        raise ValueError(_LIST_FORM)
+    texts = found[1], found[2] or found[1], found[3] or "1"
+    if any(len(text) > 20 or int(text) > MAX_ID for text in texts):
+        raise ValueError(f"ids end at {MAX_ID}; name only ids that exist")
+    start, stop, step = map(int, texts)
     if stop < start:
         raise ValueError(f"the range {start}-{stop} runs backwards; write {stop}-{start}")
-    if step == 0 or (colon and not dash):
-        raise ValueError(_LIST_FORM)
     return range(start, stop + 1, step)
-
-
-def _parse_id(text: str) -> int:
-    digits = text.strip()
-    if not (digits.isascii() and digits.isdigit()):
-        raise ValueError(_LIST_FORM)
-    if len(digits) > 20 or int(digits) > MAX_ID:
-        raise ValueError(f"ids end at {MAX_ID}; name only ids that exist")
-    return int(digits)

@@ -1,8 +1,7 @@
 """What the probe learns about a machine: the planner's only knowledge of it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .cpuset import NO_CPUS, CpuSet, union
 
@@ -12,8 +11,7 @@ FULL_CAPACITY = 1024  # the kernel's figure for a machine's fastest core
 Processor = Literal["amx", "arm", "other", "unknown"]
 
 
-@dataclass(frozen=True)
-class Core:
+class Core(NamedTuple):
     """The allowed CPUs of one physical core, ascending. `cache` is shared by the cores under one L3."""
 
     cpus: tuple[int, ...]
@@ -22,8 +20,7 @@ class Core:
     capacity: int = FULL_CAPACITY
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(NamedTuple):
     """A NUMA node. `usable` means that it has memory and the cpuset allows it. Sizes are bytes, None when unread."""
 
     id: int
@@ -37,8 +34,7 @@ class Node:
     idle: float = 1.0
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(NamedTuple):
     """An accelerator. `doubt` says why its node is unknown."""
 
     name: str
@@ -46,8 +42,7 @@ class Device:
     doubt: str = ""
 
 
-@dataclass(frozen=True)
-class Limit:
+class Limit(NamedTuple):
     """One limit as people read it, and the file or option that it came from."""
 
     name: str
@@ -55,8 +50,7 @@ class Limit:
     source: str
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(NamedTuple):
     allowed: CpuSet
     cores: tuple[Core, ...]
     nodes: dict[int, Node]

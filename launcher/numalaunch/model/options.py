@@ -1,14 +1,12 @@
-"""The launch options, each defined once: the flag, the variable, the settings key and the help come from here."""
-
-from __future__ import annotations
+"""The launch options. The flag, the variable, the settings key and the help of each come from OPTIONS."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from . import parsers
 from .cpuset import CpuSet
 from .errors import LaunchError
+from .parsers import DEVICE_KINDS, PIN_MODES
 from .phrases import quoted
 
 T = TypeVar("T")
@@ -30,15 +28,15 @@ WatchMode = Literal["never", "repin", "restart"]
 SPANS: tuple[Span, ...] = get_args(Span)
 
 
-@dataclass(frozen=True)
-class Given:
+class Given(NamedTuple):
     """A value as the user typed it, and where: a flag, a variable, or a key of a file."""
 
     text: str
     source: str
+    may_be_secret: bool = False
 
     def __str__(self) -> str:
-        return f"{quoted(self.text)} from {self.source}"
+        return f"{'the value' if self.may_be_secret else quoted(self.text)} from {self.source}"
 
     def parse(self, parser: Callable[[str], T]) -> T:
         try:
@@ -52,108 +50,92 @@ def variable(env: Mapping[str, str], name: str) -> Given | None:
     return Given(env[name], name) if parsers.clean(env.get(name, "")) else None
 
 
-@dataclass(frozen=True)
-class Option:
-    """How a field of Options is typed. One without a metavar is a switch."""
+class Option(NamedTuple):
+    """How the field of Options with this name is typed. One without a metavar is a switch."""
 
+    name: str
     metavar: str
     parser: Callable[[str], object]
     help: str
     choices: tuple[str, ...] = ()
-    name: str = ""
 
     @property
     def variable(self) -> str:
         return f"NUMALAUNCH_{self.name.upper().replace('-', '_')}"
 
 
-def _option(
-    metavar: str, parser: Callable[[str], object], help: str, default: object = None, choices: tuple[str, ...] = ()
-) -> Any:
-    return field(default_factory=lambda: default, metadata={"option": Option(metavar, parser, help, choices)})
+def _choice(name: str, choices: tuple[str, ...], help: str, aliases: Mapping[str, str] = {}) -> Option:
+    return Option(name, "NAME", parsers.choice(*choices, **aliases), help, choices)
 
 
-def _choice(choices: tuple[str, ...], help: str, default: str | None = None, **aliases: str) -> Any:
-    return _option("NAME", parsers.choice(*choices, **aliases), help, default, choices)
+_NEVER = dict.fromkeys(("no", "none", "off", "false", "0"), "never")
+_NEVER_OR_AUTO = _NEVER | dict.fromkeys(("yes", "on", "true", "1"), "auto")
+_POLICY_ALIASES = dict.fromkeys(_NEVER, "none") | {"membind": "bind"}
+_ALL = (
+    _choice("engine", ENGINES, "Whose variables to write. Default: from the command.", {"llamaserver": "llamacpp"}),
+    Option("ranks", "N", parsers.whole(1), "Workers on this host. Default: from the command."),
+    Option("reserve", "N", parsers.whole(0), "Cores per rank kept out of the bind list. Default: by engine."),
+    _choice("span", SPANS, "The most that one rank covers. Default: by engine."),
+    Option("cpus", "LIST", parsers.id_list, "Narrow the allowed CPUs, as in 0-3,8 or 0-14:2."),
+    Option("num-cpus", "N", parsers.cpu_budget, "A CPU budget that replaces detection: 4, 3.5 or 3500m."),
+    Option("pin", "NAME", parsers.pin, "auto pins unless the CPUs look shared; node stays on one node.", PIN_MODES),
+    Option("threads-per-core", "N", parsers.whole(1), "SMT siblings that compute. Default: 1; 4 on SMT4 and up."),
+    _choice("core-type", get_args(CoreType), "Which cores of a hybrid chip compute."),
+    _choice("mem-policy", get_args(PolicyChoice), "The memory policy that the server inherits.", _POLICY_ALIASES),
+    Option("mem-nodes", "LIST", parsers.id_list, "Name the memory nodes, such as HBM or CXL. Default: nearest."),
+    _choice("allocator", get_args(Allocator), "keep has malloc keep freed memory; tcmalloc preloads the image's."),
+    Option("replica", "I/N", parsers.replica, "Take share I (from 0) of N; auto reads torchrun, Slurm and MPI."),
+    Option("device", "NAME|PCI", parsers.device, "Place ranks near these accelerators or addresses.", DEVICE_KINDS),
+    Option("store-cores", "N|half", parsers.store_cores, "Cores per rank for KV-store threads. Default: 0."),
+    _choice("hook", get_args(HookMode), "auto leaves hooks that plan an engine which starts later.", _NEVER_OR_AUTO),
+    _choice("watch", get_args(WatchMode), "Start a watcher that follows the cpuset and quota.", _NEVER),
+    Option("switches", "NAME=VALUE", parsers.assignments, "The engine's own switches, as autotune writes them."),
+    Option("settings", "FILE", str, "A YAML file with these options as keys."),
+    Option("strict", "", parsers.switch, "Refuse the launch on a warning."),
+    Option("quiet", "", parsers.switch, "Print only warnings and errors."),
+    Option("verbose", "", parsers.switch, "Print the whole plan."),
+)
+OPTIONS = {option.name: option for option in _ALL}
 
 
-def _off(choice: str) -> dict[str, str]:
-    return dict.fromkeys(("no", "none", "off", "false", "0"), choice)
-
-
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """The options after parsing. None leaves the choice to the engine or the machine."""
 
-    given: Mapping[str, Given] = field(default_factory=dict)
+    given: Mapping[str, Given] = {}
     # The settings file's `replicas`, which is for the commands that start several.
     stored_replicas: Given | None = None
-    engine: str | None = _choice(
-        ENGINES, "Whose variables to write. Default: from the command.", llamaserver="llamacpp"
-    )
-    ranks: int | None = _option("N", parsers.whole(1), "Workers on this host. Default: from the command.")
-    reserve: int | None = _option(
-        "N", parsers.whole(0), "Cores per rank kept out of the bind list. Default: by engine."
-    )
-    span: Span | None = _choice(SPANS, "The most that one rank covers. Default: by engine.")
-    cpus: CpuSet | None = _option("LIST", parsers.id_list, "Narrow the allowed CPUs, as in 0-3,8 or 0-14:2.")
-    num_cpus: float | None = _option("N", parsers.cpu_budget, "A CPU budget that replaces detection: 4, 3.5 or 3500m.")
-    pin: parsers.PinMode = _option(
-        "NAME", parsers.pin, "auto pins unless the CPUs look shared; node stays on one node.", "auto", parsers.PIN_MODES
-    )
-    threads_per_core: int | None = _option(
-        "N", parsers.whole(1), "SMT siblings that compute. Default: 1; 4 on SMT4 and up."
-    )
-    core_type: CoreType = _choice(get_args(CoreType), "Which cores of a hybrid chip compute.", "auto")
-    mem_policy: PolicyChoice = _choice(
-        get_args(PolicyChoice), "The memory policy that the server inherits.", "auto", membind="bind", **_off("none")
-    )
-    mem_nodes: CpuSet | None = _option(
-        "LIST", parsers.id_list, "Name the memory nodes, such as HBM or CXL. Default: nearest."
-    )
-    allocator: Allocator = _choice(
-        get_args(Allocator), "keep has glibc's malloc keep freed memory; tcmalloc preloads the image's.", "auto"
-    )
-    replica: tuple[int, int] = _option(
-        "I/N", parsers.replica, "Take share I (from 0) of N; auto reads torchrun, Slurm and MPI.", (0, 1)
-    )
-    device: parsers.DeviceKind | tuple[str, ...] = _option(
-        "NAME|PCI",
-        parsers.device,
-        "Place ranks near these accelerators, or near PCI addresses.",
-        "auto",
-        parsers.DEVICE_KINDS,
-    )
-    store_cores: int | Literal["half"] = _option(
-        "N|half", parsers.store_cores, "Cores per rank for KV-store threads. Default: 0.", 0
-    )
-    hook: HookMode = _choice(
-        get_args(HookMode),
-        "auto leaves hooks that plan an engine which the command starts later.",
-        "auto",
-        **_off("never"),
-        **dict.fromkeys(("yes", "on", "true", "1"), "auto"),
-    )
-    watch: WatchMode = _choice(
-        get_args(WatchMode), "Start a watcher that follows the cpuset and quota.", "never", **_off("never")
-    )
-    switches: Mapping[str, str] = _option(
-        "NAME=VALUE", parsers.assignments, "The engine's own switches, as autotune writes them.", {}
-    )
-    settings: str | None = _option("FILE", str, "A YAML file with these options as keys.")
-    strict: bool = _option("", parsers.switch, "Refuse the launch on a warning.", False)
-    quiet: bool = _option("", parsers.switch, "Print only warnings and errors.", False)
-    verbose: bool = _option("", parsers.switch, "Print the whole plan.", False)
+    engine: str | None = None
+    ranks: int | None = None
+    reserve: int | None = None
+    span: Span | None = None
+    cpus: CpuSet | None = None
+    num_cpus: float | None = None
+    pin: parsers.PinMode = "auto"
+    threads_per_core: int | None = None
+    core_type: CoreType = "auto"
+    mem_policy: PolicyChoice = "auto"
+    mem_nodes: CpuSet | None = None
+    allocator: Allocator = "auto"
+    replica: tuple[int, int] = (0, 1)
+    device: parsers.DeviceKind | tuple[str, ...] = "auto"
+    store_cores: int | Literal["half"] = 0
+    hook: HookMode = "auto"
+    watch: WatchMode = "never"
+    switches: Mapping[str, str] = {}
+    settings: str | None = None
+    strict: bool = False
+    quiet: bool = False
+    verbose: bool = False
 
-    def filled_from(self, layer: Mapping[str, Given]) -> Options:
+    def filled_from(self, layer: Mapping[str, Given]) -> "Options":
         """Take from a layer of lower precedence the options that are still unset."""
         return self.overridden_by({name: given for name, given in layer.items() if name not in self.given})
 
-    def overridden_by(self, layer: Mapping[str, Given]) -> Options:
+    def overridden_by(self, layer: Mapping[str, Given]) -> "Options":
         values: dict[str, Any] = {
             name.replace("-", "_"): given.parse(OPTIONS[name].parser) for name, given in layer.items()
         }
-        return replace(self, given={**self.given, **layer}, **values)
+        return self._replace(given={**self.given, **layer}, **values)
 
     def as_flags(self) -> dict[str, Given]:
         """The options of every source, to hand on to launchers that should not read the sources again."""
@@ -166,10 +148,3 @@ class Options:
         }
         worked_out = {"replica": "{}/{}".format(*self.replica), "cpus": str(self.cpus)}
         return {name: worked_out.get(name, text) for name, text in texts.items()}
-
-
-OPTIONS: dict[str, Option] = {
-    each.name.replace("_", "-"): replace(each.metadata["option"], name=each.name.replace("_", "-"))
-    for each in fields(Options)
-    if each.metadata
-}

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .cpuset import NO_CPUS, CpuSet, union
 from .machine import Core, Device, Limit, nodes_of
@@ -27,8 +26,7 @@ class Harm(Enum):
     SAME_ALLOCATOR = auto()
 
 
-@dataclass(frozen=True)
-class Note:
+class Note(NamedTuple):
     """A message about a plan. Its code is a stable name for users' programs; the launcher decides nothing by it."""
 
     code: str
@@ -50,16 +48,14 @@ def info(code: str, message: str, *, logged: bool = False) -> Note:
     return Note(code, "info", message, "line" if logged else "never")
 
 
-@dataclass(frozen=True)
-class OwnList:
+class OwnList(NamedTuple):
     """The bind list that the user wrote: one group for each local rank."""
 
     groups: tuple[CpuSet, ...]
     given: Given
 
 
-@dataclass(frozen=True)
-class Weights:
+class Weights(NamedTuple):
     """A model's files on this host and their size, and its attention heads. What is not known is empty."""
 
     files: tuple[str, ...] = ()
@@ -67,8 +63,7 @@ class Weights:
     heads: int = 0
 
 
-@dataclass(frozen=True)
-class Threads:
+class Threads(NamedTuple):
     """How an engine counts its compute threads."""
 
     # A count that the user set, or 0.
@@ -86,8 +81,7 @@ class Threads:
         return min(fitting, self.preset or fitting)
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(NamedTuple):
     """Where the user or the engine itself puts the ranks."""
 
     own_list: OwnList | None = None
@@ -108,8 +102,7 @@ class Binding:
     binds_workers: bool = False
 
 
-@dataclass(frozen=True)
-class MemoryUse:
+class MemoryUse(NamedTuple):
     """How an engine takes memory, and the weights that each rank holds."""
 
     # Its threads go to several nodes by its own rule, and its memory must be free to follow.
@@ -125,11 +118,10 @@ class MemoryUse:
     weight_bytes: int = 0
     # The weights that it maps, and the variables that make it read them into its own memory instead.
     mapped_files: tuple[str, ...] = ()
-    unmapping: Mapping[str, str] = field(default_factory=dict)
+    unmapping: Mapping[str, str] = {}
 
 
-@dataclass(frozen=True)
-class Cache:
+class Cache(NamedTuple):
     """Each rank's KV cache: its size in bytes where that is known, and the variable that sets it in GiB."""
 
     variable: str = ""
@@ -142,8 +134,7 @@ class Cache:
     is_open: bool = False
 
 
-@dataclass(frozen=True)
-class Workload:
+class Workload(NamedTuple):
     """An engine's demands on the planner. With no ranks, the server is left as it is."""
 
     ranks: int = 1
@@ -160,19 +151,18 @@ class Workload:
     accelerated: bool = False
     threads: Threads = Threads()
     binding: Binding = Binding()
-    memory: MemoryUse = field(default_factory=MemoryUse)
+    memory: MemoryUse = MemoryUse()
     cache: Cache = Cache()
     # The engine's own variables, as the options that they stand for.
-    implied: Mapping[str, Given] = field(default_factory=dict)
+    implied: Mapping[str, Given] = {}
     notes: tuple[Note, ...] = ()
 
     def with_cache(self, gib: int) -> Workload:
         """The workload once each rank has been given a cache of this size."""
-        return replace(self, cache=replace(self.cache, size=gib * GIB, node_fraction=0.0))
+        return self._replace(cache=self.cache._replace(size=gib * GIB, node_fraction=0.0))
 
 
-@dataclass(frozen=True)
-class Rank:
+class Rank(NamedTuple):
     threads: int
     cpus: CpuSet = NO_CPUS
     reserved: CpuSet = NO_CPUS
@@ -181,8 +171,7 @@ class Rank:
     device: str = ""
 
 
-@dataclass(frozen=True)
-class Memory:
+class Memory(NamedTuple):
     policy: Policy = "none"
     nodes: CpuSet = NO_CPUS
 
@@ -190,9 +179,8 @@ class Memory:
         return f"{self.policy}:{self.nodes}" if self.nodes else self.policy
 
 
-@dataclass(frozen=True)
-class Placement:
-    """The planner's decision. `shares` holds the ranks of every replica, and `ranks` this one's."""
+class Plan(NamedTuple):
+    """Where a server goes, and how it is put there. `shares` holds every replica's ranks, and `ranks` this one's."""
 
     pinned: bool
     allowed: CpuSet
@@ -205,6 +193,20 @@ class Placement:
     devices: tuple[Device, ...] = ()
     cache_gib: int = 0
     notes: tuple[Note, ...] = ()
+    # The planner fills in the fields above, and an engine's translation those below.
+    engine: str = "generic"
+    enforced_by: EnforcedBy = "none"
+    replica: tuple[int, int] = (0, 1)
+    env: Mapping[str, str | None] = {}
+    limits: tuple[Limit, ...] = ()
+    command: tuple[str, ...] = ()
+    typed_command: tuple[str, ...] = ()
+    # It is for what a shell text will probably start, and decides no launch.
+    forecast: bool = False
+    files: Mapping[str, str] = {}
+
+    def noted(self, *notes: Note) -> Plan:
+        return self._replace(notes=(*self.notes, *notes))
 
     def nodes_of_cpus(self, cpus: CpuSet) -> CpuSet:
         """The nodes that these CPUs are on."""
@@ -215,11 +217,10 @@ class Placement:
         return union(rank.reserved for rank in self.ranks)
 
 
-@dataclass(frozen=True)
-class Translation:
+class Translation(NamedTuple):
     """A placement in an engine's terms. A variable set to None is removed."""
 
-    env: Mapping[str, str | None] = field(default_factory=dict)
+    env: Mapping[str, str | None] = {}
     enforced_by: EnforcedBy = "mask"
     # Under the mask, the engine binds each worker to its device's node.
     binds_workers: bool = False
@@ -227,27 +228,8 @@ class Translation:
     takes_store: bool = False
     # The program's arguments, where they change.
     args: tuple[str, ...] | None = None
-    files: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, str] = {}
     notes: tuple[Note, ...] = ()
 
     def noted(self, *notes: Note) -> Translation:
-        return replace(self, notes=(*self.notes, *notes))
-
-
-@dataclass(frozen=True)
-class Plan(Placement):
-    """A placement, and how the server is put on it. codec.py writes and reads it."""
-
-    engine: str = "generic"
-    enforced_by: EnforcedBy = "none"
-    replica: tuple[int, int] = (0, 1)
-    env: Mapping[str, str | None] = field(default_factory=dict)
-    limits: tuple[Limit, ...] = ()
-    command: tuple[str, ...] = ()
-    typed_command: tuple[str, ...] = ()
-    # It is for what a shell text will probably start, and decides no launch.
-    forecast: bool = False
-    files: Mapping[str, str] = field(default_factory=dict)
-
-    def noted(self, *notes: Note) -> Plan:
-        return replace(self, notes=(*self.notes, *notes))
+        return self._replace(notes=(*self.notes, *notes))

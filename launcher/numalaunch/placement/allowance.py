@@ -2,19 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..model.cpuset import CpuSet
 from ..model.machine import Machine, Node
 from ..model.phrases import GIB, gibibytes
-from ..model.plan import Harm, Note, Placement, Rank, Workload, info, warning
+from ..model.plan import Harm, Note, Plan, Rank, Workload, info, warning
 
 _HEADROOM = 0.8  # of a rank's memory, what its weights, its cache and its runtime may fill
 _RUNTIME_BYTES = GIB
 
 
-@dataclass(frozen=True)
-class Allowance:
+class Allowance(NamedTuple):
     """The bytes that each of so many ranks can have of some nodes, or of the cgroup's limit if `nodes` is None."""
 
     size: float
@@ -27,17 +26,17 @@ class Allowance:
         return f"node {self.nodes}" if self.nodes else f"the cgroup's {gibibytes(self.total)} limit"
 
 
-def allowances(placement: Placement, machine: Machine, *, cautious: bool = True) -> list[Allowance]:
+def allowances(placement: Plan, machine: Machine, *, cautious: bool = True) -> list[Allowance]:
     """All that bounds a size that the launcher chooses. Replicas share CPUs, so they are taken to share the limit."""
     return _of_nodes(placement, machine, cautious=cautious) + _of_limit(machine, len(placement.shares))
 
 
-def holds_a_copy(placement: Placement, machine: Machine, workload: Workload) -> bool:
+def holds_a_copy(placement: Plan, machine: Machine, workload: Workload) -> bool:
     """Whether each rank is known to have room for weights of its own, which the kernel cannot reclaim."""
     return workload.memory.weight_bytes <= _HEADROOM * _smallest(allowances(placement, machine))
 
 
-def check_sizes(placement: Placement, machine: Machine, workload: Workload) -> tuple[bool, int, list[Note]]:
+def check_sizes(placement: Plan, machine: Machine, workload: Workload) -> tuple[bool, int, list[Note]]:
     """Return whether the ranks fit their nodes, the cache size in GiB that they must be given or 0, and the notes."""
     if workload.cache.node_fraction:
         placement = _on_single_nodes(placement)
@@ -64,7 +63,7 @@ def _smallest(bounds: Sequence[Allowance]) -> float:
     return min((each.size for each in bounds), default=0)
 
 
-def _of_nodes(placement: Placement, machine: Machine, *, cautious: bool) -> list[Allowance]:
+def _of_nodes(placement: Plan, machine: Machine, *, cautious: bool) -> list[Allowance]:
     """An allowance for each set of nodes that this replica's ranks use, where their sizes are known."""
     own_ranks, all_ranks = _ranks_per_node(placement.ranks), _ranks_per_node(placement.shares)
     found = []
@@ -103,16 +102,16 @@ def _ranks_per_node(ranks: Sequence[Rank]) -> dict[int, float]:
     return counts
 
 
-def _on_single_nodes(placement: Placement) -> Placement:
+def _on_single_nodes(placement: Plan) -> Plan:
     """Bind each rank to one node, as an engine does that takes a part of it: its first, or unpinned, each in turn."""
     count = len(placement.ranks)
 
     def bound(ranks: Sequence[Rank]) -> Iterator[Rank]:
         for index, rank in enumerate(ranks):
             turn = 0 if placement.pinned else (index % count) * len(rank.nodes) // count
-            yield replace(rank, nodes=CpuSet([list(rank.nodes)[turn]]))
+            yield rank._replace(nodes=CpuSet([list(rank.nodes)[turn]]))
 
-    return replace(placement, ranks=tuple(bound(placement.ranks)), shares=tuple(bound(placement.shares)))
+    return placement._replace(ranks=tuple(bound(placement.ranks)), shares=tuple(bound(placement.shares)))
 
 
 def _overfill(allowance: Allowance, bounds: Sequence[Allowance], machine: Machine, workload: Workload) -> str:

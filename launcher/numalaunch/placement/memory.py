@@ -1,17 +1,16 @@
 """Decide each rank's memory nodes and the process's policy."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ..model.cpuset import CpuSet, union
 from ..model.errors import LaunchError
 from ..model.machine import UNKNOWN_NODE, Device, Machine, nodes_of
 from ..model.options import Options
-from ..model.plan import Memory, Placement, Policy, Rank, Workload, info, warning
+from ..model.plan import Memory, Plan, Policy, Rank, Workload, info, warning
 from .allowance import check_sizes
 
 
-def with_memory_nodes(placement: Placement, machine: Machine, options: Options, ranks: int) -> Placement:
+def with_memory_nodes(placement: Plan, machine: Machine, options: Options, ranks: int) -> Plan:
     """Give each share of a replica with so many ranks the nodes nearest to its compute cores."""
     usable = machine.usable_nodes
     if options.mem_nodes and not options.mem_nodes <= usable:
@@ -24,18 +23,18 @@ def with_memory_nodes(placement: Placement, machine: Machine, options: Options, 
 
     def with_nodes(rank: Rank) -> Rank:
         if options.mem_nodes and ranks == 1:
-            return replace(rank, nodes=options.mem_nodes)
+            return rank._replace(nodes=options.mem_nodes)
         # An unpinned rank has no CPUs: it runs on its node under --pin node, and otherwise on all.
         homes = {node_of[cpu] for cpu in rank.cpus} or rank.nodes or nearest
-        return replace(rank, nodes=union(nearest[home] for home in homes))
+        return rank._replace(nodes=union(nearest[home] for home in homes))
 
     shares = tuple(map(with_nodes, placement.shares))
-    return replace(placement, ranks=tuple(map(with_nodes, placement.ranks)), shares=shares)
+    return placement._replace(ranks=tuple(map(with_nodes, placement.ranks)), shares=shares)
 
 
 def with_memory_policy(
-    placement: Placement, machine: Machine, workload: Workload, options: Options, devices: Sequence[Device]
-) -> Placement:
+    placement: Plan, machine: Machine, workload: Workload, options: Options, devices: Sequence[Device]
+) -> Plan:
     """Choose the policy of one replica's process, and warn where its memory is far or too small."""
     computing = union(rank.cpus for rank in placement.ranks) or placement.affinity
     homes = placement.nodes_of_cpus(computing)
@@ -57,8 +56,7 @@ def with_memory_policy(
             "--pin node keeps both on one node"
         )
         notes.append(info("remote-memory", message, logged=True))
-        as_bound = replace(
-            placement,
+        as_bound = placement._replace(
             ranks=(Rank(1, nodes=first),) * len(placement.ranks),
             shares=(Rank(1, nodes=first),) * len(placement.shares),
         )
@@ -75,7 +73,7 @@ def with_memory_policy(
         if not fits_its_nodes and not workload.memory.rebinds and not options.mem_nodes:
             policy = "none"  # a strict policy would kill a server that fits on the whole machine
     memory = Memory() if policy == "none" else Memory(policy, options.mem_nodes or union(nearest.values()))
-    return replace(placement, memory=memory, cache_gib=cache_gib, notes=(*placement.notes, *notes))
+    return placement._replace(memory=memory, cache_gib=cache_gib, notes=(*placement.notes, *notes))
 
 
 def _memory_near(home: int, machine: Machine, options: Options) -> CpuSet:
@@ -89,7 +87,7 @@ def _memory_near(home: int, machine: Machine, options: Options) -> CpuSet:
 
 
 def _automatic_policy(
-    placement: Placement,
+    placement: Plan,
     machine: Machine,
     workload: Workload,
     options: Options,

@@ -1,11 +1,10 @@
 """Choose a server's nodes: those of its accelerators, or under --pin node the one with the most to spare."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from ..model.cpuset import CpuSet, union
 from ..model.machine import UNKNOWN_NODE, Device, Machine, nodes_of
-from ..model.plan import Note, Placement, Workload, warning
+from ..model.plan import Note, Plan, Workload, warning
 from .shares import GOOD_ENOUGH, Cores, share_near
 
 
@@ -20,18 +19,18 @@ def shares_near_devices(
 
 
 def beside_devices(
-    placement: Placement,
+    placement: Plan,
     machine: Machine,
     workload: Workload,
     devices: Sequence[Device],
     indices: range,
     shares: Sequence[Cores],
-) -> Placement:
+) -> Plan:
     """Give the replica that has the shares at `indices` its devices, and the mask that a server needs."""
     own_devices = tuple(devices[index % len(devices)] for index in indices)
     if not placement.pinned:
-        return replace(placement, devices=own_devices)
-    ranks = tuple(replace(rank, device=device.name) for rank, device in zip(placement.ranks, own_devices, strict=True))
+        return placement._replace(devices=own_devices)
+    ranks = tuple(rank._replace(device=device.name) for rank, device in zip(placement.ranks, own_devices, strict=True))
     if workload.binding.uses_all_devices and len(shares) == 1:
         placed = [(device, nodes_of(shares[0])) for device in devices]
     else:
@@ -49,7 +48,7 @@ def beside_devices(
     on_one_node = len(nodes) == 1 and affinity <= machine.reachable(nodes)
     if is_only_replica and workload.binding.binds_workers and not on_one_node and allowed == machine.all_cpus:
         affinity = allowed
-    return replace(placement, ranks=ranks, devices=own_devices, affinity=affinity, notes=(*placement.notes, *notes))
+    return placement._replace(ranks=ranks, devices=own_devices, affinity=affinity, notes=(*placement.notes, *notes))
 
 
 def nodes_of_replicas(

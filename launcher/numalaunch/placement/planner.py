@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 from ..model.cpuset import MAX_ID, CpuSet, union
 from ..model.errors import LaunchError
 from ..model.machine import Device, Machine, cpus_of, nodes_of
 from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import Harm, Note, OwnList, Placement, Rank, Workload, info, warning
+from ..model.plan import Harm, Note, OwnList, Plan, Rank, Workload, info, warning
 from .memory import with_memory_nodes, with_memory_policy
 from .nodes import beside_devices, nodes_of_replicas, shares_near_devices
 from .shares import GOOD_ENOUGH, Cores, check_own_list, cores_within, divide_share, share_out, split_by_speed
@@ -17,10 +16,10 @@ from .shares import GOOD_ENOUGH, Cores, check_own_list, cores_within, divide_sha
 
 def place(
     machine: Machine, workload: Workload, options: Options, devices: Sequence[Device], replicas: Iterable[int]
-) -> list[Placement]:
+) -> list[Plan]:
     """Place these replicas, of as many as `options` counts. The machine is divided once for all of them."""
     if _keeps_every_cpu(workload, options):
-        workload = replace(workload, memory=replace(workload.memory, follows_threads=True))
+        workload = workload._replace(memory=workload.memory._replace(follows_threads=True))
     planner = _Planner(machine, workload, options, devices)
     all_replicas = with_memory_nodes(planner.divide(), machine, options, workload.ranks)
     placements = (planner.one_replica(all_replicas, index) for index in replicas)
@@ -60,7 +59,7 @@ class _Planner:
         self.replica_nodes: Sequence[CpuSet] = ()  # under --pin node
         self.notes: list[Note] = []
 
-    def divide(self) -> Placement:
+    def divide(self) -> Plan:
         """Make a placement that holds the shares of all replicas."""
         if not self.workload.ranks:
             return self._placement([], pinned=False)
@@ -90,14 +89,14 @@ class _Planner:
         largest = max(1, self._budget() // self.share_count) if why_shared else len(self.cores)
         return self._placement(self._pinned_shares(computing, slow, largest), pinned=True)
 
-    def one_replica(self, all_replicas: Placement, replica: int) -> Placement:
+    def one_replica(self, all_replicas: Plan, replica: int) -> Plan:
         """Take a replica's ranks from the shares, and give it its mask and its devices."""
         if all_replicas.ranks or not all_replicas.shares:  # the user's own list, or no worker
             return all_replicas
         indices = range(replica * self.workload.ranks, (replica + 1) * self.workload.ranks)
-        placement = replace(all_replicas, ranks=tuple(all_replicas.shares[index] for index in indices))
+        placement = all_replicas._replace(ranks=tuple(all_replicas.shares[index] for index in indices))
         if self.keeps_every_cpu:
-            return replace(placement, affinity=cpus_of(self.cores))
+            return placement._replace(affinity=cpus_of(self.cores))
         notes = list(placement.notes)
         cores = [core for index in indices for core in self.share_cores[index]] if placement.pinned else self.cores
         if placement.pinned and self.replicas > 1:
@@ -107,11 +106,11 @@ class _Planner:
             cores = [core for core in self.cores if core.node in nodes]
         narrows = placement.pinned and self.binding.narrows_mask and self._why_shared()
         cpus = union(rank.cpus for rank in placement.ranks) if narrows else cpus_of(cores)
-        placement = replace(placement, affinity=cpus | placement.reserved, notes=tuple(notes))
+        placement = placement._replace(affinity=cpus | placement.reserved, notes=tuple(notes))
         if self.devices:
             placement = beside_devices(placement, self.machine, self.workload, self.devices, indices, self.share_cores)
         if self.binding.keeps_mask and self.replicas == 1 and not self.replica_nodes:
-            return replace(placement, affinity=self.allowed)
+            return placement._replace(affinity=self.allowed)
         return placement
 
     def _why_shared(self) -> str:
@@ -173,7 +172,7 @@ class _Planner:
         if self.workload.lockstep:
             raise LaunchError(f"{problem}, and ranks that share one spin against each other; use fewer, or more CPUs")
         note = warning("too-few-cores", f"{problem}, so nothing is pinned; allow more CPUs", Harm.RANKS_NOT_APART)
-        self.notes.append(replace(note, level="info", logged="never") if self.workload.independent else note)
+        self.notes.append(note._replace(level="info", logged="never") if self.workload.independent else note)
 
     def _reserve_of(self, cores: int) -> int:
         """The reserve of a share of this size. An inherited one shrinks to leave most of the share computing."""
@@ -243,7 +242,7 @@ class _Planner:
         wants_more = len(shares[0]) < workload.threads.wanted and not chosen_by_user
         return [computing[:largest]] if count == 1 and (wants_more or self.keeps_every_cpu) else shares
 
-    def _around_own_list(self, own: OwnList, why_shared: str) -> Placement:
+    def _around_own_list(self, own: OwnList, why_shared: str) -> Plan:
         """Place this replica by the bind list that the user wrote. A reserve also takes its unlisted siblings."""
         allowed = cpus_of(self.cores)
         listed = check_own_list(own, self.workload.ranks, allowed)
@@ -257,7 +256,7 @@ class _Planner:
             reserved = rank.reserved | (self._with_siblings(rank.reserved) & free)
             store = rank.store | (self._with_siblings(rank.store) & free)
             free -= reserved | store
-            ranks.append(replace(rank, reserved=reserved, store=store))
+            ranks.append(rank._replace(reserved=reserved, store=store))
         if self.replicas > 1 or not (self.binding.pins_threads or self.workload.threads.from_list):
             affinity = self._with_siblings(listed)
         else:
@@ -270,14 +269,14 @@ class _Planner:
                 "unset it, or pass --pin always if these CPUs are this server's alone"
             )
             self.notes.append(warning("own-list-on-shared-cpus", message))
-        return replace(self._placement(ranks, pinned=True), allowed=allowed, affinity=affinity, ranks=tuple(ranks))
+        return self._placement(ranks, pinned=True)._replace(allowed=allowed, affinity=affinity, ranks=tuple(ranks))
 
     def _with_siblings(self, cpus: CpuSet) -> CpuSet:
         return cpus_of(core for core in self.cores if not cpus.isdisjoint(core.cpus))
 
-    def _placement(self, shares: Sequence[Rank], *, pinned: bool) -> Placement:
+    def _placement(self, shares: Sequence[Rank], *, pinned: bool) -> Plan:
         allowed, cores = self.allowed, self.allowed_cores
-        return Placement(pinned, allowed, allowed, ranks=(), cores=cores, shares=tuple(shares), notes=tuple(self.notes))
+        return Plan(pinned, allowed, allowed, ranks=(), cores=cores, shares=tuple(shares), notes=tuple(self.notes))
 
 
 def _idle_cores(idle: int, computing: Cores, workload: Workload, options: Options) -> Note:

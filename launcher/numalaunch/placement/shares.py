@@ -1,7 +1,6 @@
 """Divide cores into equal shares, one for each rank of each replica, and a share into its parts."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from itertools import pairwise
 
 from ..model.cpuset import NO_CPUS, CpuSet
@@ -20,7 +19,7 @@ _SLOW_BELOW = 0.8  # of the fastest core's capacity
 def cores_within(cores: Iterable[Core], cpus: CpuSet) -> tuple[Core, ...]:
     """The cores cut down to some CPUs, ordered by node, then L3 group, then id, so that neighbours are close."""
     kept = (
-        core if cpus.issuperset(core.cpus) else replace(core, cpus=tuple(cpu for cpu in core.cpus if cpu in cpus))
+        core if cpus.issuperset(core.cpus) else core._replace(cpus=tuple(cpu for cpu in core.cpus if cpu in cpus))
         for core in cores
         if not cpus.isdisjoint(core.cpus)
     )

@@ -2,8 +2,7 @@
 
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..model.machine import UNKNOWN_NODE, Core, Node, cpus_of
 from ..model.phrases import plural
@@ -38,8 +37,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], colour: bool, in
     return [styled(first, "dim", colour), *rest]
 
 
-@dataclass(frozen=True)
-class Mark:
+class Mark(NamedTuple):
     """How a core is drawn. The symbol carries the meaning; colour only repeats it."""
 
     symbol: str

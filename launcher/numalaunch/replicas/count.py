@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Literal
 
 from ..config.settings import read_options
@@ -85,7 +84,7 @@ def _fits(machine: Machine, job: Job) -> bool:
 
 
 def _one_of(job: Job, count: int) -> Job:
-    return replace(job, options=job.options.overridden_by({"replica": Given(f"0/{count}", "--replicas")}))
+    return job._replace(options=job.options.overridden_by({"replica": Given(f"0/{count}", "--replicas")}))
 
 
 def _are(count: int, noun: str) -> str:

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
@@ -101,7 +101,7 @@ def plan_replicas(machine: Machine, subjects: Sequence[Subject], job_of: Callabl
     for subject, indices in itertools.groupby(range(len(subjects)), subjects.__getitem__):
         job = job_of(subject)
         for plan in make_plans(machine, job, indices):
-            plans.append(replace(plan, notes=(*subject.notes, *plan.notes)))
+            plans.append(plan._replace(notes=(*subject.notes, *plan.notes)))
             refuse_if_strict(plans[-1].notes, job.options)
     return plans
 

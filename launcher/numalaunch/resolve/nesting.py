@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ..command.hooks import RECORD, without_hooks
 from ..command.program import Program
@@ -18,13 +18,12 @@ from ..system.launch_record import LaunchRecord, fields_of
 _NARROWING = ("cpus", "replica")
 
 
-@dataclass(frozen=True)
-class Before:
+class Before(NamedTuple):
     """The process as it was before any launcher placed it."""
 
     env: Mapping[str, str]
     # The changes that take the present environment, less any hooks, back to `env`.
-    undone: Mapping[str, str | None] = field(default_factory=dict)
+    undone: Mapping[str, str | None] = {}
     # The launch that this one replaces, and its original mask, unless something has set another since.
     outer: LaunchRecord | None = None
     affinity: CpuSet | None = None
@@ -76,13 +75,13 @@ def options_under(before: Before, options: Options, flags: Mapping[str, Given]) 
         return options, before
     ours, theirs = options.as_texts(), outer.options
     if any(name in ours and name in theirs and ours[name] != theirs[name] for name in _NARROWING):
-        return options, replace(before, outer=None, affinity=None)
+        return options, before._replace(outer=None, affinity=None)
     typed = {name: Given(theirs[name], f"the outer --{name}") for name in outer.flags if name in OPTIONS}
     options = options.overridden_by({name: given for name, given in typed.items() if name not in flags})
     if before.affinity is None:  # a mask that was set since is the user's choice, and is not narrowed a second time
-        options = replace(options, cpus=options.cpus if "cpus" in flags else None)
+        options = options._replace(cpus=options.cpus if "cpus" in flags else None)
         if outer.plan.pinned and outer.plan.replica == options.replica and "replica" not in flags:
-            options = replace(options, replica=(0, 1))
+            options = options._replace(replica=(0, 1))
     return options, before
 
 

@@ -1,7 +1,7 @@
 """The one way to a plan. A launch, `plan`, `compose`, `bench` and `repin` all come through `make_plans`."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..command.allocator import choose_allocator
 from ..command.program import Program
@@ -10,12 +10,11 @@ from ..model.errors import LaunchError
 from ..model.machine import Device, Limit, Machine
 from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import Harm, Note, Placement, Plan, Translation, Workload, info, warning
+from ..model.plan import Harm, Note, Plan, Translation, Workload, info, warning
 from ..placement.planner import place
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     """An engine and its options, with what follows from them. A running server has no `engine` to instruct."""
 
     workload: Workload
@@ -31,7 +30,7 @@ def job_for(engine: Engine, options: Options, devices: Sequence[Device]) -> Job:
     if accelerated and not devices:
         message = f"{options.given['device']} finds no device, so the server starts unchanged; grant it one"
         return Job(Workload(ranks=0, notes=(warning("device-node-unknown", message),)), options, (), engine)
-    workload = replace(engine.workload(options, accelerated), accelerated=accelerated)
+    workload = engine.workload(options, accelerated)._replace(accelerated=accelerated)
     if devices and not (isinstance(options.device, tuple) or workload.binding.uses_all_devices):
         indices = engine.device_indices(workload, options)
         if indices is not None:
@@ -44,7 +43,7 @@ def runs_on_cpu(engine: Engine, options: Options) -> bool:
 
 
 def fitted_to(machine: Machine, job: Job) -> Job:
-    return replace(job, workload=job.engine.on_machine(job.workload, machine)) if job.engine else job
+    return job._replace(workload=job.engine.on_machine(job.workload, machine)) if job.engine else job
 
 
 def make_plans(machine: Machine, job: Job, replicas: Iterable[int]) -> list[Plan]:
@@ -54,7 +53,7 @@ def make_plans(machine: Machine, job: Job, replicas: Iterable[int]) -> list[Plan
     plans = [_plan(placement, index, machine, job) for index, placement in zip(indices, placements, strict=True)]
     if machine.ignores_masks:
         note = info("masks-ignored", "gVisor ignores masks, so only the thread counts hold", logged=True)
-        return [replace(plan, enforced_by="none").noted(note) for plan in plans]
+        return [plan._replace(enforced_by="none").noted(note) for plan in plans]
     return plans
 
 
@@ -69,10 +68,10 @@ def refuse_if_strict(notes: Iterable[Note], options: Options) -> None:
         raise LaunchError(f"{options.given['strict'].source} refuses a launch with warnings:{''.join(warnings)}")
 
 
-def _plan(placement: Placement, index: int, machine: Machine, job: Job) -> Plan:
+def _plan(placement: Plan, index: int, machine: Machine, job: Job) -> Plan:
     engine, workload, options = job.engine, job.workload, job.options
-    plan = Plan(
-        **replace(placement, notes=(*workload.notes, *placement.notes)).__dict__,
+    plan = placement._replace(
+        notes=(*workload.notes, *placement.notes),
         enforced_by="mask" if placement.pinned else "none",
         replica=(index, options.replica[1]),
         limits=(*machine.limits, *_typed_limits(options)),
@@ -80,16 +79,15 @@ def _plan(placement: Placement, index: int, machine: Machine, job: Job) -> Plan:
     if engine is None:
         return plan
     program = engine.program
-    plan = replace(
-        plan, engine=engine.name, command=program.typed, typed_command=program.typed, forecast=program.forecast
+    plan = plan._replace(
+        engine=engine.name, command=program.typed, typed_command=program.typed, forecast=program.forecast
     )
     if not workload.ranks:
         return plan
     translation = engine.translate(placement, machine, workload, options)
     allocator = choose_allocator(options.allocator, engine.scripts, engine.installation.live)
     switched = {name: engine.env[name] for name in options.switches if name in engine.switches and name in engine.env}
-    return replace(
-        plan,
+    return plan._replace(
         enforced_by=translation.enforced_by if placement.pinned else "none",
         env={**switched, **translation.env, **allocator.env},
         command=program.typed if translation.args is None else program.with_arguments(translation.args),
@@ -98,7 +96,7 @@ def _plan(placement: Placement, index: int, machine: Machine, job: Job) -> Plan:
     )
 
 
-def _caveats(placement: Placement, translation: Translation, options: Options, program: Program) -> Iterator[Note]:
+def _caveats(placement: Plan, translation: Translation, options: Options, program: Program) -> Iterator[Note]:
     """Say so wherever the server will get something other than what the plan shows, or loses a variable."""
     lost = [
         name

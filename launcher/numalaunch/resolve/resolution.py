@@ -1,7 +1,7 @@
 """Read a command, its options and the machine, each once, and plan for them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..command.installation import Installation
 from ..command.wrappers import find_engine, see_through
@@ -21,8 +21,7 @@ _FORECAST = "this is a forecast from the shell text; the engine is planned when 
 _UNHOOKED_FORECAST = "this is a forecast from the shell text; under --hook never the launch will not follow it"
 
 
-@dataclass(frozen=True)
-class Subject:
+class Subject(NamedTuple):
     """What is to be placed, before any machine is known."""
 
     engine: Engine
@@ -31,8 +30,7 @@ class Subject:
     notes: tuple[Note, ...]
 
 
-@dataclass(frozen=True)
-class Resolution:
+class Resolution(NamedTuple):
     plan: Plan
     job: Job
     machine: Machine
@@ -66,17 +64,17 @@ def read_subject(
         program, _ = with_inner_flags(see_through(filled, before.env, is_engine, forecast=forecast), flags, before.env)
     if options.engine and engine_named(options.engine).programs:
         if handed_over and not engine_named(options.engine).recognises(program):
-            options = replace(options, engine=None, ranks=None)
+            options = options._replace(engine=None, ranks=None)
         program = find_engine(program, is_engine)
     engine = engine_for(program, Installation(program, live, mounts), options.engine)
     if known := {name: value for name, value in options.switches.items() if value in engine.switches.get(name, ())}:
-        program = replace(program, env={**known, **program.env})
+        program = program._replace(env={**known, **program.env})
         engine = engine_for(program, Installation(program, live, mounts), options.engine)
     if len(known) < len(options.switches) and not engine.wants_hooks(options):
         message = f"{options.given['switches'].source} names a switch or value that {engine.name} does not have"
         notes.append(info("unknown-switch", f"{message}, which is ignored"))
     if handed_over and not engine.count_is_hidden():
-        options = replace(options, ranks=None)  # it described a script, and now the engine's own flags are known
+        options = options._replace(ranks=None)  # it described a script, and now the engine's own flags are known
     if program.forecast:
         notes.append(info("forecast", _FORECAST if options.hook != "never" else _UNHOOKED_FORECAST))
     return Subject(engine, options, before, tuple(notes))
@@ -102,6 +100,6 @@ def resolve(subject: Subject, reader: Reader) -> Resolution:
     machine = read_machine(job.options, subject.before, reader)
     job = fitted_to(machine, job)
     plan = make_plan(machine, job)
-    plan = replace(plan, env={**subject.before.undone, **plan.env}, notes=(*subject.notes, *plan.notes))
+    plan = plan._replace(env={**subject.before.undone, **plan.env}, notes=(*subject.notes, *plan.notes))
     refuse_if_strict(plan.notes, job.options)
     return Resolution(plan, job, machine, subject.before)

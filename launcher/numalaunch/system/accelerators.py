@@ -1,7 +1,6 @@
 """Find the accelerators that this container has, in the order that the engine sees them. No driver is loaded."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 
 from ..model.cpuset import MAX_ID
 from ..model.errors import LaunchError
@@ -141,7 +140,7 @@ def pci_device(reader: Reader, address: str) -> Device:
 def _one_of(candidates: Sequence[Device], name: str, doubt: str) -> Device:
     """A device that cannot be told from the other candidates. Its node is still known if they all share it."""
     nodes = {device.node for device in candidates}
-    return replace(candidates[0], name=name) if len(nodes) == 1 else Device(name, doubt=doubt)
+    return candidates[0]._replace(name=name) if len(nodes) == 1 else Device(name, doubt=doubt)
 
 
 def _visible(devices: Sequence[Device], text: str | None, by_name: Callable[[str], Device | None]) -> list[Device]:

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..model.cpuset import CpuSet
 from ..model.parsers import natural
@@ -16,8 +15,7 @@ _UNIFIED = ""
 _NO_MEMORY_LIMIT = 1 << 60  # v1 writes "unlimited" as a number near 2**63
 
 
-@dataclass(frozen=True)
-class Mount:
+class Mount(NamedTuple):
     root: str
     point: str
     kind: str

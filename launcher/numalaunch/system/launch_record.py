@@ -7,14 +7,12 @@ Anyone can write to its folders, so a record is looked up by that name, and coun
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..model import codec
 from ..model.codec import MemoryBudget, field, ids_field
@@ -48,8 +46,7 @@ class DamagedRecord(LaunchError):
     """A file of the right owner that no launch could have written."""
 
 
-@dataclass(frozen=True)
-class LaunchRecord:
+class LaunchRecord(NamedTuple):
     """What a launch decided. It holds no secret: no command, and only the variables that the launcher changed."""
 
     pid: int
@@ -62,7 +59,7 @@ class LaunchRecord:
     affinity_before: CpuSet
     # The options that an inner launcher cannot find in its environment, and what the plan's variables were before.
     flags: tuple[str, ...] = ()
-    env_before: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    env_before: Mapping[str, str | None] = {}
     quota: float | None = None
     # The record as the launch wrote it, once `repin` has changed the plan.
     at_launch: LaunchRecord | None = None

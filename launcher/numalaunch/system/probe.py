@@ -2,7 +2,6 @@
 
 import os
 import time
-from dataclasses import replace
 
 from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.errors import LaunchError
@@ -96,15 +95,15 @@ def with_load(reader: Reader, machine: Machine) -> Machine:
         before = read_cpu_times(reader)
         time.sleep(_SAMPLE_SECONDS)
         # Pods differ in their host's name, by one within a StatefulSet, and other processes in their id.
-        machine = replace(machine, turn=sum(os.fsencode(os.uname().nodename)) + os.getpid())
+        machine = machine._replace(turn=sum(os.fsencode(os.uname().nodename)) + os.getpid())
     after = read_cpu_times(reader)
     nodes = {}
     for id, node in machine.nodes.items():
         cpus = [cpu for cpu in node.cpus & machine.allowed if cpu in after]
         idle = sum(after[cpu][0] - before.get(cpu, (0, 0))[0] for cpu in cpus)
         total = sum(after[cpu][1] - before.get(cpu, (0, 0))[1] for cpu in cpus)
-        nodes[id] = replace(node, idle=idle / total) if total > 0 else node
-    return replace(machine, nodes=nodes)
+        nodes[id] = node._replace(idle=idle / total) if total > 0 else node
+    return machine._replace(nodes=nodes)
 
 
 def read_cpu_times(reader: Reader) -> dict[int, tuple[int, int]]:

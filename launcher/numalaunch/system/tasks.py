@@ -2,8 +2,8 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice, takewhile
+from typing import NamedTuple
 
 from .reader import Reader
 
@@ -17,8 +17,7 @@ _MOST_DESCRIPTORS = 4096
 _LISTENING = "0A"
 
 
-@dataclass(frozen=True, slots=True)
-class Stat:
+class Stat(NamedTuple):
     """Times are in clock ticks. `resident_pages` is the whole process's."""
 
     name: str

@@ -1,7 +1,6 @@
 """Read cores, caches and nodes from sysfs: one file for each core or cache, not one for each CPU."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.machine import FULL_CAPACITY, UNKNOWN_NODE, Core, Node
@@ -62,8 +61,7 @@ def with_neighbours(reader: Reader, nodes: dict[int, Node], cores: Sequence[Core
         cpu = next((core.cpus[0] for core in cores if core.node == id), None)
         row = [natural(word) for word in (reader.text(f"{NODE_DIR}/node{id}/distance") or "").split()]
         distances = {other: distance for other, distance in zip(nodes, row, strict=False) if distance is not None}
-        result[id] = replace(
-            node,
+        result[id] = node._replace(
             package=None if cpu is None else _package(reader, cpu),
             distances=distances if len(row) == len(nodes) == len(distances) else None,
         )
@@ -77,7 +75,7 @@ def with_sizes(reader: Reader, nodes: dict[int, Node]) -> dict[int, Node]:
         if not sizes and len(nodes) == 1:
             sizes = _meminfo(reader, "/proc/meminfo")
         available = sum(sizes.get(name, 0) for name in _AVAILABLE) if "MemFree" in sizes else None
-        result[id] = replace(node, total=sizes.get("MemTotal"), available=sizes.get("MemAvailable", available))
+        result[id] = node._replace(total=sizes.get("MemTotal"), available=sizes.get("MemAvailable", available))
     return result
 
 

@@ -166,7 +166,7 @@ class LayoutPlanner:
 
 def _with_cache_of(plan: Plan, job: Job) -> Job:
     sized = job.workload.with_cache(plan.cache_gib)
-    return replace(job, workload=sized) if plan.cache_gib else job
+    return job._replace(workload=sized) if plan.cache_gib else job
 
 
 def _cores_of_a_rank(candidate: Candidate) -> int:
