@@ -14,7 +14,7 @@ import sys
 from numalaunch.__main__ import main
 from numalaunch.bench.arms import base
 assert base._CHECK_INTERVAL
-base._CHECK_INTERVAL = "0.1"
+base._CHECK_SECONDS = 0.1
 sys.exit(main())
 """
 

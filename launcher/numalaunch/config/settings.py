@@ -20,7 +20,7 @@ _LOCAL_RANKS = (
 
 def file_value(text: str, source: str, choices: Iterable[str] = ()) -> Given:
     """A value from a config file, where a slip of indentation or an alias can put a secret under any key."""
-    return Given(text, source, may_be_secret=not is_safe_to_show(text, choices))
+    return Given(text, source, from_file=True, may_be_secret=not is_safe_to_show(text, choices))
 
 
 def is_safe_to_show(text: str, expected: Iterable[str]) -> bool:

@@ -4,7 +4,6 @@ import os
 
 from ..command.hooks import why_no_hook
 from ..command.program import Program
-from ..config.settings import FileValue
 from ..model import parsers
 from ..model.errors import LaunchError
 from ..model.machine import Machine
@@ -56,7 +55,8 @@ class Pool(Generic):
     def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
         """The smallest share's counts, which an app that is loaded before the fork keeps."""
         translation = super().translate(placement, machine, workload, options)
-        if options.ranks and isinstance(options.given.get("ranks"), FileValue) and not self.count_is_hidden():
+        given = options.given.get("ranks")
+        if options.ranks and given and given.from_file and not self.count_is_hidden():
             translation = self._with_workers(translation, options.ranks)
         has_shares = placement.pinned and len(placement.ranks) > 1
         if self._is_hooked(options):

@@ -33,6 +33,7 @@ class Given(NamedTuple):
 
     text: str
     source: str
+    from_file: bool = False
     may_be_secret: bool = False
 
     def __str__(self) -> str:
