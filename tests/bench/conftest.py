@@ -13,7 +13,7 @@ WITH_A_BRIEF_CHECK = """
 import sys
 from numalaunch.__main__ import main
 from numalaunch.bench.arms import base
-assert base._CHECK_INTERVAL
+assert base._CHECK_SECONDS
 base._CHECK_SECONDS = 0.1
 sys.exit(main())
 """
