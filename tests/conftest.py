@@ -126,7 +126,7 @@ def call(capfd):
 
     def call(subcommand, *args, env=None, check=True):
         argv, env = ["numalaunch", subcommand, *map(str, args)], lab.clean_env(**env or {})
-        module = "generate" if subcommand in ("compose", "systemd-units") else subcommand
+        module = "generate" if subcommand in ("compose", "systemd-units") else "measuring"
         capfd.readouterr()
         with (
             mock.patch(f"numalaunch.cli.{module}.true_environment", env.copy),

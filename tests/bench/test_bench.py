@@ -209,7 +209,7 @@ def test_arms_that_cannot_fit_are_refused_before_any_loads(bench, call, tmp_path
 
 def test_the_size_of_the_first_arm_stops_the_next_from_loading(bench, refusal, monkeypatch):
     monkeypatch.setattr(FreeMemory, "on", lambda _: FreeMemory(1 << 20, 1))
-    monkeypatch.setattr(base, "_CHECK_INTERVAL", "0.1")
+    monkeypatch.setattr(base, "_CHECK_SECONDS", 0.1)
     assert "the default arm holds" in refusal("--replicas", 1, "--interleave", "--", *SERVER)
     assert not list(bench.out.glob("logs/planned-*"))
 

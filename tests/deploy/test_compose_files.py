@@ -240,6 +240,12 @@ def test_the_static_placement_writes_the_plan_as_variables_and_needs_no_python(g
     assert not (tmp_path / "out/numalaunch.pyz").exists()
 
 
+@pytest.mark.parametrize(("placement", "said"), [("static", True), ("planned", False)])
+def test_an_allocator_that_needs_the_launcher_is_not_dropped_in_silence(generate, placement, said):
+    done = generate("--placement", placement, "--allocator", "tcmalloc", command=["/app/llama-server", "-m", "m.gguf"])
+    assert ("[allocator-unchanged]" in done.stderr) == said
+
+
 def test_weights_in_a_volume_count_for_the_number_of_replicas_and_are_copied_to_each_node(generate, services, tmp_path):
     (tmp_path / "models").mkdir()
     with open(tmp_path / "models/m.gguf", "wb") as model:

@@ -20,8 +20,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from live.running import check, launched, refusal, running, stand_in
+from numalaunch.cli import live
 from numalaunch.engines.counted import SERVERS
-from numalaunch.live import arguments
 from numalaunch.live.discovery import ContainerNames
 from numalaunch.live.exporter import SharedSample
 from numalaunch.live.findings import Report
@@ -158,7 +158,7 @@ def test_the_listener_ends_on_a_sigterm_that_reaches_any_thread():
 
 def test_the_listener_closes_a_silent_connection_and_logs_nothing():
     with listening("0") as (process, url):
-        with socket.create_connection(arguments.address(url), timeout=60) as silent:
+        with socket.create_connection(live.address(url), timeout=60) as silent:
             assert silent.recv(1) == b""
         process.terminate()
         assert process.stderr.read() == ""
@@ -196,7 +196,7 @@ def test_a_taken_port_is_named():
 )
 def test_addresses(text, address):
     with contextlib.nullcontext() if address else pytest.raises(ValueError, match="write a port"):
-        assert arguments.address(text) == address
+        assert live.address(text) == address
 
 
 @pytest.mark.parametrize(

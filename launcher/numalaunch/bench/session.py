@@ -88,7 +88,7 @@ def _show(result: Result, as_json: bool, output: Output | None) -> None:
         if output:
             say(f"\nSaved {output.folder / RESULT} and {output.folder / REPORT}")
     if as_json:
-        stored.print_json(result)
+        print(stored.dumps(result), end="")
 
 
 class _Bench:

@@ -1,9 +1,7 @@
 """Run coroutines together so that none is left behind: asyncio.TaskGroup needs Python 3.11."""
 
 import asyncio
-import contextlib
 import signal
-from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -58,34 +56,14 @@ async def run_all(jobs: Iterable[Awaitable[T]]) -> list[T]:
         await _cancel(tasks)
 
 
-async def run_beside(job: Awaitable[T], watcher: Awaitable[None]) -> T:
+async def run_beside(job: Awaitable[object], watcher: Awaitable[object]) -> None:
     """Run a job beside an endless watcher, which can end it by raising."""
-    main, watching = asyncio.ensure_future(job), asyncio.ensure_future(watcher)
-    tasks: list[asyncio.Future[Any]] = [watching, main]
+    tasks = [asyncio.ensure_future(watcher), asyncio.ensure_future(job)]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        if watching.done():
-            watching.result()
-        return main.result()
+        next(task for task in tasks if task.done()).result()
     finally:
         await _cancel(tasks)
-
-
-async def run_program(command: Sequence[str], seconds: float) -> tuple[int | None, str, str]:
-    """The status, stdout and stderr of a short-lived program. The status is None if it ran out of time."""
-    process = await asyncio.create_subprocess_exec(
-        *command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True
-    )
-    try:
-        output, errors = await asyncio.wait_for(process.communicate(), seconds)
-    except asyncio.TimeoutError:
-        return None, "", f"no answer in {seconds:g} s"
-    finally:
-        if process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
-    return process.returncode, output.decode(errors="replace"), errors.decode(errors="replace")
 
 
 async def _cancel(tasks: Sequence[asyncio.Future[Any]]) -> None:

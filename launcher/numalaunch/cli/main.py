@@ -9,7 +9,6 @@ import click
 from click.shell_completion import BashComplete, FishComplete, ZshComplete
 
 from .. import __version__
-from ..config.arguments import SUBCOMMANDS
 from ..model.errors import LaunchError
 from .streams import guarded_streams
 
@@ -23,25 +22,29 @@ Examples:
 
 `numalaunch run --help` lists the launch options."""
 
-# The module and function of each subcommand. Any other is `command` in the module of its own name.
+# The module and function of each subcommand.
 _DEFINED_IN = {
     "run": ("plan", "run"),
     "plan": ("plan", "plan"),
+    "check": ("live", "check_command"),
+    "repin": ("live", "repin_command"),
     "snapshot": ("plan", "snapshot"),
     "compose": ("generate", "compose"),
     "systemd-units": ("generate", "systemd_units"),
+    "bench": ("measuring", "bench"),
+    "autotune": ("measuring", "autotune"),
     "completion": ("main", "completion"),
 }
 
 
 class _Subcommands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return ["run", *SUBCOMMANDS]
+        return list(_DEFINED_IN)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
+        if cmd_name not in _DEFINED_IN:
             return None
-        module, function = _DEFINED_IN.get(cmd_name, (cmd_name, "command"))
+        module, function = _DEFINED_IN[cmd_name]
         command: click.Command = getattr(importlib.import_module(f"{__package__}.{module}"), function)
         return command
 

@@ -1,4 +1,4 @@
-"""The options that `bench` and `autotune` share, and the parsers of their values."""
+"""The subcommands that measure: `bench` and `autotune`."""
 
 import importlib.util
 import json
@@ -7,14 +7,17 @@ from typing import Any
 import click
 
 from ..bench.load import MOST_TOKENS, ROUTES, Load
-from ..bench.request import base_url
+from ..bench.request import BenchRequest, TuneRequest, base_url
 from ..bench.requests_file import read_requests
+from ..launch.process import true_environment
 from ..model.errors import LaunchError
+from ..model.options import OPTIONS, Given
 from ..model.parsers import amount, natural, whole
 from ..model.phrases import quoted
 from ..model.redact import redact_text
 from ..replicas import values
-from .common import option, together
+from ..replicas.count import count_or_auto
+from .common import TAKES_COMMAND, launch_options, option, together
 
 _EXTRA = ("aiohttp", "jinja2", "rich")
 _OUTPUT_TOKENS = "-".join(map(str, Load.output_tokens))
@@ -44,7 +47,7 @@ def extra_body(text: str | None) -> dict[str, object]:
     return fields
 
 
-measuring_options = together(
+_measuring_options = together(
     click.option("--api", type=click.Choice(sorted(ROUTES)), help="The requests to generate. Default: completions."),
     click.option("--requests-from", metavar="FILE", type=click.Path(), help="Send these: JSON lines of url and body."),
     option("--max-latency", "SECONDS", latency, "A bound on the p99 time of a whole request."),
@@ -61,10 +64,12 @@ measuring_options = together(
     option("--health-path", "PATH", values.url_path, "Answers 200 when ready. Default: the engine's, else /v1/models."),
     option("--start-timeout", "SECONDS", seconds, "How long a replica may take to load.", 1800),
     option("--stall-timeout", "SECONDS", seconds, "How long a stream may be silent.", Load.stall_timeout),
+    click.option("--json", "as_json", is_flag=True, help="Print the result on stdout, and the table on stderr."),
+    launch_options(*(name for name in OPTIONS if name != "replica")),
 )
 
 
-def take_load(given: dict[str, Any]) -> Load:
+def _take_load(given: dict[str, Any]) -> Load:
     """Takes the load's options out of `given`. A --url that names an API's route chooses that API."""
     api, path, fields = given["api"], given.pop("requests_from"), extra_body(given["extra_body"])
     url = base_url(given["url"]) if given.get("url") else ""
@@ -79,8 +84,89 @@ def take_load(given: dict[str, Any]) -> Load:
     return Load(**{name: given.pop(name) for name in Load.__dataclass_fields__})
 
 
-def require_extra(subcommand: str) -> None:
+def _require_extra(subcommand: str) -> None:
     if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
         raise LaunchError(
             f"{subcommand} needs {', '.join(missing)}; install numalaunch with its bench extra: '.[bench]'"
         )
+
+
+_BENCH_EPILOG = """\b
+Examples:
+  numalaunch bench --replicas 2 -- vllm serve MODEL --port {port}
+  numalaunch bench --replicas 2 --arm 'by hand=taskset -c {replica}' -- llama-server -m m.gguf --port {port}
+  numalaunch bench --replicas 1 --precision 5 -- vllm serve MODEL --port {port}
+  numalaunch bench --compose stack/
+  numalaunch bench --url http://127.0.0.1:8000 --requests-from requests.jsonl --json
+
+It exits 0 when every request was served, 1 when some failed or were over --max-latency,
+and 125 when it could not finish."""
+
+
+@click.command("bench", context_settings=TAKES_COMMAND, epilog=_BENCH_EPILOG)
+@option("--replicas", "N|auto", count_or_auto, "Start N replicas of COMMAND; {port} and {replica} are filled in.")
+@click.option("--compose", metavar="DIR", type=click.Path(), help="Run a folder that numalaunch compose wrote.")
+@click.option("--url", metavar="URL", help="Only load an endpoint that already runs.")
+@click.option(
+    "--arm",
+    "own_arms",
+    metavar="NAME=PREFIX",
+    multiple=True,
+    help="Also measure COMMAND behind PREFIX. Repeat a name to give each replica its own prefix.",
+)
+@click.option("--without-default", is_flag=True, help="Leave out the default arm, and compare only with each --arm.")
+@click.option("--interleave", is_flag=True, help="Keep all arms loaded and compare paired rounds, to cancel drift.")
+@option("--precision", "PERCENT", percent, "Interleave, and add rounds until each ratio is known within PERCENT.")
+@option("--time-budget", "SECONDS", seconds, "How long --precision may go on adding rounds. Default: 600.")
+@option("--rounds", "N", whole(1), "Measured rounds of each arm, after the warm-up.", Load.rounds)
+@option("--port", "PORT", values.port, "nginx's port, with the replicas after it. Default: free ones.")
+@click.option("--out", metavar="DIR", type=click.Path(), help="Where to save. Default: ./numalaunch-bench-TIME.")
+@click.option("--force", is_flag=True, help="Overwrite an earlier result in --out.")
+@click.option("--from", "saved", metavar="FILE", type=click.Path(), help="Show a saved result; --out draws it again.")
+@_measuring_options
+@click.argument("server", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND...]")
+def bench(flags: dict[str, Given], saved: str | None, **given: Any) -> int:
+    """Measure replicas behind nginx: the engine's default against the planned placement."""
+    _require_extra("bench")
+    from ..bench import session  # only now, since it needs the extra
+
+    if saved is not None:
+        if given["server"] or any(given[name] for name in ("replicas", "compose", "url")):
+            raise LaunchError("--from shows a saved result and measures nothing; leave out it or the target")
+        return session.show_saved(saved, given["out"], given["force"], given["as_json"])
+    load = _take_load(given)
+    request = BenchRequest(given.pop("server"), flags, true_environment(), load, **given)
+    return session.measure(request)
+
+
+_AUTOTUNE_EPILOG = """\b
+Examples:
+  numalaunch autotune --out tuned -- vllm serve MODEL --port {port} -tp {ranks}
+  numalaunch autotune --out tuned --max-first-token 2 -- llama-server -m m.gguf --port {port}
+  numalaunch autotune --out tuned --api embeddings -- uvicorn app:app --port {port} --workers {ranks}
+  numalaunch compose --settings tuned/settings.yaml --image IMAGE --out stack -- vllm serve MODEL
+
+A launch option that you give stays as it is. The same command resumes an interrupted search.
+It exits 0 with settings, 1 when they miss the latency bound, and 125 when no layout ran."""
+
+
+@click.command("autotune", context_settings=TAKES_COMMAND, epilog=_AUTOTUNE_EPILOG)
+@click.option("--out", metavar="DIR", type=click.Path(), required=True, help="Gets settings.yaml and the report.")
+@click.option("--force", is_flag=True, help="Start over, in place of resuming the search in --out.")
+@click.option("--dry-run", is_flag=True, help="List the layouts and estimate the time; start and write nothing.")
+@option("--max-first-token", "SECONDS", latency, "A bound on the p99 time to the first token.")
+@option("--max-between-tokens", "SECONDS", latency, "A bound on the p99 time between tokens.")
+@option("--time-budget", "SECONDS", seconds, "How long this run may take.", 3600)
+@option("--max-starts", "N", whole(1), "How many layouts to start at most, with the confirmation's.", 12)
+@option("--rounds", "N", whole(1), "The most rounds of a trial; the confirmation has twice as many.", 5)
+@option("--replicas", "N", values.replica_count, "Keep this many replicas. Default: search.")
+@_measuring_options
+@click.argument("server", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
+def autotune(flags: dict[str, Given], dry_run: bool, **given: Any) -> int:
+    """Search for the fastest layout of COMMAND under a load; {port} and {ranks} are filled in."""
+    _require_extra("autotune")
+    from ..bench.autotune import session  # only now, since it needs the extra
+
+    load = _take_load(given)
+    request = TuneRequest(given.pop("server"), flags, true_environment(), load, **given)
+    return session.tune(request, dry_run)

@@ -13,7 +13,7 @@ import yaml
 from ..engines.base import Engine
 from ..engines.registry import all_engines
 from ..model.errors import LaunchError
-from ..model.plan import Note, info, warning
+from ..model.plan import Harm, Note, info, warning
 from ..replicas import nginx
 from ..replicas.secrets import holds_secret
 from ..replicas.shares import fill, replica_name
@@ -141,6 +141,8 @@ def _caveats(request: ComposeRequest, shares: Sequence[Share]) -> Iterator[Note]
         yield warning("grant-devices", "only NVIDIA GPUs are granted; add each replica's own under `devices:`")
     if request.placement == "static" and any(share.plan.memory.policy != "none" for share in shares):
         yield info("no-memory-policy", "without the launcher no memory policy is set")
+    if request.placement == "static":
+        yield from (note for note in shares[0].plan.notes if note.harm is Harm.SAME_ALLOCATOR)
 
 
 def _document(request: ComposeRequest, replicas: Document, health_path: str) -> Document:

@@ -7,17 +7,13 @@ from ..model.plan import Note, warning
 from ..system import launch_record
 from ..system.launch_record import LaunchRecord
 from ..system.reader import LiveReader
-from ..system.tasks import read_stat
+from ..system.tasks import lineage, read_stat
 
 
 def overlap_with(record: LaunchRecord, others: Iterable[int]) -> Note | None:
     """An ancestor is no neighbour: this server is a part of it."""
-    reader, ancestors = LiveReader(), {record.pid}
-    stat = read_stat(reader, record.pid)
-    while stat and stat.parent not in ancestors:
-        ancestors.add(stat.parent)
-        stat = read_stat(reader, stat.parent)
-    for pid in sorted(set(others) - ancestors):
+    reader = LiveReader()
+    for pid in sorted(set(others).difference(lineage(reader, record.pid))):
         try:
             other = launch_record.find(pid, own=True)
         except launch_record.DamagedRecord:

@@ -25,7 +25,7 @@ from ..model.plan import Binding, OwnList, Plan, Workload
 from .accelerators import pci_device
 from .files import owner_among, read_owned, remove, write_whole
 from .reader import LiveReader
-from .tasks import printable, process_ids, read_stat, users_of
+from .tasks import lineage, printable, process_ids, read_stat, users_of
 
 VERSION = 1
 FOLDERS = ("/dev/shm", "/tmp")
@@ -36,7 +36,6 @@ _MAX_BYTES = 1 << 19
 _GROWTH = 14
 # No ordinary record takes more memory than this.
 _ORDINARY_BYTES = (64 << 10) + 512 * (os.cpu_count() or 1)
-_MAX_ANCESTORS = 64
 _MAX_NAMES = 10_000
 _MAX_ENGINE_NAME, _MAX_TEXT = 64, 1024
 _READER = LiveReader()
@@ -108,14 +107,8 @@ def find(pid: int, *, own: bool = False, shared: MemoryBudget | None = None) -> 
     An ancestor's record counts only if it is root's or this process's user's, so that none crosses a sudo.
     """
     users = users_of(_READER, pid)
-    for _ in range(_MAX_ANCESTORS):
-        stat = read_stat(_READER, pid)
-        if stat is None:
-            break
-        if record := record_of(pid, own=own, shared=shared, users=users):
-            return record
-        pid = stat.parent
-    return None
+    records = (record_of(each, own=own, shared=shared, users=users) for each in lineage(_READER, pid))
+    return next(filter(None, records), None)
 
 
 def record_of(

@@ -1,6 +1,7 @@
 """What /proc says of processes and threads. One that has exited reads as None, or as nothing."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice, takewhile
 from typing import NamedTuple
@@ -14,6 +15,7 @@ _KERNEL_THREAD = 0x00200000
 _COMMAND_BYTES = 32 << 10
 # A server opens its port before its connections, so the lowest descriptors are enough.
 _MOST_DESCRIPTORS = 4096
+_MOST_ANCESTORS = 64
 _LISTENING = "0A"
 
 
@@ -51,6 +53,15 @@ def parse_stat(text: str) -> Stat | None:
         resident_pages=int(fields[21]),
         cpu=int(fields[36]),
     )
+
+
+def lineage(reader: Reader, pid: int) -> Iterator[int]:
+    """A live process and its ancestors, nearest first."""
+    for _ in range(_MOST_ANCESTORS):
+        if not (stat := read_stat(reader, pid)):
+            return
+        yield pid
+        pid = stat.parent
 
 
 def thread_ids(reader: Reader, pid: int) -> list[int]:

@@ -1,5 +1,7 @@
 """Arms that are the containers of a `compose` folder: as it is written, and with its placement taken out."""
 
+import asyncio
+import contextlib
 import copy
 import os
 import shlex
@@ -9,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 import psutil
@@ -23,7 +26,7 @@ from ...system.probe import probe
 from ...system.reader import LiveReader
 from ..request import BenchRequest
 from ..results.stored import DEFAULT, PLANNED, Output
-from ..tasks import run_all, run_program
+from ..tasks import run_all
 from .base import NGINX, Arm, Testbed, loopback
 from .resources import ports_for_arms, require_free
 
@@ -104,11 +107,22 @@ class ComposeArm(Arm):
         return (await self._run(command, _DOCKER_SECONDS)).strip()
 
     async def _run(self, command: list[str], seconds: float) -> str:
-        status, output, errors = await run_program(command, seconds)
-        if status != 0:
-            ending = "\n    ".join(scrub(errors, self.supervisor.secrets).splitlines()[-20:])
-            raise LaunchError(f"{shlex.join(command)} failed:\n    {ending}")
-        return output
+        """The output of a short-lived program, which must succeed in time."""
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True
+        )
+        try:
+            output, errors = await asyncio.wait_for(process.communicate(), seconds)
+        except asyncio.TimeoutError:
+            raise LaunchError(f"{shlex.join(command)} failed:\n    no answer in {seconds:g} s") from None
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+        if process.returncode:
+            lines = scrub(errors.decode(errors="replace"), self.supervisor.secrets).splitlines()
+            raise LaunchError("\n    ".join([f"{shlex.join(command)} failed:", *lines[-20:]]))
+        return output.decode(errors="replace")
 
 
 def _read_project(given: Path, env: Mapping[str, str]) -> Project:

@@ -28,7 +28,7 @@ from ..arms.local import LocalArm, launcher_prefixes
 from ..arms.resources import FreeMemory, MemoryNeed, choose_ports, held_by, peak_memory
 from ..request import TuneRequest
 from ..results.stats import summarize
-from ..results.stored import REPORT, RESULT, Output, Status, dumps, now, print_json, status_after
+from ..results.stored import REPORT, RESULT, Output, Status, dumps, now, status_after
 from ..results.terminal import print_lines
 from .layouts import Candidate, Layout, LayoutPlanner, Space
 from .result import KIND, SCHEMA, SETTINGS, Document, fingerprint_of, outcome, read_trials, settings_text
@@ -53,7 +53,7 @@ def tune(request: TuneRequest, dry_run: bool) -> int:
     else:
         result, failure = tuning.run()
     if request.as_json:
-        print_json(result)
+        print(dumps(result), end="")
     if failure:
         raise failure
     return 0 if dry_run or result["winner"]["within_bounds"] else _MISSES_THE_BOUND

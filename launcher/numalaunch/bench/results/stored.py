@@ -159,10 +159,6 @@ def dumps(result: Mapping[str, object]) -> str:
     return json.dumps(result, indent=2, allow_nan=False) + "\n"
 
 
-def print_json(result: Mapping[str, object]) -> None:
-    print(dumps(result), end="", flush=True)
-
-
 def read_result(path: Path) -> Result:
     origin = f"{quoted(str(path))} from --from"
     return cast(Result, read_stored(path, origin, KIND, SCHEMA, "name a result.json that bench saved"))
