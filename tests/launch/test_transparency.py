@@ -58,7 +58,8 @@ def test_the_environment_differs_only_by_the_plan_and_the_hooks(locale, hook, ho
     plain, launched = (set(done.stdout.split(b"\0")) for done in both("cat", "/proc/self/environ", env=env))
     assert plain <= launched
     added = {entry.partition(b"=")[0] for entry in launched - plain}
-    assert {name for name in added if not name.endswith(b"_THREADS")} == hooks
+    counts = {name for name in added if name.endswith(b"_THREADS")} | {b"PJRT_NPROC", b"LOKY_MAX_CPU_COUNT"}
+    assert added == counts | hooks
 
 
 def test_arguments_need_not_be_text():

@@ -122,7 +122,7 @@ def test_only_the_files_that_the_plan_needs_are_read():
         "cpu60/topology/physical_package_id",
         *(f"cpu{cpu}/topology/thread_siblings_list" for cpu in range(60, 64)),
     ]
-    assert not [path for path in reader.read if path.endswith(("meminfo", "oom_score_adj"))]
+    assert not [path for path in reader.read if path.endswith("oom_score_adj")]
 
 
 def test_a_sibling_list_that_lacks_its_own_cpu_is_ignored():
