@@ -12,6 +12,7 @@ from numalaunch.bench.autotune.trials import Goal, Score
 from numalaunch.bench.client import address
 from numalaunch.bench.requests_file import MOST_MEBIBYTES, read_requests
 from support.lab import need_cpus
+from support.launcher import run
 from support.replicas import SERVER
 from support.servers import serve
 
@@ -202,21 +203,21 @@ def test_bench_tells_of_other_work(bench):
 
 
 @pytest.mark.engine
-def test_autotune_takes_the_users_requests_and_confirms_nothing_beside_other_work(tmp_path, call):
+def test_autotune_takes_the_users_requests_and_confirms_nothing_beside_other_work(tmp_path):
     cpus, out = need_cpus(2), tmp_path / "out"
     words = ["--out", out, "--cpus", f"{cpus[0]},{cpus[-1]}", "--requests", 8, "--rounds", 3, "--max-latency", 60]
     words += ["--requests-from", requests_file(tmp_path), "--reserve", 0, "--threads-per-core", 1]
     words += ["--", *SERVER, "--one-at-a-time", "--delay", 0.025, "--print-bodies"]
     with other_work():
-        done = call("autotune", *words)
+        done = run("autotune", *words)
     result, shown = json.loads((out / "result.json").read_text()), all_output(out, done)
     assert (result["measure"], result["winner"]["replicas"]) == ("requests_per_second", 2)
     assert result["confirmation"]["ratio"] > 1 and not result["confirmation"]["confirmed"]
     assert all(words in done.stdout for words in ("not confirmed", "Other work took", "Requests repeat", "requests/s"))
     assert not any(words in shown for words in (PRIVATE, "is confirmed", "beyond the rounds' noise", "<strong>"))
-    assert "starting" not in call("autotune", *words).stderr
+    assert "starting" not in run("autotune", *words).stderr
     requests_file(tmp_path, LINES[1:])
-    assert "another command, load" in call("autotune", *words, check=False).stderr
+    assert "another command, load" in run("autotune", *words, check=False).stderr
 
 
 def test_real_llama_server_serves_every_chat_request_without_a_proxy(bench, llama_cpp):
