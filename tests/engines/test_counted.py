@@ -106,6 +106,22 @@ def test_a_script_that_becomes_one_by_its_path_gets_its_count(tmp_path, text, en
     assert (got["engine"], got["env"].get("LOCALAI_THREADS")) == (engine, count)
 
 
+@pytest.mark.parametrize("name", [".env", "localai.env", "home/localai.env", "home/.config/localai.env"])
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("LOCALAI_THREADS=2\n", None),
+        ("DEBUG=true\r\nexport THREADS = '2'\r\n", None),
+        ("# LOCALAI_THREADS=2\nDEBUG=true\n", "8"),
+    ],
+)
+def test_a_count_in_an_env_file_that_localai_finds_by_itself_stands(tmp_path, monkeypatch, name, text, count):
+    (tmp_path / "home/.config").mkdir(parents=True)
+    (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    assert plan(LAPTOP, "local-ai run", {"HOME": f"{tmp_path}/home"})["env"].get("LOCALAI_THREADS") == count
+
+
 def test_a_script_that_starts_one_by_its_name_hands_over(tmp_path):
     env = install_stand_in(tmp_path, "local-ai")
     seen = observe("--num-cpus=1", command=["sh", "-c", "true; local-ai run"], env=env)

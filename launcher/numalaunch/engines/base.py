@@ -59,10 +59,12 @@ class Engine:
     takes_prefixes = False
     # What stands before a flag's name in the variable that replaces it.
     variable_prefix = ""
+    # The files from which it takes variables unasked. One that is set already, as ours would be, beats them.
+    env_files: tuple[str, ...] = ()
 
     def __init__(self, program: Program, installation: Installation) -> None:
         self.program, self.installation, self.env = program, installation, program.env
-        self.scripts = Scripts(program)
+        self.scripts = Scripts(program._replace(env_files=program.env_files + self.env_files))
         args = program.words[1:] if self.recognises(program) else ()
         self.flags = Flags(args, self.spellings, prefixes=self.takes_prefixes)
 

@@ -73,6 +73,7 @@ SERVERS = (
     _row("localai", "local-ai", "LOCALAI_THREADS", 8080, "/readyz",
          threads_flags=("--threads", "-t"), key_variables=("LOCALAI_API_KEY",), port_flags=("--address",),
          host_flags=("--address",), port_variable="LOCALAI_ADDRESS", host_variable="LOCALAI_ADDRESS",
+         env_files=(".env", "localai.env", "~/localai.env", "~/.config/localai.env", "/etc/localai.env"),
          other_uses="addons backends benchmark chat cluster explorer federated library mcp-server models p2p util"),
     _row("tei", "text-embeddings-router", "RAYON_NUM_THREADS", 3000, "/health",
          other_counts=("TOKENIZATION_WORKERS",), key_variables=("API_KEY",), port_flags=("--port", "-p"),
