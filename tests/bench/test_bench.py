@@ -15,6 +15,7 @@ import pytest
 from numalaunch.bench.arms import base
 from numalaunch.bench.arms.resources import FreeMemory
 from numalaunch.bench.load import Load, round_calls
+from numalaunch.bench.request import Request
 from numalaunch.model.machine import cpus_of
 from numalaunch.system.probe import probe
 from numalaunch.system.reader import LiveReader
@@ -269,6 +270,22 @@ def test_an_endpoint_gets_the_key_the_model_and_the_extra_fields(bench):
     assert "HTTP 401" in refused and "--api-key" in refused and "wrong-key" not in refused
     body = json.loads((bench.folder / "requests").read_text().splitlines()[-1])
     assert (body["model"], body["top_p"], "ignore_eos" in body) == ("m", 0.5, False)
+
+
+@pytest.mark.parametrize(
+    ("command", "key"),
+    [
+        ("vllm serve meta-llama/m", "VLLM_API_KEY"),
+        ("env A=1 llama-server -m vllm/m.gguf", "LLAMA_API_KEY"),
+        ("text-embeddings-router", "API_KEY"),
+        ("./serve.sh", "VLLM_API_KEY"),
+        ("llama-server --api-key typed", "typed"),
+    ],
+)
+def test_of_several_keys_a_server_gets_the_one_that_its_engine_reads(command, key):
+    env = {name: name for name in ("VLLM_API_KEY", "LLAMA_API_KEY", "API_KEY")}
+    request = Request(command.split(), {}, env, Load(), None, None, 1, api_key=None, force=False, as_json=False)
+    assert request.key_for(request.command, env) == key
 
 
 def in_third_arm(fault):

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit, urlunsplit
 
-from ..engines.registry import all_engines
+from ..command.wrappers import see_through
+from ..engines.registry import all_engines, is_engine
 from ..model.errors import NOT_FOUND, LaunchError
 from ..model.options import OPTIONS, Given
 from ..model.phrases import quoted
@@ -70,7 +71,9 @@ class Request:
 
     def key_for(self, command: Sequence[str], env: Mapping[str, str]) -> str | None:
         """The API key to send: the user's, or else the one that a server started like this will ask for."""
-        variables = (env.get(name) for engine in all_engines() for name in engine.key_variables)
+        program = see_through(command, env, is_engine)
+        its_own_first = sorted(all_engines(), key=lambda engine: not engine.recognises(program))
+        variables = (env.get(name) for engine in its_own_first for name in engine.key_variables)
         key = self.api_key or flag_value(command, "--api-key") or next(filter(None, variables), None)
         if key and not (key.isascii() and key.isprintable()):
             raise LaunchError(
