@@ -105,10 +105,11 @@ class Arm:
         self.model = self.load.model
         self.rounds: list[Round] = []
         self.inspection = _not_inspected("the warm-up did not finish")
+        # Each replica's PID and nginx's, which `start` fills in if this machine shows them all.
         self.pids: dict[str, int] = {}
+        self.proxies: list[int] = []
         self.cpus: dict[str, ReplicaCpus] = {}
         self.load_cpus = NO_CPUS
-        self.proxies: list[int] = []
         self.seen: set[Call] = set()
         # For each round: the requests that the arm had got before, and the share of its CPUs that other work took.
         self.repeated: list[int] = []
@@ -120,21 +121,12 @@ class Arm:
             why = printable(text)[:240]
             raise LaunchError(f"{redact_text(self.url)} from --url does not answer: {why}; start the server first")
 
-    async def find_pids(self) -> dict[str, int]:
-        """Each replica's PID on this machine, or none at all."""
-        return {}
-
-    async def proxy_pids(self) -> list[int]:
-        """nginx's PIDs. Asked only where the replicas' PIDs are known."""
-        return []
-
     async def prepare(self, asks_check: bool) -> None:
         """Start the arm, warm it up, and keep nginx and the load off its cores."""
         self.bed.loaded.append(self)
         await run_beside(self.start(), self.supervisor.watch())
         if not (self.model or self.load.own):
             self.model = await first_model(self.bed.session, self.url)
-        self.pids = await self.find_pids()
         if not self.pids:
             # The servers' work cannot be told from that of others here, so look while they have none.
             other_work = self._watch_other_work()
@@ -145,7 +137,6 @@ class Arm:
         cores = self.bed.machine.cores if self.bed.machine else ()
         self.cpus = replica_cpus(self.pids, cores)
         self.load_cpus = spare_cpus(self.cpus.values(), cores)
-        self.proxies = await self.proxy_pids() if self.pids else []
         if self.load_cpus:
             move_to_cpus(self.proxies, self.load_cpus)
 

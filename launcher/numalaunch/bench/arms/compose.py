@@ -18,6 +18,7 @@ import psutil
 import yaml
 
 from ...deploy.compose import COMPOSE, MARK, SCHEMA, Document, dump
+from ...live.views import cgroups_of
 from ...model.errors import LaunchError
 from ...model.phrases import quoted
 from ...replicas import nginx
@@ -76,16 +77,10 @@ class ComposeArm(Arm):
         await run_all(self.wait_until(name, partial(self._healthy, name)) for name in self.commands)
         self.supervisor.start(NGINX, ["docker", "start", "--attach", self.containers[NGINX]])
         await self.wait_until(NGINX, partial(self.healthy, self.url))
-
-    async def find_pids(self) -> dict[str, int]:
         found = {name: int(await self._inspect(name, "{{.State.Pid}}")) for name in self.commands}
-        for name, pid in found.items():
-            if self.containers[name] not in (LiveReader().text(f"/proc/{pid}/cgroup") or ""):
-                return {}
-        return {name: _under_init(pid) for name, pid in found.items()}
-
-    async def proxy_pids(self) -> list[int]:
-        return [int(await self._inspect(NGINX, "{{.State.Pid}}"))]
+        if all(self.containers[name] in cgroups_of(LiveReader(), pid) for name, pid in found.items()):
+            self.pids = {name: _under_init(pid) for name, pid in found.items()}
+            self.proxies = [int(await self._inspect(NGINX, "{{.State.Pid}}"))]
 
     async def _create(self) -> None:
         """Create the containers as a project of their own, so that a stack from the same folder is left alone."""

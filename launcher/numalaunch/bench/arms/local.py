@@ -50,25 +50,19 @@ class LocalArm(Arm):
         for port in (self.port, *self.replica_ports.values()):
             require_free(port)
         # nginx goes first, so that a fault of its own shows before any model loads.
-        for name, command in {NGINX: self._nginx_command(), **self.commands}.items():
-            self.supervisor.start(name, command)
+        self.proxies = [self.supervisor.start(NGINX, self._nginx_command()).pid]
+        self.pids = {name: self.supervisor.start(name, command).pid for name, command in self.commands.items()}
         await run_all(
             self.wait_until(name, partial(self.healthy, loopback(port))) for name, port in self.replica_ports.items()
         )
         await self.wait_until(NGINX, partial(self.healthy, self.url))
         if isinstance(self.engine, Pool):  # it answers once its first worker has loaded
-            await until_idle((await self.find_pids()).values(), _LONGEST_WAIT_FOR_WORKERS)
+            await until_idle(self.pids.values(), _LONGEST_WAIT_FOR_WORKERS)
         listening = [each.laddr for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
         if any(at and at.port in self.replica_ports.values() and not address.is_loopback(at.ip) for at in listening):
             self.bed.progress.warn(
                 f"other hosts can reach the {self.name} arm's replicas; have them listen on 127.0.0.1"
             )
-
-    async def find_pids(self) -> dict[str, int]:
-        return {name: self.supervisor.processes[name].pid for name in self.commands}
-
-    async def proxy_pids(self) -> list[int]:
-        return [self.supervisor.processes[NGINX].pid]
 
     def _nginx_command(self) -> list[str]:
         addresses = {name: f"127.0.0.1:{port}" for name, port in self.replica_ports.items()}
