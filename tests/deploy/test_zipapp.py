@@ -41,7 +41,12 @@ def find_python(version):
     return pytest.skip(f"{name} is not installed")
 
 
-@pytest.fixture(params=["3.10", "3.11", "3.12", "3.13", "3.14"])
+def full_unless_running(version):
+    is_running = version == "{}.{}".format(*sys.version_info)
+    return pytest.param(version, marks=[] if is_running else [pytest.mark.full])
+
+
+@pytest.fixture(params=[full_unless_running(version) for version in ("3.10", "3.11", "3.12", "3.13", "3.14")])
 def python(request):
     return find_python(request.param)
 

@@ -47,6 +47,7 @@ class _Markers:
         if item.path.parent.name in _MARKERS:
             item.add_marker(item.path.parent.name)
             item.add_marker("kernel")
+            item.add_marker("full")
 
 
 class Guest(_Markers):
@@ -151,7 +152,7 @@ def _need_vm(kind):
     if kind == "systemd":
         need_path(Path("/lib/systemd/systemd"), "apt-get install systemd")
     if kind == "cluster":
-        need_path(LAB / "kubernetes" / "finished", "run .ci/install")
+        need_path(LAB / "kubernetes" / "finished", "run .ci/install --full")
         remedy = "apt-get install containerd runc containernetworking-plugins catatonit iproute2 openssl python3"
         for program in ("containerd", "runc", "catatonit", "ip", "openssl", "/usr/lib/cni/ptp", images.PYTHON):
             need_program(program, remedy)

@@ -20,7 +20,7 @@ def shipped(name):
 
 
 def lab_program(name):
-    folder = "prometheus/usr/bin" if name.startswith("prom") else "kubernetes/bin"
+    folder = "prometheus/usr/bin" if name.startswith("prom") else "kubernetes-clients/bin"
     return need_path(LAB / folder / name, "run .ci/install")
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from support.lab import LAB, need_path, need_program
 
-RUNTIMES = ["gnu", "llvm", "intel"]
+RUNTIMES = ["gnu", "llvm", pytest.param("intel", marks=pytest.mark.full)]  # Intel's comes with vLLM
 
 
 def compile_team(folder):
