@@ -43,7 +43,7 @@ class LimitReader:
 
     @property
     def sees_cgroup(self) -> bool:
-        return bool(self._cgroups.folders("cpuset")[1] or self._cgroups.folders("cpu")[1])
+        return bool(self._cgroups.folders("cpuset").paths or self._cgroups.folders("cpu").paths)
 
     def read(self) -> Limits:
         if cgroups_of(self._reader, self._pid) not in ("", self._membership):

@@ -17,7 +17,7 @@ from ..model.errors import LaunchError
 from ..model.machine import Machine
 from ..model.parsers import natural
 from ..system.cgroup import Cgroups
-from ..system.probe import probe, read_cpu_times
+from ..system.probe import CpuTime, probe, read_cpu_times
 from ..system.reader import Reader
 from ..system.tasks import Stat, children_by_parent, listening_ports, read_command, read_stat, thread_ids
 from ..system.topology import CPU_DIR, NODE_DIR
@@ -168,7 +168,7 @@ class Reading:
 
 def _take_reading(reader: Reader, tree: ProcessTree, children: Children) -> Reading:
     pids, strays = tree.members(reader, children)
-    paths = [f"{folder}/cpu.stat" for folder in Cgroups(reader, str(tree.pid)).folders("cpu")[1]]
+    paths = [f"{folder}/cpu.stat" for folder in Cgroups(reader, str(tree.pid)).folders("cpu").paths]
     reading = Reading(time.monotonic(), {}, {path: _read_quota(reader, path) for path in paths}, tuple(strays))
     for pid in pids:
         for tid in thread_ids(reader, pid):
@@ -220,7 +220,7 @@ def throttling_between(first: Reading, last: Reading) -> Throttling | None:
     return max(found, key=lambda throttling: throttling.stalled, default=None)
 
 
-def idle_between(first: dict[int, tuple[int, int]], last: dict[int, tuple[int, int]]) -> dict[int, float]:
+def idle_between(first: dict[int, CpuTime], last: dict[int, CpuTime]) -> dict[int, float]:
     return {
         cpu: (idle - first[cpu][0]) / (total - first[cpu][1])
         for cpu, (idle, total) in last.items()

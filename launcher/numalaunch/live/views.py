@@ -75,7 +75,7 @@ def view_of(reader: Reader, pid: int) -> Reader:
 
 
 def sees_cgroup(reader: Reader, pid: int) -> bool:
-    return not cgroups_of(reader, pid) or bool(Cgroups(reader, str(pid)).folders("cpuset")[1])
+    return not cgroups_of(reader, pid) or bool(Cgroups(reader, str(pid)).folders("cpuset").paths)
 
 
 def cgroups_of(reader: Reader, pid: int) -> str:
