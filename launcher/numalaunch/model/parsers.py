@@ -9,6 +9,8 @@ from .phrases import nearest
 
 DeviceKind = Literal["auto", "cpu", "cuda", "rocm", "ascend"]
 PinMode = Literal["auto", "always", "never", "node"]
+# So many cores, the fraction A/B of them, or one for each CPU of the quota.
+CoreRequest = int | tuple[int, int] | Literal["auto"]
 DEVICE_KINDS, PIN_MODES = get_args(DeviceKind), get_args(PinMode)
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
@@ -108,6 +110,23 @@ def replica(text: str) -> tuple[int, int] | str:
     if index >= count:
         raise ValueError(f"replicas count from 0, so the last is {count - 1}/{count}")
     return index, count
+
+
+def cores(text: str) -> CoreRequest:
+    """Parse a request for cores of a server's own."""
+    if text.lower() == "auto":
+        return "auto"
+    first, slash, second = text.partition("/")
+    try:
+        count = whole(1)(first.strip())
+        parts = whole(1)(second.strip()) if slash else None
+    except ValueError:
+        raise ValueError("write a number of whole cores such as 8, a fraction such as 1/2, or auto") from None
+    if parts is None:
+        return count
+    if count > parts:
+        raise ValueError(f"a fraction cannot be more than all the cores, which is {parts}/{parts}")
+    return count, parts
 
 
 def assignments(text: str) -> dict[str, str]:
