@@ -182,7 +182,7 @@ def test_a_config_that_the_shell_rewrites_is_not_trusted(tmp_path):
 
 
 def test_an_unknown_script_gets_counts_and_a_hint():
-    got = plan(TWO_NODES, "./start.sh")
+    got = plan(TWO_NODES.but(quota=4), "./start.sh")
     assert (got["engine"], got.warnings) == ("generic", [])
     assert "it is planned then" in got.note("opaque-command")
 

@@ -81,7 +81,11 @@ def test_a_flag_that_does_not_fit_is_a_warning():
         (LAPTOP.but(quota=4), f"{TRITON} --backend-config=onnxruntime,intra_op_thread_count=4", None),
         (LAPTOP, "--num-cpus 4 ovms", "warning"),
         (LAPTOP, "--num-cpus 4 --pin always ovms", None),
-        (LAPTOP.but(quota=4), "ovms", None),
+        (LAPTOP.but(quota=4), "ovms", "warning"),
+        (LAPTOP.but(quota=4).with_files({"/.dockerenv": ""}), "ovms", None),
+        (LAPTOP.but(quota=4).with_files({"/run/.containerenv": ""}), "ovms", None),
+        (LAPTOP.but(quota=4).with_files({"/proc/self/cgroup": "0::/kubepods/pod1/one"}), "ovms", None),
+        (LAPTOP.but(cpuset="0-3"), "ovms", None),
         (LAPTOP, "--num-cpus 4 local-ai", None),
     ],
 )
@@ -158,3 +162,23 @@ def test_no_port_is_added_where_the_other_ports_would_collide():
 )
 def test_an_engine_says_what_sets_its_count(engine, setting):
     assert engine_named(engine).thread_setting(3) == setting
+
+
+@pytest.mark.parametrize("flag", ["--config_path {}", "--config_path={}"])
+def test_beside_a_config_file_ovms_is_not_told_to_add_a_flag_that_it_refuses(tmp_path, flag):
+    config = tmp_path / "config.json"
+    config.write_text('{"model_config_list": []}')
+    message = plan(LAPTOP.but(quota=4), f"ovms {flag.format(config)}").note("no-thread-knob")
+    assert "--plugin_config" not in message
+    assert '"plugin_config": {"INFERENCE_NUM_THREADS": "4"} to each model' in message
+
+    config.write_text('{"plugin_config": {"INFERENCE_NUM_THREADS": "4"}}')
+    assert plan(LAPTOP.but(quota=4), f"ovms {flag.format(config)}").warnings == []
+
+
+@pytest.mark.parametrize(
+    ("cpus", "env", "workers"), [("0-127", {}, "64"), ("0-7", {}, "8"), ("0-127", {"TOKENIZATION_WORKERS": "96"}, "96")]
+)
+def test_tei_keeps_its_own_cap_on_tokenizers(cpus, env, workers):
+    got = plan(LAPTOP.but(nodes={0: cpus}), "text-embeddings-router --model-id m", env)
+    assert got["env"]["TOKENIZATION_WORKERS"] == workers

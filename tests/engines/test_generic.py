@@ -5,6 +5,7 @@ import pytest
 from support.machines import GPU_HOST, LAPTOP, SMT_VM, TWO_SOCKETS_SMT
 from support.planning import plan
 
+LIMITED = LAPTOP.but(cpuset="0-5")
 OWN_POOLS = ("ORT_INTRA_OP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "LLAMA_ARG_THREADS")
 
 
@@ -27,12 +28,12 @@ def test_libraries_with_pools_of_their_own_get_the_whole_share(shape, env):
     ],
 )
 def test_jax_and_joblib_get_their_counts(shape, line, env, jax, joblib):
-    got = plan(shape, line, env)["env"]
+    got = plan(shape, f"--pin auto {line}", env)["env"]
     assert (got.get("PJRT_NPROC"), got["LOKY_MAX_CPU_COUNT"]) == (jax, joblib)
 
 
 def test_a_lower_count_that_is_kept_is_named():
-    got = plan(LAPTOP, "./server", {"RAYON_NUM_THREADS": "2", "MKL_NUM_THREADS": "64"})
+    got = plan(LIMITED, "./server", {"RAYON_NUM_THREADS": "2", "MKL_NUM_THREADS": "64"})
     assert got.note("own-count") == "kept the lower RAYON_NUM_THREADS=2"
 
 
@@ -91,8 +92,8 @@ OPENMP = {"OMP_NUM_THREADS", *FOLLOWERS}
 def test_a_count_that_a_script_or_its_env_file_chooses_is_left_to_it(tmp_path, text, left_to_it):
     for name, content in {"start.sh": text, "settings": "OMP_NUM_THREADS=1", "app.env": "OMP_NUM_THREADS=1"}.items():
         (tmp_path / name).write_text(f"{content}\n")
-    got = plan(LAPTOP, f"env -C {tmp_path} bash start.sh")
-    assert plan(LAPTOP, "./server")["env"].keys() - got["env"].keys() == left_to_it
+    got = plan(LIMITED, f"env -C {tmp_path} bash start.sh")
+    assert plan(LIMITED, "./server")["env"].keys() - got["env"].keys() == left_to_it
     assert ("own-count" in [note["code"] for note in got["notes"]]) == bool(left_to_it)
 
 
@@ -102,7 +103,7 @@ def test_a_count_that_a_script_or_its_env_file_chooses_is_left_to_it(tmp_path, t
 )
 def test_an_engine_in_a_comment_or_a_docstring_is_none(tmp_path, first, ranks):
     (tmp_path / "app.py").write_text(f"{first}\n")
-    assert len(plan(LAPTOP, f"python3 {tmp_path}/app.py")["ranks"]) == ranks
+    assert len(plan(LIMITED, f"python3 {tmp_path}/app.py")["ranks"]) == ranks
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_the_llama_command(command, engine):
         (TWO_NODES, "", {"LLAMA_ARG_NUMA": "distribute"}, "0-31", "none", "32"),
         (TWO_NODES.but(cpuset="8-23"), "--numa distribute", {}, "8-23", "none", "16"),
         (TWO_NODES, "--numa mirror", {}, "0-31", "none", "32"),
-        (SUB_NUMA, "--numa isolate", {}, "0-7", "bind:0", "8"),
+        (SUB_NUMA, "--numa isolate", {}, "0-7", "preferred:0", "8"),
         (SUB_NUMA, "--numa numactl", {}, "0-15", "interleave:0-1", "16"),
     ],
 )
@@ -138,7 +138,7 @@ def test_replicas_on_different_nodes_read_their_own_weights_if_those_fit(tmp_pat
 )
 def test_a_router_keeps_every_node(line, env, is_router):
     got = plan(TWO_NODES, line, env)
-    assert (got["affinity"], got.memory) == (("0-31", "none") if is_router else ("0-15", "bind:0"))
+    assert (got["affinity"], got.memory) == (("0-31", "none") if is_router else ("0-15", "preferred:0"))
 
 
 @pytest.mark.parametrize(

@@ -181,13 +181,13 @@ def test_openmp_under_a_quota_binds_no_thread():
     ],
 )
 def test_a_preset_count_is_kept_if_it_fits(env, omp, mkl):
-    got = plan(LAPTOP, "./app", env)["env"]
+    got = plan(LAPTOP, "--engine generic ./app", env)["env"]
     assert (got["OMP_NUM_THREADS"], got["MKL_NUM_THREADS"]) == (omp, mkl)
 
 
 def test_a_plain_program_keeps_first_touch_over_all_nodes():
-    got = plan(TWO_NODES, "./app")
-    assert (got["affinity"], got.memory, got["enforced_by"]) == ("0-31", "bind:0-1", "mask")
+    got = plan(TWO_NODES, "--engine generic ./app")
+    assert (got["affinity"], got.memory, got["enforced_by"]) == ("0-31", "none", "mask")
 
 
 def test_sglangs_expert_pools_count_in_its_config_too(tmp_path):

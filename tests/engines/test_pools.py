@@ -22,7 +22,7 @@ from support.planning import plan, resolved
         ("fastapi run --workers 2 main.py", {"WEB_CONCURRENCY": "4"}, 2),
         ("python -m fastapi --verbose run main.py", {"WEB_CONCURRENCY": "4", "UVICORN_WORKERS": "3"}, 4),
         ("fastapi run --workers 2 --reload main.py", {}, 1),
-        ("fastapi dev main.py", {"WEB_CONCURRENCY": "4"}, 1),
+        ("fastapi dev main.py", {"WEB_CONCURRENCY": "4"}, 0),
         ("granian --interface asgi --workers 2 app:app", {"GRANIAN_WORKERS": "3"}, 2),
         ("granian app:app", {"GRANIAN_WORKERS": "3"}, 3),
         ("granian app:app", {"WEB_CONCURRENCY": "4"}, 1),

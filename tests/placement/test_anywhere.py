@@ -13,7 +13,7 @@ ONE_GPU = TWO_NODES.but(gpus=(1,))
 
 
 def placed(shape, ranks=1, **flags):
-    found = resolved(shape, "./app")
+    found = resolved(shape, "--engine generic ./app")
     options = Options().overridden_by({name: Given(text, name) for name, text in flags.items()})
     workload = Workload(ranks, accelerated=True, binding=Binding(may_compute_anywhere=True))
     got = place(found.machine, workload, options, found.job.devices, [0])[0]

@@ -161,7 +161,7 @@ def test_weights_too_large_for_the_node_lift_the_strict_policy(tmp_path):
     with model.open("wb") as file:
         file.truncate(1 << 30)
     got = plan(Shape({0: "0-3", 1: "4-7"}, gib={0: 1}, cpuset="0-3"), f"llama-server -m {model}")
-    assert (got.warnings, got.memory) == (["memory-does-not-fit"], "none")
+    assert (got.warnings, got.memory) == (["memory-does-not-fit"], "preferred:0")
 
 
 def test_more_ranks_than_cores_start_unpinned_for_other_engines():

@@ -43,7 +43,7 @@ def test_threads_that_roam_away_from_their_memory_are_told_of_pin_node():
     ("quota", "line", "affinity", "threads"),
     [
         (0, "llama-server", "0-11", "12"),
-        (0, "./app", "0-11", "12"),
+        (0, "--engine generic ./app", "0-11", "12"),
         (0, "--replica 1/2 ./app", "6-11", "6"),
         (14, VLLM, "0-11", "11"),
         (12, "./app", "0-11", "12"),
@@ -71,13 +71,13 @@ def busy(cpus):
     [
         (SHARED, VLLM, "0-15", "bind:0", "7"),
         (SHARED.but(gib={0: 16}), VLLM, "16-31", "bind:1", "7"),
-        (SHARED.with_files(busy(range(16))), "./app", "16-31", "bind:1", "8"),
-        (SHARED.but(cpuset="13-31", gib={1: 16}), "./app", "16-31", "bind:1", "8"),
-        (SHARED.but(mems="1"), "./app", "16-31", "bind:1", "8"),
-        (SHARED.but(quota=24), "llama-server", "0-15", "bind:0", "16"),
+        (SHARED.with_files(busy(range(16))), "./app", "16-31", "preferred:1", "8"),
+        (SHARED.but(cpuset="13-31", gib={1: 16}), "./app", "16-31", "preferred:1", "8"),
+        (SHARED.but(mems="1"), "./app", "16-31", "preferred:1", "8"),
+        (SHARED.but(quota=24), "llama-server", "0-15", "preferred:0", "16"),
         (SHARED, f"{VLLM} -tp 2", "0-15", "bind:0", "3|3"),
-        (SHARED, "--replica 1/2 ./app", "16-31", "bind:1", "4"),
-        (SUB_NUMA, "--replica 5/8 ./app", "8-15", "bind:1", "4"),
+        (SHARED, "--replica 1/2 ./app", "16-31", "preferred:1", "4"),
+        (SUB_NUMA, "--replica 5/8 ./app", "8-15", "preferred:1", "4"),
         (GPU_HOST.but(quota=8), f"{VLLM} --device-ids 2", "16-31", "preferred:1", "7"),
         (LAPTOP.but(quota=2), "./app", "0-7", "none", "2"),
     ],
@@ -92,7 +92,7 @@ def test_pin_node_stays_on_the_roomiest_node_and_pins_no_thread(shape, line, aff
 def test_servers_that_see_the_same_figures_take_turns():
     found = resolved(SUB_NUMA.but(quota=4, gib={2: 8}), "--pin node ./app")
     nodes = [str(make_plan(found.machine._replace(turn=turn), found.job).memory) for turn in range(4)]
-    assert nodes == ["bind:0", "bind:1", "bind:3", "bind:0"]
+    assert nodes == ["preferred:0", "preferred:1", "preferred:3", "preferred:0"]
 
 
 @pytest.mark.parametrize(

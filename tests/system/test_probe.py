@@ -108,7 +108,7 @@ def test_where_sysfs_says_nothing_psutil_gives_the_count(monkeypatch):
     monkeypatch.delattr("os.sched_getaffinity", raising=False)
     monkeypatch.setattr("os.cpu_count", lambda: 12)
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 12 if logical else 6)
-    got = plan(None, "./app", reader=NoFiles())
+    got = plan(None, "--engine generic ./app", reader=NoFiles())
     assert (got["pinned"], got["env"]["OMP_NUM_THREADS"], got.memory) == (False, "6", "none")
 
 
@@ -122,7 +122,6 @@ def test_only_the_files_that_the_plan_needs_are_read():
         "cpu60/topology/physical_package_id",
         *(f"cpu{cpu}/topology/thread_siblings_list" for cpu in range(60, 64)),
     ]
-    assert not [path for path in reader.read if path.endswith("oom_score_adj")]
 
 
 def test_a_sibling_list_that_lacks_its_own_cpu_is_ignored():

@@ -28,7 +28,7 @@ def test_a_server_beside_a_hidden_gpu_is_not_planned_for_the_cpu(shape):
 @pytest.mark.parametrize("shape", [HIDDEN_GPUS, WSL2])
 @pytest.mark.parametrize(("visible", "count"), [("1", 1), ("1,0", 2), ("GPU-a0c0", 1), ("", 0), ("-1", 0), ("none", 0)])
 def test_hidden_gpus_follow_the_visible_list(shape, visible, count):
-    assert len(resolved(shape, "./server", {"CUDA_VISIBLE_DEVICES": visible}).job.devices) == count
+    assert len(resolved(shape, "--engine generic ./server", {"CUDA_VISIBLE_DEVICES": visible}).job.devices) == count
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 
 from ..config.arguments import parse_run
+from .clients import container_client
 from .program import SHELLS, Program
 from .shell import through_shell
 
@@ -47,7 +48,7 @@ def past_wrappers(command: Sequence[str], env: Mapping[str, str]) -> Program:
 
 def find_engine(program: Program, is_engine: Callable[[Program], object]) -> Program:
     """Look among the arguments of an unknown wrapper, such as `conda run`, for an engine that the user has named."""
-    if program.kind != "program" or is_engine(program):
+    if program.kind != "program" or is_engine(program) or container_client(program):
         return program
     for start in range(1, _MAX_WRAPPERS):
         changes_user = any(os.path.basename(word) in _CHANGE_USER for word in program.words[:start])

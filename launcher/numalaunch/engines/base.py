@@ -11,7 +11,7 @@ from ..model.machine import Machine
 from ..model.options import Given, Options, Span, variable
 from ..model.parsers import clean, natural
 from ..model.phrases import plural
-from ..model.plan import Harm, Note, Plan, Rank, Translation, Workload, warning
+from ..model.plan import Harm, Kind, Note, Plan, Rank, Translation, Workload, warning
 from .flags import Flags
 
 OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_HW_SUBSET")
@@ -21,6 +21,8 @@ class Engine:
     """The class holds an engine's facts, and an instance reads one command of it. No method changes the instance."""
 
     name: str
+    # How far the launcher may go with it unasked.
+    kind: Kind = "counted"
     # The programs and Python modules that start it, and the phrases that show it in a script.
     programs: tuple[str, ...] = ()
     script_phrases: tuple[str, ...] = ()
@@ -81,7 +83,7 @@ class Engine:
     @classmethod
     def plain_workload(cls, ranks: int) -> Workload:
         """What it needs whatever its command says."""
-        return Workload(ranks, cls.reserve, cls.span)
+        return Workload(ranks, cls.reserve, cls.span, cls.kind)
 
     @classmethod
     def thread_setting(cls, count: int) -> str:

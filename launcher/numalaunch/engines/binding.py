@@ -7,7 +7,7 @@ from ..command.program import Program
 from ..model import parsers
 from ..model.cpuset import CpuSet
 from ..model.options import Given, variable
-from ..model.plan import OwnList, Plan, Workload
+from ..model.plan import Kind, OwnList, Plan, Workload
 from .base import Engine
 from .flags import Flags
 
@@ -15,6 +15,7 @@ _UNSET = ("auto", "all")
 
 
 class BindingEngine(Engine):
+    kind: Kind = "self-binding"
     bind_variable: str
     takes_prefixes = True
     # The spellings that count workers.

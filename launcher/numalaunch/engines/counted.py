@@ -1,8 +1,9 @@
 """The servers that need only a thread count. Each is a row of SERVERS, and gets the generic counts too."""
 
 import re
+from collections.abc import Mapping
 
-from ..command.program import Program
+from ..command.program import Program, head_of
 from ..model.machine import Machine
 from ..model.options import Given, Options
 from ..model.parsers import natural
@@ -14,15 +15,25 @@ _HAS_A_COUNT = re.compile("intra_op_thread_count|INFERENCE_NUM_THREADS")
 
 
 class Counted(Generic):
+    kind = "counted"
+    # Further variables of its own that take the same count, each with the most that the server would choose itself.
+    capped_counts: Mapping[str, int] = {}
     # The flags for threads that no variable reaches, which would displace each model's own count if they were added.
     flags_by_hand = ""
     # Whether those threads are one for each core of the host, whatever the mask and the quota.
     counts_the_host = False
+    # Whether they follow the quota only where the server finds the marks of Docker or Podman.
+    needs_docker_marks = False
+    # The flag for a config file beside which `flags_by_hand` are refused, and what to write in that file instead.
+    config_flag = ""
+    config_by_hand = ""
     # The subcommands and flags with which its program runs no model.
     other_uses = ""
 
     def __init_subclass__(cls) -> None:
-        cls.spellings = {"threads": " ".join(cls.threads_flags).replace("_", "-")}
+        flags = {"threads": " ".join(cls.threads_flags), "config": cls.config_flag}
+        cls.spellings = {name: spelling.replace("_", "-") for name, spelling in flags.items()}
+        cls.other_counts = tuple(cls.capped_counts)
 
     @classmethod
     def recognises(cls, program: Program) -> bool:
@@ -40,16 +51,47 @@ class Counted(Generic):
         return workload._replace(notes=()) if workload.ranks else workload
 
     def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
-        fitting, threads = cpus_of_a_rank(placement, machine, options), placement.ranks[0].threads
-        translation = super().translate(placement, machine, workload, options)
+        fitting = cpus_of_a_rank(placement, machine, options)
+        translation = self._capped(super().translate(placement, machine, workload, options))
         translation = translation.noted(*too_many_threads(self._count_flag(), fitting))
-        within_limits = min(len(placement.affinity), int(machine.quota or len(placement.affinity)))
-        seen = max(len(machine.all_cpus), machine.host_cpu_count) if self.counts_the_host else within_limits
-        if not self.flags_by_hand or seen <= fitting or _HAS_A_COUNT.search(self.scripts.text):
+        seen = self._cpus_that_it_sees(placement, machine)
+        if not self.flags_by_hand or seen <= fitting or self._has_own_count():
             return translation
-        remedy = self.flags_by_hand.replace("{}", str(threads))
-        message = f"{self.programs[0]} sizes a pool for {seen} CPUs, unless a model's config sets it; add {remedy}"
+        remedy = self._remedy().replace("{}", str(placement.ranks[0].threads))
+        message = f"{self.programs[0]} sizes a pool for {seen} CPUs, unless a model's config sets it; {remedy}"
         return translation.noted(Note(NO_KNOB, "info" if workload.accelerated else "warning", message, "line"))
+
+    def _capped(self, translation: Translation) -> Translation:
+        """Lower each count that the user has not set to the most that the server would choose itself."""
+        env = dict(translation.env)
+        for name, most in self.capped_counts.items():
+            if (count := env.get(name)) and not self.is_set(name):
+                env[name] = str(min(int(count), most))
+        return translation._replace(env=env)
+
+    def _cpus_that_it_sees(self, placement: Plan, machine: Machine) -> int:
+        """Return the number of CPUs for which it sizes the pools that no variable reaches."""
+        if self.counts_the_host:
+            return max(len(machine.all_cpus), machine.host_cpu_count)
+        sees_the_quota = machine.has_docker_marks or not self.needs_docker_marks
+        if machine.quota and sees_the_quota:
+            return min(len(placement.affinity), int(machine.quota))
+        return len(placement.affinity)
+
+    def _config_file(self) -> str:
+        return self.flags.text("config") if self.config_flag else ""
+
+    def _has_own_count(self) -> bool:
+        """Whether the command, or the config file that it names, sizes those pools."""
+        path = self._config_file()
+        config = head_of(self.program.path(path)) if path else None
+        return any(_HAS_A_COUNT.search(text) for text in (self.scripts.text, config or ""))
+
+    def _remedy(self) -> str:
+        """Say what to add, with {} in place of the count."""
+        if self.config_flag and self.config_flag in self.scripts.text:
+            return f"add {self.config_by_hand} to each model in the file of {self.config_flag}"
+        return f"add {self.flags_by_hand}"
 
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
         """Name the variable, since a model's config can still override it."""
@@ -76,7 +118,7 @@ SERVERS = (
          env_files=(".env", "localai.env", "~/localai.env", "~/.config/localai.env", "/etc/localai.env"),
          other_uses="addons backends benchmark chat cluster explorer federated library mcp-server models p2p util"),
     _row("tei", "text-embeddings-router", "RAYON_NUM_THREADS", 3000, "/health",
-         other_counts=("TOKENIZATION_WORKERS",), key_variables=("API_KEY",), port_flags=("--port", "-p"),
+         capped_counts={"TOKENIZATION_WORKERS": 64}, key_variables=("API_KEY",), port_flags=("--port", "-p"),
          host_flags=("--hostname",), port_variable="PORT", host_variable="HOSTNAME"),
     _row("triton", "tritonserver", "OMP_NUM_THREADS", 8000, "/v2/health/ready",
          port_flags=("--http-port",), host_flags=("--http-address",), has_other_ports=True, counts_the_host=True,
@@ -84,6 +126,8 @@ SERVERS = (
                        "--backend-config=onnxruntime,intra_op_thread_count={}"),
     _row("ovms", "ovms", "", 8000, "/v2/health/ready",
          port_flags=("--rest_port",), host_flags=("--rest_bind_address",),
+         needs_docker_marks=True, config_flag="--config_path",
+         config_by_hand='"plugin_config": {"INFERENCE_NUM_THREADS": "{}"}',
          other_uses="--pull --list_models --add_to_config --remove_from_config",
          flags_by_hand="""--plugin_config '{"INFERENCE_NUM_THREADS": "{}"}'"""),
     _row("tfserving", "tensorflow_model_server", "TF_NUM_INTRAOP_THREADS", 8501, "/v1/models/model",

@@ -7,7 +7,7 @@ from ..command.hooks import SITE, why_no_hook, why_unsafe
 from ..model.machine import Machine
 from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import Binding, Harm, Note, Plan, Rank, Threads, Translation, Workload, info, warning
+from ..model.plan import Binding, Harm, Kind, Note, Plan, Rank, Threads, Translation, Workload, info, warning
 from .base import OPENMP_BINDING, Engine
 from .llamacpp import THREADS_FLAG
 from .sglang import Sglang
@@ -46,6 +46,7 @@ def default_counts(variables: Mapping[str, str | None], engine: Engine) -> dict[
 
 class Generic(Engine):
     name = "generic"
+    kind: Kind = "unknown"
     script_phrases = Vllm.script_phrases + Sglang.script_phrases
     threads_variable = _OPENMP
     # Further variables of its own that take the same count.
@@ -62,7 +63,8 @@ class Generic(Engine):
         # Nothing says which devices a sole process will use, nor whether it also computes on the CPU.
         is_sole = ranks * options.replica[1] == 1
         binding = Binding(uses_all_devices=is_sole, may_compute_anywhere=accelerated, narrows_mask=True)
-        workload = Workload(ranks, threads=Threads(preset=self.preset(self.threads_variable)), binding=binding)
+        threads = Threads(preset=self.preset(self.threads_variable))
+        workload = self.plain_workload(ranks)._replace(threads=threads, binding=binding)
         if options.ranks or options.engine:
             return workload
         if self.program.name in _PROCESS_LAUNCHERS:
@@ -127,7 +129,7 @@ class Generic(Engine):
         for pattern in (_POOL_START, _COMPILED_START) if hooked else ():
             found = pattern.search(self.scripts.text)
             if found and (why := why_no_hook(self.scripts, found[1], in_python=pattern is _POOL_START)):
-                message = f"{found[1]} gets only thread counts, since {why}; put numalaunch directly before it"
+                message = f"{found[1]} is not placed, since {why}; put numalaunch directly before it"
                 return (warning("opaque-command", message),)
         if not self.program.words or self.scripts.own == "":
             return ()

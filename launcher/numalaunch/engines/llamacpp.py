@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from ..command.gguf import read_cache_shape
 from ..command.program import Program
 from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
@@ -24,6 +25,9 @@ _OTHER_COUNTS = {
 }
 _MODEL_SOURCES = {"model": "-m", "hf-repo": "-hf -hfr", "model-url": "-mu", "docker-repo": "-dr"}
 _ROUTER_FLAGS = {"models-dir": "", "models-preset": ""}
+# Each of these loads further weights, whose size and cache are not counted.
+_OTHER_MODELS = {"mmproj": "-mm", "mmproj-url": "-mmu", "lora": "--lora-scaled", "model-vocoder": "-mv"}
+_DEFAULT_PROMPT_CACHE_MIB = 8192
 _SPELLINGS = {
     **_OTHER_COUNTS,
     **_MODEL_SOURCES,
@@ -45,6 +49,10 @@ _SPELLINGS = {
     "load-mode": "-lm",
     "mmap": "",
     "numa": "",
+    "ctx-size": "-c",
+    "parallel": "-np",
+    "cache-ram": "-cram",
+    **_OTHER_MODELS,
 }
 _GPU_BACKENDS = ("libggml-cuda", "libggml-hip", "libggml-cann", "libggml-vulkan", "libggml-sycl")
 ALL_LAYERS = 99  # what people write to mean all of them
@@ -55,6 +63,7 @@ THREADS_FLAG = re.compile(r"""(?<!\[)[\s"'](-t|--threads)[\s"'=]""")  # but not 
 class LlamaCpp(Engine):
     name = "llamacpp"
     programs = ("llama-server", "llama-cli", "llama-completion", "llama")
+    kind = "masked"
     span = "socket"
     threads_variable, threads_flags = _THREADS, ("-t", "--threads")
     port = 8080
@@ -95,12 +104,13 @@ class LlamaCpp(Engine):
                 preset=natural(self.flags.text("threads")) or self.preset(_THREADS),
                 two_above=1.25,
             ),
-            binding=Binding(uses_all_devices=True, may_compute_anywhere=anywhere and not isolates),
+            binding=Binding(uses_all_devices=True, narrows_mask=True, may_compute_anywhere=anywhere and not isolates),
             memory=MemoryUse(
                 # A router's models need not fit the nodes of a replica's share.
                 follows_threads=spreads or (self._is_router() and options.pin != "node"),
                 interleaves=True,
                 weight_bytes=0 if accelerated else weights.size,
+                most_bytes=0 if accelerated else self._most_bytes(weights),
                 mapped_files=weights.files if may_be_copied else (),
                 unmapping=_UNMAPPING if may_be_copied else {},
             ),
@@ -185,6 +195,19 @@ class LlamaCpp(Engine):
         repository, _, quantisation = self.setting_text("hf-repo").partition(":")
         chosen = self.setting_text("hf-file") or quantisation
         return self.installation.weights(repository, chosen, self.env.get("LLAMA_CACHE", ""))
+
+    def _most_bytes(self, weights: Weights) -> int:
+        """Return the most that the weights, the KV cache and the cache of prompts can take, or 0 if that is unknown."""
+        loads_more = any(map(self.setting, (*_OTHER_MODELS, "spec-draft-model", "spec-draft-hf-repo", "hf-repo")))
+        if loads_more or not weights.files or not self.recognises(self.program):
+            return 0
+        shape = read_cache_shape(weights.files[0])
+        prompt_cache_mib = natural(self.setting_text("cache-ram") or str(_DEFAULT_PROMPT_CACHE_MIB))
+        if shape is None or prompt_cache_mib is None:  # -1 lifts the limit
+            return 0
+        slots = natural(self.setting_text("parallel", "N_PARALLEL")) or 1
+        tokens = natural(self.setting_text("ctx-size")) or shape.trained_tokens * slots
+        return weights.size + tokens * shape.bytes_per_token + (prompt_cache_mib << 20)
 
     def _is_on(self, flag: str, name: str = "") -> bool:
         text = self.setting_text(flag, name)

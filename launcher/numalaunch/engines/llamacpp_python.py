@@ -17,6 +17,7 @@ _FALSE = ("", "0", "off", "f", "false", "n", "no")
 class LlamaCppPython(Engine):
     name = "llamacpp_python"
     programs = ("llama_cpp.server",)
+    kind = "masked"
     threads_variable, threads_flags = "N_THREADS", ("--n_threads",)
     listens_on_loopback = True
     port_variable = "PORT"
@@ -40,7 +41,9 @@ class LlamaCppPython(Engine):
                 two_above=1.25,
             ),
             binding=Binding(
-                uses_all_devices=True, may_compute_anywhere=accelerated and not self._computes_only_on_gpus()
+                uses_all_devices=True,
+                narrows_mask=True,
+                may_compute_anywhere=accelerated and not self._computes_only_on_gpus(),
             ),
             memory=MemoryUse(
                 follows_threads=spreads,

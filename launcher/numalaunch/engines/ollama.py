@@ -30,13 +30,12 @@ class Ollama(Engine):
         return program.name in cls.programs and program.words[1:2] in (("serve",), ("start",))
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
+        # With no count to give it, a narrower mask would only crowd its threads.
+        takes_a_count = not self._lacks_llama_server()
         return self.plain_workload(options.ranks or 1)._replace(
-            # With no count to give it, a narrower mask would only crowd its threads.
-            threads=Threads(
-                preset=self.preset(_THREADS), two_above=1.25, wanted=MAX_ID if self._lacks_llama_server() else 0
-            ),
+            threads=Threads(preset=self.preset(_THREADS), two_above=1.25, wanted=0 if takes_a_count else MAX_ID),
             # Layers that do not fit the GPU run on the CPU.
-            binding=Binding(uses_all_devices=True, may_compute_anywhere=accelerated),
+            binding=Binding(uses_all_devices=True, narrows_mask=takes_a_count, may_compute_anywhere=accelerated),
         )
 
     def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:

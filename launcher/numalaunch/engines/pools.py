@@ -16,6 +16,7 @@ _GUNICORN_CONFIG = "gunicorn.conf.py"
 
 
 class Pool(Generic):
+    kind = "counted"
     listens_on_loopback = True
     keeps_connections = False  # a few lasting ones may all go to one worker
     count_variable = "WEB_CONCURRENCY"
@@ -38,8 +39,7 @@ class Pool(Generic):
         path = "" if options.ranks else self.file_with_count()
         ranks = 1 if path else options.ranks or self._count()
         is_sole = ranks == 1 and not path
-        workload = Workload(
-            ranks,
+        workload = self.plain_workload(ranks)._replace(
             independent=True,
             threads=Threads(preset=self.preset("OMP_NUM_THREADS")),
             binding=Binding(uses_all_devices=accelerated, may_compute_anywhere=accelerated, narrows_mask=is_sole),

@@ -39,7 +39,7 @@ class Ray(Engine):
     def workload(self, options: Options, accelerated: bool) -> Workload:
         """Ask for every CPU, which its tasks may want beside a GPU too."""
         return self.plain_workload(options.ranks or 1)._replace(
-            binding=Binding(uses_all_devices=True, may_compute_anywhere=accelerated),
+            binding=Binding(uses_all_devices=True, narrows_mask=True, may_compute_anywhere=accelerated),
             threads=Threads(wanted=0 if accelerated else MAX_ID),
         )
 

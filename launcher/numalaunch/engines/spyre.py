@@ -16,6 +16,7 @@ _WORKER_COUNTS = ("MKL_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", 
 
 class Spyre(Vllm):
     name = "spyre"
+    kind = "counted"
     reserve = 0
     span = "all"
     process_title = ""  # vLLM's titles do not show the plugin
@@ -34,8 +35,7 @@ class Spyre(Vllm):
         counts = [variable(self.env, name) for name in (*self._variables("NUM_CPUS"), *_named(_PLUGINS, "NUM_CPUS"))]
         own = [given for given in counts if given and clean(given.text) != "0"]
         preset = 0 if self._sets_its_threads() else self.preset("MKL_NUM_THREADS") or self.preset("OMP_NUM_THREADS")
-        return Workload(
-            layout_of(self.flags, options.ranks).ranks,
+        return self.plain_workload(layout_of(self.flags, options.ranks).ranks)._replace(
             implied={"num-cpus": own[0]} if own else {},
             threads=Threads(preset=preset),
             memory=MemoryUse(interleaves=True),

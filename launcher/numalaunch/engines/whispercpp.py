@@ -17,6 +17,7 @@ _MOST_THREADS = 16  # a cautious bound: its models are small, and every step wai
 class WhisperCpp(Engine):
     name = "whispercpp"
     programs = ("whisper-server", "whisper-cli")
+    kind = "masked"
     threads_flags = ("-t", "--threads")
     spellings = {"threads": "-t", "processors": "-p", "model": "-m", "no-gpu": "-ng", "request-path": ""}
     port = 8080
@@ -42,7 +43,7 @@ class WhisperCpp(Engine):
         return self.plain_workload(options.ranks or 1)._replace(
             threads=Threads(preset=self._parts * (given or most), wanted=self._parts * given),
             # The command does not show whether this build has a GPU backend.
-            binding=Binding(uses_all_devices=True, may_compute_anywhere=accelerated),
+            binding=Binding(uses_all_devices=True, narrows_mask=True, may_compute_anywhere=accelerated),
             memory=MemoryUse(
                 weight_bytes=0 if accelerated else self.installation.weights(self.flags.text("model")).size
             ),

@@ -11,17 +11,18 @@ from ..resolve.resolution import Resolution
 from .process import say
 
 
-def report(plan: Plan, resolution: Resolution) -> None:
-    """A line for each rank and each warning, or the whole plan under --verbose."""
+def report(plan: Plan, resolution: Resolution, *, only_warnings: bool = False) -> None:
+    """Print a line for each rank and each warning, or the whole plan under --verbose."""
     options = resolution.job.options
     if options.verbose:
         say(explain(plan, resolution.machine))
         return
-    lines = [] if options.quiet else list(_rank_lines(plan, resolution.job, resolution.machine))
+    is_quiet = options.quiet or only_warnings
+    lines = [] if is_quiet else list(_rank_lines(plan, resolution.job, resolution.machine))
     for note in plan.notes:
         if note.level == "warning":
             lines.append(f"warning: {note.message} [{note.code}]")
-        elif options.quiet or note.logged == "never":
+        elif is_quiet or note.logged == "never":
             continue
         elif note.logged == "line":
             lines.append(f"{note.message} [{note.code}]")

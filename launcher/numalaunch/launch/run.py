@@ -40,7 +40,7 @@ def run(flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, st
             execute(*inner)
         subject = read_subject(flags, command, env, live=True, forecast=False, handed_over=handed_over)
         command, is_strict = subject.engine.program.typed, subject.options.strict
-        _apply_and_execute(resolve(subject, LiveReader()), handed_over)
+        _apply_and_execute(resolve(subject, LiveReader()), by)
     except LaunchError as error:
         if by == "user" or error.status != REFUSED or is_strict or _is_strict(env):
             raise
@@ -51,23 +51,24 @@ def run(flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, st
     execute(command, find_outer_launch(env).env)
 
 
-def _apply_and_execute(resolution: Resolution, handed_over: bool) -> NoReturn:
+def _apply_and_execute(resolution: Resolution, by: Caller) -> NoReturn:
     before, job, options = resolution.before, resolution.job, resolution.job.options
     plan = apply_affinity(resolution.plan)
     inherited = before.outer.plan.memory if before.outer else Memory()
-    plan = apply_memory(plan, inherited, defer=handed_over and options.mem_policy == "auto")
+    plan = apply_memory(plan, inherited, defer=by == "hook" and options.mem_policy == "auto")
     if job.workload.memory.mapped_files and len(resolution.machine.nodes) > 1:
         plan = with_local_weights(plan, resolution.machine, job.workload)
     refuse_if_strict(plan.notes, options)
     plan = write_files(plan, job)
     record = record_of(plan, resolution)
     # Written before looking at the others', so that of two servers which start together at least one sees the other.
-    path = launch_record.write(record)
+    path = None if job.workload.is_untouched else launch_record.write(record)
     try:
         if plan.pinned and plan.engine != "generic" and (note := overlap_with(record, launch_record.launched_pids())):
             plan = plan.noted(note)
         refuse_if_strict(plan.notes, options)
-        report(plan, resolution)
+        # The runtime wraps every container, so there a bystander's log stays its own.
+        report(plan, resolution, only_warnings=by == "runtime" and job.workload.is_untouched)
         env = {name: value for name, value in {**before.env, **plan.env}.items() if value is not None}
         if options.watch != "never":
             start_watcher(os.getpid(), env, options)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast, get_args
 from .cpuset import CpuSet
 from .machine import Limit
 from .options import Given
-from .plan import Binding, Cache, EnforcedBy, Memory, MemoryUse, OwnList, Plan, Policy, Rank, Threads, Workload
+from .plan import Binding, Cache, EnforcedBy, Kind, Memory, MemoryUse, OwnList, Plan, Policy, Rank, Threads, Workload
 
 T = TypeVar("T")
 
@@ -19,6 +19,7 @@ _WORKLOAD_KEYS = {
     "ranks": "ranks",
     "reserve": "reserve",
     "span": "span",
+    "kind": "kind",
     "reserve_is_inherited": "reserve_is_inherited",
     "lockstep": "lockstep",
     "independent": "independent",
@@ -42,6 +43,7 @@ _WORKLOAD_KEYS = {
     "crowds_first_node": "memory.crowds_first_node",
     "budgets_memory": "memory.has_budget",
     "weight_bytes": "memory.weight_bytes",
+    "most_bytes": "memory.most_bytes",
     "cache_variable": "cache.variable",
     "cache_bytes": "cache.size",
     "node_fraction": "cache.node_fraction",
@@ -130,6 +132,8 @@ def workload_from(document: dict[str, Any], budget: MemoryBudget) -> Workload:
         default = attrgetter(_WORKLOAD_KEYS[key])(Workload())
         group, _, name = _WORKLOAD_KEYS[key].rpartition(".")
         groups[group][name] = field(document, key, type(default))
+    if "kind" in document:
+        groups[""]["kind"] = choice_field(document, "kind", get_args(Kind))
     if document.get("only_nodes"):
         groups["binding"]["only_nodes"] = ids_field(document, "only_nodes", budget)
     if own := document.get("own_list"):

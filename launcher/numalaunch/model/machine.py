@@ -62,8 +62,12 @@ class Machine(NamedTuple):
     available: int | None = None
     # The kernel moves no thread to or from these.
     isolated: CpuSet = NO_CPUS
-    # A Kubernetes pod that has a quota and cannot have exclusive CPUs.
+    # A Kubernetes pod that is not Guaranteed, and so cannot have exclusive CPUs.
     in_shared_pool: bool = False
+    # A container that has the standalone launcher where the runtime mounts it.
+    is_wrapped: bool = False
+    # The files or the cgroup's path by which some servers tell that they are in a container.
+    has_docker_marks: bool = False
     # Differs between processes that start together, so that they can choose differently.
     turn: int = 0
     # Set only where the system gives a count but no CPU ids worth pinning to.
@@ -84,6 +88,21 @@ class Machine(NamedTuple):
     @property
     def all_cpus(self) -> CpuSet:
         return union(node.cpus for node in self.nodes.values())
+
+    @property
+    def has_every_cpu(self) -> bool:
+        """Whether neither the mask nor the cpuset is narrower than the machine."""
+        return len(self.allowed) >= (self.host_cpu_count or len(self.all_cpus))
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether someone has given the process a quota, or only some of the CPUs."""
+        return self.quota is not None or not self.has_every_cpu
+
+    @property
+    def has_neighbours(self) -> bool:
+        """Whether other containers probably have the same CPUs, although no quota may show it."""
+        return self.in_shared_pool or (self.is_wrapped and self.has_every_cpu)
 
     def reachable(self, nodes: Iterable[int]) -> CpuSet:
         """The CPUs that a thread gets when it asks for whole nodes: only the cpuset limits it, not its mask."""

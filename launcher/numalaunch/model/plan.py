@@ -15,6 +15,12 @@ from .phrases import GIB
 EnforcedBy = Literal["engine", "mask", "none"]
 # The kernel's modes. The launcher sets only the first four, and keeps another that the user's command has set.
 Policy = Literal["none", "bind", "preferred", "interleave", "local", "weighted-interleave", "unknown"]
+# What the launcher knows of a program, which decides how far it may go unasked:
+#   unknown       It is left untouched, or under a limit gets thread counts.
+#   counted       It gets thread counts, keeps its whole mask, and at most prefers a node.
+#   masked        Its mask may be narrowed too, and its memory bound where that is known to fit.
+#   self-binding  It would bind itself for the whole host, so the launcher chooses its cores and nodes.
+Kind = Literal["unknown", "counted", "masked", "self-binding"]
 
 
 class Harm(Enum):
@@ -116,6 +122,8 @@ class MemoryUse(NamedTuple):
     # It works out a budget from the free memory, which its translation may have to correct.
     has_budget: bool = False
     weight_bytes: int = 0
+    # The most that its weights and caches can take together, or 0 if that is not known.
+    most_bytes: int = 0
     # The weights that it maps, and the variables that make it read them into its own memory instead.
     mapped_files: tuple[str, ...] = ()
     unmapping: Mapping[str, str] = {}
@@ -140,6 +148,7 @@ class Workload(NamedTuple):
     ranks: int = 1
     reserve: int = 0
     span: Span = "all"
+    kind: Kind = "self-binding"
     # The reserve is from the engine's own variable, which an image may have sized for the whole host.
     reserve_is_inherited: bool = False
     # Ranks spin while they wait for each other, so they cannot share a core.
@@ -156,6 +165,11 @@ class Workload(NamedTuple):
     # The engine's own variables, as the options that they stand for.
     implied: Mapping[str, Given] = {}
     notes: tuple[Note, ...] = ()
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether the launcher has no reason to change the program, or to keep a record of it."""
+        return self.kind == "unknown" and not self.ranks
 
     def with_cache(self, gib: int) -> Workload:
         """The workload once each rank has been given a cache of this size."""

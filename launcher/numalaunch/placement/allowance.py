@@ -36,6 +36,13 @@ def holds_a_copy(placement: Plan, machine: Machine, workload: Workload) -> bool:
     return workload.memory.weight_bytes <= _HEADROOM * _smallest(allowances(placement, machine))
 
 
+def is_known_to_fit(placement: Plan, machine: Machine, workload: Workload) -> bool:
+    """Whether the most that each rank can take is known, and its nodes have that much to spare."""
+    most = workload.memory.most_bytes
+    room = _smallest(_of_nodes(placement, machine, cautious=True))
+    return most > 0 and most + _RUNTIME_BYTES <= _HEADROOM * room
+
+
 def check_sizes(placement: Plan, machine: Machine, workload: Workload) -> tuple[bool, int, list[Note]]:
     """Return whether the ranks fit their nodes, the cache size in GiB that they must be given or 0, and the notes."""
     if workload.cache.node_fraction:

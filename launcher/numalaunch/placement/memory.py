@@ -7,7 +7,8 @@ from ..model.errors import LaunchError
 from ..model.machine import UNKNOWN_NODE, Device, Machine, nodes_of
 from ..model.options import Options
 from ..model.plan import Memory, Plan, Policy, Rank, Workload, info, warning
-from .allowance import check_sizes
+from .allowance import check_sizes, is_known_to_fit
+from .evidence import asks_for_a_part
 
 
 def with_memory_nodes(placement: Plan, machine: Machine, options: Options, ranks: int) -> Plan:
@@ -65,14 +66,17 @@ def with_memory_policy(
     if sized and (machine.memory_limit or any(node.total for node in machine.nodes.values())):
         fits_its_nodes, cache_gib, size_notes = check_sizes(as_bound, machine, workload)
         notes += size_notes
+    nodes = options.mem_nodes or union(nearest.values())
     policy: Policy
     if options.mem_policy != "auto":
         policy = options.mem_policy
     else:
         policy = _automatic_policy(placement, machine, workload, options, devices, homes)
-        if not fits_its_nodes and not workload.memory.rebinds and not options.mem_nodes:
-            policy = "none"  # a strict policy would kill a server that fits on the whole machine
-    memory = Memory() if policy == "none" else Memory(policy, options.mem_nodes or union(nearest.values()))
+        if policy == "bind" and workload.kind != "self-binding":
+            policy = _safe_policy(placement, machine, workload, options, nodes)
+        elif not fits_its_nodes and not workload.memory.rebinds and not options.mem_nodes:
+            policy = "none"  # it would crowd these nodes, while it fits on the whole machine
+    memory = Memory() if policy == "none" else Memory(policy, nodes)
     return placement._replace(memory=memory, cache_gib=cache_gib, notes=(*placement.notes, *notes))
 
 
@@ -106,3 +110,18 @@ def _automatic_policy(
             return "preferred" if near_one and not left_to_engine else "none"
     sole = placement.pinned and len(placement.ranks) == 1
     return "interleave" if sole and workload.memory.interleaves and len(homes) > 1 else "bind"
+
+
+def _safe_policy(placement: Plan, machine: Machine, workload: Workload, options: Options, nodes: CpuSet) -> Policy:
+    """Choose what stands in for `bind`, under which the kernel kills a program that outgrows its nodes.
+
+    Any policy turns off the kernel's NUMA balancing, so none is set where it would add nothing to the mask.
+    """
+    is_a_part = nodes != machine.usable_nodes
+    if is_a_part and is_known_to_fit(placement, machine, workload):
+        return "bind"
+    if options.mem_nodes:
+        return "preferred"
+    if workload.kind == "unknown" and not asks_for_a_part(options):
+        return "none"
+    return "preferred" if len(nodes) == 1 else "none"

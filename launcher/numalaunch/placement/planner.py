@@ -9,6 +9,7 @@ from ..model.machine import Device, Machine, cpus_of, nodes_of
 from ..model.options import Options
 from ..model.phrases import plural
 from ..model.plan import Harm, Note, OwnList, Plan, Rank, Workload, info, warning
+from .evidence import keeps_every_cpu, keeps_whole_mask
 from .memory import with_memory_nodes, with_memory_policy
 from .nodes import beside_devices, nodes_of_replicas, shares_near_devices
 from .shares import GOOD_ENOUGH, Cores, check_own_list, cores_within, divide_share, share_out, split_by_speed
@@ -18,23 +19,12 @@ def place(
     machine: Machine, workload: Workload, options: Options, devices: Sequence[Device], replicas: Iterable[int]
 ) -> list[Plan]:
     """Place these replicas, of as many as `options` counts. The machine is divided once for all of them."""
-    if _keeps_every_cpu(workload, options):
+    if keeps_every_cpu(machine, workload, options):
         workload = workload._replace(memory=workload.memory._replace(follows_threads=True))
     planner = _Planner(machine, workload, options, devices)
     all_replicas = with_memory_nodes(planner.divide(), machine, options, workload.ranks)
     placements = (planner.one_replica(all_replicas, index) for index in replicas)
     return [with_memory_policy(placement, machine, workload, options, devices) for placement in placements]
-
-
-def _keeps_every_cpu(workload: Workload, options: Options) -> bool:
-    """Whether a program may compute anywhere, and no option asks for a narrower place."""
-    narrowed = (
-        options.replica[1] > 1
-        or options.device not in ("auto", "cpu")
-        or options.span not in (None, "all")
-        or options.pin == "node"
-    )
-    return workload.binding.may_compute_anywhere and not narrowed
 
 
 class _Planner:
@@ -52,7 +42,8 @@ class _Planner:
         self.share_count = self.replicas * workload.ranks
         if self.share_count > MAX_ID:
             raise LaunchError(f"{options.given['replica']} makes over {MAX_ID} ranks in all; lower it")
-        self.keeps_every_cpu = _keeps_every_cpu(workload, options)
+        self.keeps_every_cpu = keeps_every_cpu(machine, workload, options)
+        self.keeps_whole_mask = keeps_whole_mask(machine, workload, options)
         # `divide` narrows the first of these, and fills the others.
         self.cores = self.allowed_cores
         self.share_cores: Sequence[Cores] = ()
@@ -82,8 +73,8 @@ class _Planner:
             self.notes.append(warning("cannot-unpin", self.binding.must_pin))
             pin = True
         if why_shared and not self.machine.ignores_masks:
-            outcome = "only that many cores are pinned" if pin else "no thread is pinned; --pin always overrides this"
-            self.notes.append(info("shared-cpus", f"{why_shared}, so {outcome}"))
+            self.notes.append(info("shared-cpus", f"{why_shared}, so {self._outcome_of_sharing(pin)}"))
+        self.notes += self._divided_quota()
         if not pin:
             return self._placement(self._unpinned_shares(), pinned=False)
         largest = max(1, self._budget() // self.share_count) if why_shared else len(self.cores)
@@ -95,7 +86,8 @@ class _Planner:
             return all_replicas
         indices = range(replica * self.workload.ranks, (replica + 1) * self.workload.ranks)
         placement = all_replicas._replace(ranks=tuple(all_replicas.shares[index] for index in indices))
-        if self.keeps_every_cpu:
+        narrows = placement.pinned and self.binding.narrows_mask and self._why_shared()
+        if self.keeps_whole_mask and not narrows:
             return placement._replace(affinity=cpus_of(self.cores))
         notes = list(placement.notes)
         cores = [core for index in indices for core in self.share_cores[index]] if placement.pinned else self.cores
@@ -104,10 +96,9 @@ class _Planner:
         else:
             nodes = self.replica_nodes[replica] if self.replica_nodes and not placement.pinned else nodes_of(cores)
             cores = [core for core in self.cores if core.node in nodes]
-        narrows = placement.pinned and self.binding.narrows_mask and self._why_shared()
         cpus = union(rank.cpus for rank in placement.ranks) if narrows else cpus_of(cores)
         placement = placement._replace(affinity=cpus | placement.reserved, notes=tuple(notes))
-        if self.devices:
+        if self.devices and not self.keeps_every_cpu:
             placement = beside_devices(placement, self.machine, self.workload, self.devices, indices, self.share_cores)
         if self.binding.keeps_mask and self.replicas == 1 and not self.replica_nodes:
             return placement._replace(affinity=self.allowed)
@@ -120,11 +111,30 @@ class _Planner:
             return f"the CPU budget is {self.options.given['num-cpus']}"
         if quota and quota < len(self.allowed):
             return f"the quota of {quota:g} is below the {len(self.allowed)} allowed CPUs"
-        if self.machine.in_shared_pool and "cpus" not in self.options.given:
+        if quota and self.machine.in_shared_pool and "cpus" not in self.options.given:
             return "this pod is not Guaranteed, and other pods run on its CPUs"
         if self.machine.core_count:
             return f"the system reports {plural(self.machine.core_count, 'core')} but no layout"
         return ""
+
+    def _outcome_of_sharing(self, pinned: bool) -> str:
+        """Say what becomes of a server on shared CPUs."""
+        if not pinned:
+            return "no thread is pinned; --pin always overrides this"
+        binding = self.binding
+        is_held = binding.pins_threads or binding.narrows_mask or self.share_count > 1
+        return "only that many cores are pinned" if is_held else "it is planned for that many cores, but keeps its mask"
+
+    def _divided_quota(self) -> Iterator[Note]:
+        """Say that --replica takes a part of the quota, which is too little where each replica has its own."""
+        quota = self.machine.quota
+        quota_is_the_budget = quota and quota < len(self.cores) and not self.options.num_cpus
+        if self.replicas > 1 and quota and quota_is_the_budget:
+            message = (
+                f"--replica divides the quota of {quota:g} among {self.replicas} replicas; "
+                f"if each has a quota of its own, leave --replica out or add --num-cpus {quota * self.replicas:g}"
+            )
+            yield info("quota-divided", message, logged=True)
 
     def _leave_out_isolated(self) -> None:
         """Drop the isolated CPUs, since the kernel moves no thread to or from them."""
@@ -237,7 +247,9 @@ class _Planner:
             shares = shares_near_devices(self.machine, workload, self.devices, computing, count, largest)
         else:
             span = "all" if self.keeps_every_cpu else self.options.span or workload.span
-            shares = share_out(self.machine, computing, count, span, largest, equal=not workload.independent)
+            equal = not workload.independent
+            covers_all = self.keeps_whole_mask and largest >= len(computing)
+            shares = share_out(self.machine, computing, count, span, largest, equal=equal, covers_all=covers_all)
         chosen_by_user = self.options.span or isinstance(self.options.device, tuple)
         wants_more = len(shares[0]) < workload.threads.wanted and not chosen_by_user
         return [computing[:largest]] if count == 1 and (wants_more or self.keeps_every_cpu) else shares

@@ -41,15 +41,21 @@ def split_by_speed(cores: Cores, core_type: CoreType, count: int) -> tuple[Cores
     return cores, []
 
 
-def share_out(machine: Machine, cores: Cores, count: int, span: Span, most: int, *, equal: bool) -> list[Cores]:
-    """Shares of at most `most` cores, in the finest kind of domain that wastes little."""
+def share_out(
+    machine: Machine, cores: Cores, count: int, span: Span, most: int, *, equal: bool, covers_all: bool = False
+) -> list[Cores]:
+    """Make `count` shares of at most `most` cores, in the finest kind of domain that wastes little.
+
+    With `covers_all`, a kind of domain is passed over if one of its domains would hold no share.
+    """
     candidates = []
     for level in SPANS[: SPANS.index(span) + 1]:
         domains = _domains(machine, cores, level)
         taken = [0] * len(domains)
         for _ in range(count):
             taken[_roomiest(domains, taken, range(len(domains)))] += 1
-        candidates.append((_share_size(domains, taken, most), domains, taken))
+        if all(taken) or not covers_all or level == span:
+            candidates.append((_share_size(domains, taken, most), domains, taken))
     best = max(size for size, _, _ in candidates)
     size, domains, taken = next(each for each in candidates if each[0] >= GOOD_ENOUGH * best)
     shares = []

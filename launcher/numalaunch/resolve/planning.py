@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..command.allocator import choose_allocator
+from ..command.clients import container_client
 from ..command.program import Program
 from ..engines.base import Engine
 from ..model.errors import LaunchError
@@ -11,6 +12,7 @@ from ..model.machine import Device, Limit, Machine
 from ..model.options import Options
 from ..model.phrases import plural
 from ..model.plan import Harm, Note, Plan, Translation, Workload, info, warning
+from ..placement.evidence import is_bystander
 from ..placement.planner import place
 
 
@@ -43,7 +45,36 @@ def runs_on_cpu(engine: Engine, options: Options) -> bool:
 
 
 def fitted_to(machine: Machine, job: Job) -> Job:
-    return job._replace(workload=job.engine.on_machine(job.workload, machine)) if job.engine else job
+    """Return the job with what its program needs on this machine. Fitting it again changes nothing."""
+    if job.engine is None:
+        return job
+    program, workload = job.engine.program, job.workload
+    if client := container_client(program):
+        return _untouched(job, [] if machine.is_wrapped else [_only_the_client(client)])
+    if program.words and workload.ranks and is_bystander(machine, workload, job.options):
+        warnings = [note for note in workload.notes if note.level == "warning"]
+        return _untouched(job, [_no_evidence(program), *warnings])
+    return job._replace(workload=job.engine.on_machine(workload, machine))
+
+
+def _untouched(job: Job, notes: Sequence[Note]) -> Job:
+    return job._replace(workload=Workload(ranks=0, kind="unknown", notes=tuple(notes)), devices=())
+
+
+def _no_evidence(program: Program) -> Note:
+    message = (
+        f"{program.title} starts untouched, since it is no known engine and has no CPU limit; "
+        "--engine generic gives it thread counts"
+    )
+    return info("untouched", message, logged=True)
+
+
+def _only_the_client(client: str) -> Note:
+    message = (
+        f"a container inherits nothing from {client}, so nothing is placed; start it under the numalaunch runtime, "
+        "or make numalaunch its entrypoint"
+    )
+    return warning("container-client", message)
 
 
 def make_plans(machine: Machine, job: Job, replicas: Iterable[int]) -> list[Plan]:

@@ -11,6 +11,7 @@ from .reader import Reader
 FILESYSTEMS = ("cgroup", "cgroup2", "cpuset")
 TOP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _KUBELET_MOUNTS = ("/dev/termination-log", "/var/run/secrets/kubernetes.io")
+_DOCKER_MARKS = ("/.dockerenv", "/run/.containerenv")
 _UNIFIED = ""
 _NO_MEMORY_LIMIT = 1 << 60  # v1 writes "unlimited" as a number near 2**63
 
@@ -130,6 +131,11 @@ class Cgroups:
         # not Guaranteed a positive OOM adjustment.
         adjustment = self._reader.number(f"/proc/{self._process}/oom_score_adj")
         return bool(adjustment) and any(map(self._reader.exists, _KUBELET_MOUNTS))
+
+    def has_docker_marks(self) -> bool:
+        """Whether the signs are there that OpenVINO Model Server needs before it reads the quota."""
+        path = "".join(self._paths.values())
+        return "docker" in path or "kubepods" in path or any(map(self._reader.exists, _DOCKER_MARKS))
 
     def folders(self, controller: str) -> Folders:
         """Find a controller's folders: in a v1 mount that has it, or else in the v2 mount."""

@@ -14,6 +14,8 @@ from .cgroup import TOP_MEMORY_LIMITS, Cgroups, Ids, Quota
 from .reader import Reader, parse_ids
 from .topology import CPU_DIR, read_available, read_cores, read_nodes, with_neighbours, with_sizes
 
+# Where the runtime mounts the launcher in a container.
+_WRAPPED_LAUNCHERS = ("/numalaunch/numalaunch", "/.numalaunch/numalaunch")
 CPU_INFO = "/proc/cpuinfo"
 PROCESSOR_SIGNS: dict[str, Processor] = {"amx_tile": "amx", "CPU implementer": "arm"}
 # How long `--pin node` watches the CPUs to learn which node is idle.
@@ -70,7 +72,9 @@ def probe(
         cpuset=bounds.cpuset.ids if bounds.cpuset else None,
         quota=bounds.quota.cpus if bounds.quota else None,
         isolated=isolated.ids if isolated else NO_CPUS,
-        in_shared_pool=bounds.quota is not None and cgroups.is_pod_without_exclusive_cpus(),
+        in_shared_pool=cgroups.is_pod_without_exclusive_cpus(),
+        is_wrapped=any(map(reader.exists, _WRAPPED_LAUNCHERS)),
+        has_docker_marks=cgroups.has_docker_marks(),
         core_count=None if bounds.online else natural(reader.ask("physical-cores") or ""),
         host_cpu_count=len(bounds.online.ids) if bounds.online else 0,
         has_npus=reader.exists(ASCEND_MANAGER),
