@@ -11,7 +11,7 @@ from numalaunch.model.errors import REFUSED
 def main() -> int:
     role = sys.argv.pop(1)
     if role == "runtime":
-        from numalaunch.deploy.runtime import prepare_container
+        from numalaunch.deploy.runtime.prepare import prepare_container
 
         return prepare_container(sys.argv[1:])
     os.environ.update(process.true_environment())

@@ -1,4 +1,4 @@
-/* The OCI runtime. It lets deploy/runtime.py edit a new container's config, and then becomes the real runtime. */
+/* The OCI runtime. It lets deploy/runtime/ edit a new container's config, and then becomes the real runtime. */
 #include "python.h"
 
 /* Only a first look, which spares every other call a Python. */
@@ -34,26 +34,69 @@ static int refuse(char **words, const char *reason) {
     return REFUSED;
 }
 
-int main(int argc, char **argv) {
-    char *link = format("%s/etc/runtime", own_folder()), *named = realpath(link, NULL);
-    struct stat found;
-    /* Never runc in its place, since the operator's choice may be what isolates the container. */
-    if (lstat(link, &found) == 0 && (!named || strcmp(named, format("%s/numalaunch-runc", own_folder())) == 0))
-        return refuse(argv, "etc/runtime in its folder leads to no other runtime; link it to one, or remove it");
+/* Let Python edit the config of a container that is being created. Return false if the container must not start. */
+static bool prepare_container(char **argv) {
+    const char *damaged = first_damaged_file();
+    int status = damaged ? -1 : run_python("runtime", argv + 1);
+    if (status == 0) return true;
+    if (status == REFUSED) return false;
+    const char *reason = damaged ? format("%s in the runtime's folder is missing or cut off", damaged)
+                                 : "the runtime's Python failed";
+    if (is_strict(argv)) {
+        refuse(argv, format("%s, and NUMALAUNCH_STRICT is set; install the folder again", reason));
+        return false;
+    }
+    fprintf(stderr, "numalaunch: warning: the container starts without a plan: %s; install the folder again"
+            " [not-planned]\n", reason);
+    return true;
+}
 
-    int status = argc > 1 && may_create(argv + 1) ? run_python("runtime", argv + 1) : 0;
-    if (status == REFUSED) return REFUSED;
-    if (status != 0 && is_strict(argv))
-        return refuse(argv, "its Python failed, and NUMALAUNCH_STRICT is set; build its folder again");
-    if (status != 0)
-        fputs("numalaunch: warning: the container starts without a plan: the runtime's Python failed; build its"
-              " folder again [not-planned]\n", stderr);
+/* Return whether the inner runtime has called this one in its turn, as NVIDIA's does once its installer has taken the
+ * engine's default runtime for its own inner one. Otherwise leave a mark by which such a call is known. */
+static bool is_called_back(void) {
+    const char *passed = getenv("_NUMALAUNCH_RUNTIMES") ? getenv("_NUMALAUNCH_RUNTIMES") : "";
+    const char *mark = format("[%s]", own_folder());
+    if (strstr(passed, mark)) return true;
+    setenv("_NUMALAUNCH_RUNTIMES", format("%s%s", passed, mark), true);
+    return false;
+}
 
-    argv[0] = named ? named : "runc";
+/* Return the path that the operator wrote. A runtime may act on its own name: crun, called through the link krun, puts
+ * the container in a virtual machine. So only the setting's own link is followed. */
+static char *named_runtime(char *setting) {
+    char target[PATH_MAX] = "";
+    if (readlink(setting, target, sizeof target - 1) < 0) return setting;
+    return *target == '/' ? format("%s", target) : format("%s/etc/%s", own_folder(), target);
+}
+
+static bool leads_to_another_program(const char *setting) {
+    char *real = realpath(setting, NULL);
+    return real && strcmp(real, format("%s/numalaunch-runc", own_folder())) != 0;
+}
+
+static int become_runc(char **argv) {
+    argv[0] = "runc";
     execvp(argv[0], argv);
-    if (named) return refuse(argv, "etc/runtime in its folder cannot be run; link it to a runtime, such as crun");
     /* Podman gives a runtime no PATH. */
     for (char **path = (char *[]){"/usr/local/sbin/runc", "/usr/local/bin/runc", "/usr/sbin/runc", NULL}; *path; path++)
         execv(*path, argv);
     return refuse(argv, "runc is not on PATH; install it, or link etc/runtime in its folder to another runtime");
+}
+
+int main(int argc, char **argv) {
+    if (is_called_back()) return become_runc(argv);
+
+    char *setting = format("%s/etc/runtime", own_folder());
+    struct stat found;
+    bool is_named = lstat(setting, &found) == 0;
+    /* Never runc in its place, since the operator's choice may be what isolates the container. */
+    if (is_named && !leads_to_another_program(setting))
+        return refuse(argv, "etc/runtime in its folder leads to no other runtime; link it to one, or remove it");
+
+    if (argc > 1 && may_create(argv + 1) && !prepare_container(argv)) return REFUSED;
+
+    if (!is_named) return become_runc(argv);
+    argv[0] = named_runtime(setting);
+    execvp(argv[0], argv);
+    return refuse(argv, "etc/runtime in its folder cannot be run; link it to a runtime, such as crun");
 }

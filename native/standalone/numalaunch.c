@@ -1,8 +1,8 @@
-/* The standalone launcher's front end. `--from-runtime COMMAND...` is how numalaunch-runc starts a container. */
+/* The standalone launcher's front end. `--from-runtime COMMAND...` is how numalaunch-runc starts a container.
+ * `--verify-folder` prints the build's name if the folder is whole. */
 #include "python.h"
 
 #include <elf.h>
-#include <fcntl.h>
 #include <link.h>
 
 extern const ElfW(Ehdr) __ehdr_start; /* this program's own header, from the linker */
@@ -56,19 +56,27 @@ static bool is_strict(void) {
     return false;
 }
 
-/* There is no way back from an exec, so only a launcher that has just run in this container may replace us. */
+/* Become the launcher, or return why not. There is no way back from an exec, so only a launcher that is whole, and has
+ * just run in this container, may replace this process. */
+static const char *try_launcher(char **command) {
+    const char *damaged = first_damaged_file();
+    if (damaged) return format("%s/%s is missing or cut off", own_folder(), damaged);
+    sigset_t before = hold_stop_signals();
+    if (run_python("container", (char *[]){NULL}) == 0) exec_python("container", command);
+    sigprocmask(SIG_SETMASK, &before, NULL);
+    return "the launcher does not run in it";
+}
+
+/* Start a container's command behind the launcher, or else as runc would have. */
 static int start_container(char **command) {
     char *program = find_program(command[0]);
     if (program && is_program(program) && !is_foreign(program, 4)) {
-        sigset_t before = hold_stop_signals();
-        if (run_python("container", (char *[]){NULL}) == 0) exec_python("container", command);
+        const char *reason = try_launcher(command);
         if (is_strict()) {
-            fputs("numalaunch: the launcher does not run in this container, and NUMALAUNCH_STRICT is set\n", stderr);
+            fprintf(stderr, "numalaunch: the container has no plan, and NUMALAUNCH_STRICT is set: %s\n", reason);
             return REFUSED;
         }
-        fputs("numalaunch: warning: the container starts without a plan: the launcher does not run in it"
-              " [not-planned]\n", stderr);
-        sigprocmask(SIG_SETMASK, &before, NULL);
+        fprintf(stderr, "numalaunch: warning: the container starts without a plan: %s [not-planned]\n", reason);
     }
     if (program) execv(program, command);
     int error = program ? errno : ENOENT;
@@ -76,8 +84,21 @@ static int start_container(char **command) {
     return error == ENOENT ? NOT_FOUND : error == EACCES ? CANNOT_RUN : EXIT_FAILURE; /* as Docker would */
 }
 
+static void require_whole_folder(void) {
+    const char *damaged = first_damaged_file();
+    if (!damaged) return;
+    fprintf(stderr, "numalaunch: %s/%s is missing or cut off; copy the whole folder again\n", own_folder(), damaged);
+    exit(REFUSED);
+}
+
 int main(int argc, char **argv) {
     if (argc > 2 && strcmp(argv[1], "--from-runtime") == 0) return start_container(argv + 2);
+    if (argc == 2 && strcmp(argv[1], "--verify-folder") == 0) {
+        require_whole_folder();
+        puts(build_name);
+        return EXIT_SUCCESS;
+    }
+    if (argc == 2 && strcmp(argv[1], "--version") == 0) require_whole_folder();
     hold_stop_signals();
     exec_python("launcher", argv + 1);
     const char *reason = strerror(errno);

@@ -1,31 +1,12 @@
-/* What both programs of the standalone folder share: finding that folder, and starting its Python.
- * They are linked statically, so no library or variable of an image or a host can break them. */
-#define _GNU_SOURCE
-#include <errno.h>
-#include <limits.h>
-#include <signal.h>
-#include <stdarg.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/auxv.h>
-#include <sys/stat.h>
-#include <sys/wait.h>
-#include <unistd.h>
+/* Starting the standalone folder's Python, which both of its programs do. */
+#include "folder.h"
 
-enum { REFUSED = 125, CANNOT_RUN = 126, NOT_FOUND = 127, PATIENCE_SECONDS = 60 };
+#include <signal.h>
+#include <sys/wait.h>
+
+enum { PATIENCE_SECONDS = 60 };
 
 static const char *const YES[] = {"1", "true", "yes", "on", NULL};
-
-static char *format(const char *pattern, ...) {
-    char *text;
-    va_list values;
-    va_start(values, pattern);
-    if (vasprintf(&text, pattern, values) < 0) _exit(REFUSED);
-    va_end(values);
-    return text;
-}
 
 static size_t count(char **words) {
     size_t length = 0;
@@ -33,15 +14,9 @@ static size_t count(char **words) {
     return length;
 }
 
-/* The real folder of this program, whatever link led to it. It needs no /proc. */
-static char *own_folder(void) {
-    static char path[PATH_MAX];
-    const char *started = (const char *)getauxval(AT_EXECFN);
-    if (!realpath(started, path)) snprintf(path, sizeof path, "%s", started);
-    char *slash = strrchr(path, '/');
-    if (!slash) return ".";
-    *slash = '\0';
-    return path;
+static bool is_ignored(int number) {
+    struct sigaction action;
+    return sigaction(number, NULL, &action) == 0 && action.sa_handler == SIG_IGN;
 }
 
 /* Become the folder's Python, with `role` and then `words` as the arguments of standalone_main.py, or return.
@@ -53,13 +28,15 @@ static void exec_python(char *role, char **words) {
         format("%s/bin/python3", folder), "-I", "-S", "-B", "-X", "utf8", format("%s/packages", folder), role,
     };
     size_t fixed = sizeof start / sizeof *start, variables = count(environ);
-    char **command = calloc(fixed + count(words) + 1, sizeof *command), **env = calloc(variables + 3, sizeof *env);
+    char **command = calloc(fixed + count(words) + 1, sizeof *command), **env = calloc(variables + 4, sizeof *env);
     if (!command || !env) return;
     memcpy(command, start, sizeof start);
     memcpy(command + fixed, words, count(words) * sizeof *words);
     for (size_t index = 0; index < variables; index++) env[index] = format("~%s", environ[index]);
     env[variables] = format("_NUMALAUNCH_STANDALONE=%s", folder);
     env[variables + 1] = "LC_ALL=C"; /* or Python would load a locale from the image */
+    env[variables + 2] = format("_NUMALAUNCH_IGNORED=%s %s", is_ignored(SIGPIPE) ? "SIGPIPE" : "",
+                                is_ignored(SIGXFSZ) ? "SIGXFSZ" : ""); /* Python ignores both, and forgets what was */
     execve(command[0], command, env);
 }
 

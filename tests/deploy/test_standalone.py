@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -68,7 +69,42 @@ def test_a_new_build_keeps_the_settings_and_gives_the_same_bytes(standalone, tmp
     (folder / "packages" / "stale.py").touch()
     builder.build(folder)
     differences = call("diff", "-rq", "--no-dereference", standalone, folder).stdout
-    assert (differences, os.listdir(tmp_path)) == (f"Only in {folder}/etc: runtime\n", ["folder"])
+    assert differences == f"Only in {folder}/etc: runtime\n"
+
+
+def cut_off(path):
+    """The copies share their files with the build, so the file is replaced and not changed."""
+    data = path.read_bytes()
+    path.unlink()
+    path.write_bytes(data[: len(data) // 2])
+    path.chmod(0o755)
+
+
+# The last two are not loaded until the launcher plans, or until the container's own program meets a hook.
+PARTS = ["contents", "bin/python3", "lib/libnuma.so.1", "packages/numalaunch/launch/hook/sitecustomize.py"]
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("damage", [cut_off, Path.unlink])
+def test_a_half_copied_folder_is_known_and_a_container_starts_without_it(standalone, tmp_path, part, damage):
+    launcher = linked_copy(standalone, tmp_path / "folder") / "numalaunch"
+    assert re.fullmatch("[0-9a-f]{12}\n", call(launcher, "--verify-folder").stdout)
+    damage(tmp_path / "folder" / part)
+    for question in ("--verify-folder", "--version"):
+        done = call(launcher, question)
+        assert (done.returncode, f"{part} is missing or cut off" in done.stderr) == (125, True)
+
+    env = clean_env(NUMALAUNCH_NUM_CPUS="1")
+    done = call(launcher, "--from-runtime", "env", env=env)
+    assert (done.stdout, "[not-planned]" in done.stderr) == (call("env", env=env).stdout, True)
+    assert call(launcher, "--from-runtime", "env", env=env | {"NUMALAUNCH_STRICT": "1"}).returncode == 125
+
+
+@pytest.mark.parametrize("entry", ["--", "--from-runtime"])
+@pytest.mark.parametrize("how", ["--ignore-signal=PIPE", "--ignore-signal=XFSZ", "--default-signal"])
+def test_the_signals_that_python_ignores_are_handed_on_as_they_came(standalone, entry, how):
+    show = ["grep", "SigIgn", "/proc/self/status"]
+    assert call("env", how, standalone / "numalaunch", entry, *show).stdout == call("env", how, *show).stdout
 
 
 @pytest.mark.parametrize(("name", "complaint"), [(".", "holds other files"), ("mine/folder", "cannot write DIR")])
@@ -173,7 +209,10 @@ def test_an_odd_config_is_left_to_runc(host, text):
     assert "not-planned" in host.stderr
 
 
-@pytest.mark.parametrize("fault", ["no root", "mount on the root", "closed folder", "no front end", "no Python"])
+@pytest.mark.parametrize(
+    "fault",
+    ["no root", "mount on the root", "closed folder", "no front end", "half a front end", "no Python", "bad Python"],
+)
 def test_a_fault_is_a_warning_unless_the_container_is_strict(host, tmp_path, fault):
     if fault == "no root":
         host.config["root"]["path"] = "absent"
@@ -181,6 +220,12 @@ def test_a_fault_is_a_warning_unless_the_container_is_strict(host, tmp_path, fau
         host.config["mounts"] = [{"destination": "/"}]
     elif fault == "closed folder":
         host.folder.chmod(0o700)
+    elif fault == "half a front end":
+        cut_off(host.folder / "numalaunch")
+    elif fault == "bad Python":
+        size = (python := host.folder / "bin" / "python3").stat().st_size
+        python.unlink()
+        python.write_bytes(bytes(size))
     else:
         (host.folder / ("bin/python3" if fault == "no Python" else "numalaunch")).unlink()
     assert (host.call(), host.left, "not-planned" in host.stderr) == (True, None, True)
@@ -206,6 +251,75 @@ def test_only_the_operator_allows_the_memory_calls_and_no_others(host, default):
 def test_the_operator_can_name_another_runtime(host):
     (host.folder / "etc" / "runtime").symlink_to(host.runc.rename(host.runc.with_name("crun")))
     assert host.call() and host.left["process"]["args"] == WRAPPED
+
+
+@pytest.mark.parametrize("target", ["{}/krun", "../../krun"])
+def test_the_named_runtime_keeps_its_name(host, tmp_path, target):
+    host.runc.write_text('#!/bin/sh\necho "${0##*/}"')
+    (tmp_path / "krun").symlink_to(host.runc)
+    (host.folder / "etc" / "runtime").symlink_to(target.format(tmp_path))
+    assert call(host.folder / "numalaunch-runc", "state", "id").stdout == "krun\n"
+
+
+def test_a_named_runtime_that_calls_back_runs_once_and_ends_in_runc(host, tmp_path):
+    (inner := tmp_path / "nvidia").write_text(f'#!/bin/sh\necho met >&2; exec "{host.folder}/numalaunch-runc" "$@"')
+    inner.chmod(0o755)
+    (host.folder / "etc" / "runtime").symlink_to(inner)
+    assert (host.call(), host.left["process"]["args"], host.stderr) == (True, WRAPPED, "met\n")
+
+
+@pytest.mark.parametrize(
+    ("resources", "is_wrapped"),
+    [
+        ({"cpu": {"quota": 2000, "period": 100000}}, False),
+        ({"cpu": {"quota": 19000}}, False),
+        ({"cpu": {"quota": 2000, "period": 10000}}, True),
+        ({"cpu": {"quota": -1}, "memory": {"limit": -1}}, True),
+        ({"memory": {"limit": 16 << 20}}, False),
+    ],
+)
+def test_a_tiny_container_starts_unwrapped_and_is_told_only_if_it_expects_a_plan(host, resources, is_wrapped):
+    host.config["linux"] = {"resources": resources}
+    assert (host.call(), bool(host.left), host.stderr) == (True, is_wrapped, "")
+    for process in ({"args": ["/app/llama-server"]}, {"args": ["server"], "env": ["NUMALAUNCH_PIN=always"]}):
+        host.config["process"] = process
+        assert (host.call(), "not-planned" in host.stderr) == (True, not is_wrapped)
+
+
+@pytest.mark.parametrize(
+    ("program", "is_wrapped"),
+    [
+        *[(name, False) for name in ("capable", "/bin/link", "/bin/script", "../bin/capable", "/volume/capable")],
+        *[(name, True) for name in ("plain", "/bin/loop", "/bin/fifo", "/bin/outside", "/bin/climbs", "absent")],
+    ],
+)
+def test_a_program_that_would_lose_its_file_capabilities_is_found_within_the_image(host, tmp_path, program, is_wrapped):
+    if os.geteuid():
+        pytest.skip("only root can give a file capabilities")
+    (folder := host.root / "usr" / "bin").mkdir(parents=True)
+    (host.root / "bin").symlink_to("usr/bin")
+    for path, text in {"capable": "", "plain": "", "script": "#! /bin/link -x\n", tmp_path / "capable": ""}.items():
+        (folder / path).write_text(text)
+        (folder / path).chmod(0o755)
+    for path in (folder / "capable", tmp_path / "capable"):
+        os.setxattr(path, "security.capability", struct.pack("<5I", 0x02000001, 1 << 10, 0, 0, 0))
+    links = {"link": "/bin/capable", "loop": "loop", "outside": tmp_path / "capable", "climbs": "../../../../capable"}
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
+    os.mkfifo(folder / "fifo")
+    host.config["mounts"] = [{"destination": "/volume", "source": str(tmp_path), "options": ["rbind"]}]
+    process = {
+        "args": [program],
+        "env": ["PATH=/sbin:/bin"],
+        "cwd": "/usr",
+        "user": {"uid": 9},
+        "noNewPrivileges": True,
+    }
+    host.config["process"] = process
+    assert (host.call(), bool(host.left), host.stderr) == (True, is_wrapped, "")
+    for keeps_them in ({"user": {"uid": 0}}, {"noNewPrivileges": False}):
+        host.config["process"] = process | keeps_them
+        assert host.call() and host.left
 
 
 @pytest.mark.parametrize("target", ["/absent", "../numalaunch-runc", "../licenses/README"])

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from ..model.errors import CANNOT_RUN, NOT_FOUND, LaunchError
 from ..model.phrases import quoted_program
+from .signals import restore_signals
 
 # The folder of the standalone launcher, if this is one. Its front end puts a ~ before every other variable's name.
 STANDALONE = os.environ.get("_NUMALAUNCH_STANDALONE", "")
@@ -29,7 +30,7 @@ def stop_on_signals() -> None:
 
 
 def true_environment() -> dict[str, str]:
-    """The environment as it was passed in: Python adds LC_CTYPE to its own when no locale is set."""
+    """Return the environment as it was passed in: Python adds LC_CTYPE to its own when no locale is set."""
     if STANDALONE:
         return dict(_SET_ASIDE)
     try:
@@ -48,7 +49,7 @@ def true_environment() -> dict[str, str]:
 
 
 def undo_preloaded_binding(env: Mapping[str, str]) -> None:
-    """A preloaded libgomp that is told to bind narrows the mask to one place before Python starts."""
+    """Widen the mask again, which a preloaded libgomp that is told to bind narrows before Python starts."""
     if env.get("LD_PRELOAD") and any(map(env.get, _GOMP_BINDING)) and sys.platform == "linux":
         with contextlib.suppress(ImportError):  # it needs ctypes, which some Pythons lack
             from .gomp import restore_mask
@@ -57,7 +58,7 @@ def undo_preloaded_binding(env: Mapping[str, str]) -> None:
 
 
 def self_command() -> list[str]:
-    """The words that run this very launcher again, whatever the folder, PATH or PYTHONPATH is by then."""
+    """Return the words that run this very launcher again, whatever the folder, PATH or PYTHONPATH is by then."""
     if STANDALONE:
         return [f"{STANDALONE}/numalaunch"]
     package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -71,33 +72,48 @@ def say(line: str) -> None:
 
 
 def execute(command: Sequence[str], env: Mapping[str, str], search_path: str | None = None) -> NoReturn:
-    """`search_path` replaces PATH for finding the program."""
-    # Python ignores these two, and an ignored signal stays ignored across exec.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    program = command[0]
-    searched = "/" not in program
-    folders = (
-        (env.get("PATH", "/bin:/usr/bin") if search_path is None else search_path).split(":") if searched else [""]
-    )
+    """Replace this process with the command. `search_path` replaces PATH for finding the program."""
+    restore_signals(is_standalone=bool(STANDALONE))
+    if "/" in command[0]:
+        failure = _try_program(command[0], command, env)
+    elif search_path is None:
+        failure = _try_folders(env.get("PATH", "/bin:/usr/bin"), command, env)
+    else:
+        failure = _try_folders(search_path, command, env)
+    raise _error_for(command[0], failure)
+
+
+def _try_folders(search_path: str, command: Sequence[str], env: Mapping[str, str]) -> int:
+    """Become the first program of that name that runs, or return the error number that execvp would give."""
     failure = errno.ENOENT
-    for folder in folders if program else ():
-        path = os.path.join(folder or ".", program) if searched else program
-        code = _try_exec(path, command, env)
-        if code == errno.ENOEXEC:
-            code = _try_exec("/bin/sh", ["/bin/sh", path, *command[1:]], env)
-        if not searched or code not in (errno.ENOENT, errno.ENOTDIR):
+    if not command[0]:
+        return failure
+    for folder in search_path.split(":"):
+        code = _try_program(os.path.join(folder or ".", command[0]), command, env)
+        if code == errno.EACCES:
             failure = code
-            if code != errno.EACCES:
-                break
+        elif code not in (errno.ENOENT, errno.ENOTDIR):
+            return code
+    return failure
+
+
+def _try_program(path: str, command: Sequence[str], env: Mapping[str, str]) -> int:
+    """Become the program, or return the error number. A file of no known format is taken for a shell script."""
+    code = _try_exec(path, command, env)
+    if code == errno.ENOEXEC:
+        return _try_exec("/bin/sh", ["/bin/sh", path, *command[1:]], env)
+    return code
+
+
+def _error_for(program: str, failure: int) -> LaunchError:
+    name = quoted_program(program)
     if failure != errno.ENOENT:
         remedy = "check that it is a program and may be executed"
-        message = f"cannot run {quoted_program(program)}: {os.strerror(failure)}; {remedy}"
-        raise LaunchError(message, CANNOT_RUN)
-    if searched:
-        raise LaunchError(f"{quoted_program(program)} is not on PATH; install it, or give its full path", NOT_FOUND)
+        return LaunchError(f"cannot run {name}: {os.strerror(failure)}; {remedy}", CANNOT_RUN)
+    if "/" not in program:
+        return LaunchError(f"{name} is not on PATH; install it, or give its full path", NOT_FOUND)
     missing = "its interpreter, named in its first line," if os.path.exists(program) else "it"
-    raise LaunchError(f"cannot run {quoted_program(program)}: {missing} does not exist; check the path", NOT_FOUND)
+    return LaunchError(f"cannot run {name}: {missing} does not exist; check the path", NOT_FOUND)
 
 
 def _try_exec(path: str, argv: Sequence[str], env: Mapping[str, str]) -> int:
