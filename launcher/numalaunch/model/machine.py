@@ -32,6 +32,8 @@ class Node(NamedTuple):
     available: int | None = None
     # The part of its CPUs' time that is unused. Read only for --pin node.
     idle: float = 1.0
+    # The part of its memory that goes with a lease of some of its cores.
+    part: float = 1.0
 
 
 class Device(NamedTuple):
@@ -66,6 +68,8 @@ class Machine(NamedTuple):
     in_shared_pool: bool = False
     # A container that has the standalone launcher where the runtime mounts it.
     is_wrapped: bool = False
+    # The allowed CPUs are a lease, and so this server's alone.
+    leased: bool = False
     # The files or the cgroup's path by which some servers tell that they are in a container.
     has_docker_marks: bool = False
     # Differs between processes that start together, so that they can choose differently.
@@ -102,6 +106,8 @@ class Machine(NamedTuple):
     @property
     def has_neighbours(self) -> bool:
         """Whether other containers probably have the same CPUs, although no quota may show it."""
+        if self.leased:
+            return False
         return self.in_shared_pool or (self.is_wrapped and self.has_every_cpu)
 
     def reachable(self, nodes: Iterable[int]) -> CpuSet:

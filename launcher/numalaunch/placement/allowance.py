@@ -21,8 +21,12 @@ class Allowance(NamedTuple):
     nodes: CpuSet | None
     total: int
     available: int
+    # Below 1 where a lease has only some of the nodes' cores.
+    part: float = 1.0
 
     def __str__(self) -> str:
+        if self.part < 1:
+            return f"the lease's {gibibytes(self.part * self.total)} of node {self.nodes}"
         return f"node {self.nodes}" if self.nodes else f"the cgroup's {gibibytes(self.total)} limit"
 
 
@@ -82,13 +86,15 @@ def _of_nodes(placement: Plan, machine: Machine, *, cautious: bool) -> list[Allo
         ranks = sum(not ids.isdisjoint(rank.nodes) for rank in placement.shares)
         total = sum(node.total or 0 for node in nodes.values())
         available = sum(node.available or 0 for node in nodes.values())
-        found.append(Allowance(size, ranks, ids, total, available))
+        part = sum(node.part * (node.total or 0) for node in nodes.values()) / total if total else 1.0
+        found.append(Allowance(size, ranks, ids, total, available, part))
     return found
 
 
 def _part_of_node(node: Node, own_ranks: float, all_ranks: float, cautious: bool) -> float:
     """One rank's part of a node. If cautious, other ranks have started only as far as the memory in use holds them."""
     total, free = node.total or 0, node.available or 0
+    all_ranks /= node.part  # the rest of a leased node is left for ranks like these
     used = 1 - free / max(1, total)
     started = int(used * all_ranks / _HEADROOM) if cautious else all_ranks
     yet_to_start = max(own_ranks, all_ranks - started)
@@ -126,7 +132,7 @@ def _overfill(allowance: Allowance, bounds: Sequence[Allowance], machine: Machin
     seen = allowance.total if allowance.nodes else max((each.total for each in bounds if each.nodes), default=0)
     if workload.cache.sees_limit and (limit := machine.visible_memory_limit):
         seen = min(seen or limit, limit)
-    if not allowance.total or allowance.ranks * workload.cache.node_fraction * seen < allowance.total:
+    if not allowance.total or allowance.ranks * workload.cache.node_fraction * seen < allowance.part * allowance.total:
         return ""
     part = f"{workload.cache.node_fraction:.0%} of the memory that it sees"
     if allowance.ranks == 1:
@@ -141,6 +147,9 @@ def _shortfall(allowance: Allowance, workload: Workload) -> str:
         return ""
     parts = " and ".join(f"{gibibytes(size)} of {name}" for name, size in sizes.items() if size)
     needs = f"1 rank needs {parts}" if allowance.ranks == 1 else f"{allowance.ranks} ranks need {parts} each"
+    exceeds_its_part = allowance.ranks * sum(sizes.values()) > allowance.part * allowance.total
+    if allowance.part < 1 and exceeds_its_part:
+        return f"{needs}, over {allowance}, which grows with --cores"
     if allowance.nodes:
         return f"{needs} on {allowance}, which has {gibibytes(allowance.available)} free or reclaimable"
     return f"{needs}, over {allowance}"

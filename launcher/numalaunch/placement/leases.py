@@ -5,18 +5,18 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ..model.cpuset import CpuSet
-from ..model.machine import UNKNOWN_NODE, Core, Device, Machine, cpus_of
+from ..model.machine import UNKNOWN_NODE, Core, Device, Limit, Machine, Node, cpus_of
 from ..model.parsers import CoreRequest
 from .shares import Cores, cores_within
 
+LEASE_LIMIT = "lease"
 _UNKNOWN_DISTANCE = 255
 
 
 def leasable_cores(machine: Machine) -> Cores:
     """Return the cores that leases are made of. Isolated ones count only where there are no others."""
-    return cores_within(machine.cores, machine.allowed - machine.isolated) or cores_within(
-        machine.cores, machine.allowed
-    )
+    floating = cores_within(machine.cores, machine.allowed - machine.isolated)
+    return floating or cores_within(machine.cores, machine.allowed)
 
 
 def free_cores(machine: Machine, taken: CpuSet) -> Cores:
@@ -57,6 +57,27 @@ def choose_cores(
         nodes = _fewest_nodes(machine, room, count, homes)
         counts = _spread(room, count, nodes) if ranks > 1 else _fill(room, count, nodes)
     return cpus_of(core for node, wanted in counts.items() for core in _best_first(free[node])[:wanted])
+
+
+def inside_lease(machine: Machine, cpus: CpuSet, source: str = "--cores") -> Machine:
+    """Return the machine as the holder of a lease has it: those CPUs, and their part of each node's memory."""
+    allowed = machine.allowed & cpus
+    return machine._replace(
+        allowed=allowed,
+        cores=cores_within(machine.cores, allowed),
+        nodes={id: node._replace(part=_part_of(node, machine, cpus)) for id, node in machine.nodes.items()},
+        isolated=machine.isolated & allowed,
+        leased=True,
+        limits=(*machine.limits, Limit(LEASE_LIMIT, str(cpus), source)),
+    )
+
+
+def _part_of(node: Node, machine: Machine, cpus: CpuSet) -> float:
+    """Return a lease's part of a node's CPUs. Where it has none, as on HBM, that is its part of the host."""
+    # The probe lists only the allowed CPUs of a sole node.
+    if len(machine.nodes) > 1 and not node.cpus.isdisjoint(cpus):
+        return len(node.cpus & cpus) / len(node.cpus)
+    return len(cpus) / max(machine.host_cpu_count, len(machine.all_cpus), len(cpus))
 
 
 def _beside_each_device(room: Mapping[int, int], count: int, homes: Sequence[int]) -> Mapping[int, int] | None:

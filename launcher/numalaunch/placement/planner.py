@@ -57,7 +57,8 @@ class _Planner:
         why_shared = self._why_shared()
         if self.binding.own_list and self.options.pin != "never":
             return self._around_own_list(self.binding.own_list, why_shared)
-        pin = self.options.pin == "always" or (self.options.pin == "auto" and not why_shared)
+        cpus_are_its_own = self.machine.leased or not why_shared
+        pin = self.options.pin == "always" or (self.options.pin == "auto" and cpus_are_its_own)
         if self.machine.ignores_masks:  # a mask or a bind list then only carries a count
             pin = self.options.pin == "always" or bool(self.binding.must_pin)
         pins_each_thread = self.binding.pins_threads and (pin or self.binding.must_pin)
@@ -275,7 +276,7 @@ class _Planner:
             nodes = nodes_of(cores_within(self.cores, listed))
             affinity = cpus_of(core for core in self.cores if core.node in nodes)
         self.notes.append(info("own-list", f"the bind list in {own.given.source} is kept"))
-        if why_shared and self.machine.quota and self.options.pin != "always":
+        if why_shared and self.machine.quota and self.options.pin != "always" and not self.machine.leased:
             message = (
                 f"{why_shared}, so every container with {own.given} computes on the same CPUs; "
                 "unset it, or pass --pin always if these CPUs are this server's alone"
