@@ -8,7 +8,18 @@ from ..model.options import OPTIONS, Given
 from ..model.parsers import clean, name_of
 from ..model.phrases import nearest, quoted
 
-SUBCOMMANDS = ("plan", "check", "repin", "snapshot", "compose", "systemd-units", "bench", "autotune", "completion")
+SUBCOMMANDS = (
+    "plan",
+    "check",
+    "repin",
+    "snapshot",
+    "compose",
+    "systemd-units",
+    "kube-inject",
+    "bench",
+    "autotune",
+    "completion",
+)
 _FOR_CLICK = ("-h", "--help", "--version")
 
 

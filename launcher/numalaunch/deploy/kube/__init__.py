@@ -1,0 +1,1 @@
+"""`kube-inject`: put the standalone launcher before the commands of Kubernetes manifests."""
