@@ -68,7 +68,7 @@ def test_only_the_user_draws_it_to_the_node_of_its_devices(command, options, aff
     assert (got["affinity"], got.memory) == (affinity, memory)
 
 
-FOLLOWERS = {"MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS"}
+FOLLOWERS = {f"{name}_NUM_THREADS" for name in ("MKL", "OPENBLAS", "BLIS", "NUMEXPR", "DOCLING")}
 OPENMP = {"OMP_NUM_THREADS", *FOLLOWERS}
 
 

@@ -20,6 +20,8 @@ FILTER = "_NUMALAUNCH_HOOK"  # STEMS:WAS:POOL, for how engines' names begin, a `
 LAUNCHER = f"{FILTER}_LAUNCHER"  # the words that run the launcher, joined by colons
 RECORD = f"{FILTER}_RECORD"  # the launch record, from which an inner launch undoes this one
 COUNTS = f"{FILTER}_COUNTS"  # NAME=VALUE,... for the thread counts that are only defaults
+FOLLOWING = f"{FILTER}_FOLLOWING"  # NAME,... for the counts that yield to a program's own OpenMP count
+VISIBLE = f"{FILTER}_VISIBLE"  # NAME,... for the counts that their libraries look for in `os.environ`
 # What SITE stands for in PYTHONPATH: nothing, or the empty entry that an empty or unset PYTHONPATH would have given.
 Was = Literal["nothing", "empty", "unset"]
 

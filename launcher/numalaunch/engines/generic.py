@@ -1,7 +1,8 @@
 """Any other program: thread counts for the common maths libraries, and on request a core for each OpenMP thread."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from ..command.hooks import SITE, why_no_hook, why_unsafe
 from ..model.machine import Machine
@@ -9,21 +10,16 @@ from ..model.options import Options
 from ..model.phrases import plural
 from ..model.plan import Binding, Harm, Kind, Note, Plan, Rank, Threads, Translation, Workload, info, warning
 from .base import OPENMP_BINDING, Engine
+from .libraries import COUNT_VARIABLES, FOLLOWERS, LIBRARIES, OPENMP, Library, Scope, Value
 from .llamacpp import THREADS_FLAG
 from .sglang import Sglang
-from .thread_notes import cpus_of_a_rank, libraries_without_a_knob
+from .thread_notes import cpus_of_a_rank, cpus_of_its_cores, libraries_without_a_knob
 from .vllm import Vllm
 
-_OPENMP = "OMP_NUM_THREADS"
-# Their libraries follow OpenMP's count only while these are unset.
-_FOLLOWERS = ("MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
-_COUNTS = (_OPENMP, *_FOLLOWERS, "RAYON_NUM_THREADS")
 _LLAMA = "LLAMA_ARG_THREADS"
-_JAX, _JOBLIB = "PJRT_NPROC", "LOKY_MAX_CPU_COUNT"
-# ONNX Runtime's, TensorFlow's, llama.cpp's, JAX's and joblib's. No other program gives these names a meaning.
-_OWN_POOLS = ("ORT_INTRA_OP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", _LLAMA, _JAX, _JOBLIB)
 # The variable that a program reads while the other is unset.
-_FALLBACKS = {_JAX: "NPROC", "LOCALAI_THREADS": "THREADS"}
+_FALLBACKS = {library.variable: library.fallback for library in LIBRARIES if library.fallback}
+_FALLBACKS["LOCALAI_THREADS"] = "THREADS"
 # Each of their children would inherit a count that is meant for one process.
 _PROCESS_LAUNCHERS = (
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed", "accelerate"),
@@ -31,24 +27,35 @@ _PROCESS_LAUNCHERS = (
 )
 _POOL_START = re.compile(r"(?<![\w.-])(gunicorn|uvicorn|granian|fastapi(?= +run)) +(?!import|as )[-\w\\$\"']")
 _COMPILED_START = re.compile(r"(?<![\w./-])(llama-server|whisper-server|ollama serve)\s")
-_NUMEXPR_LIMIT = 64  # NumExpr's default for NUMEXPR_MAX_THREADS; it reports an error for a count above that
 _LONGEST_PLACES = 4000  # Intel's runtime cuts a longer value
 
 
 def default_counts(variables: Mapping[str, str | None], engine: Engine) -> dict[str, str]:
-    """The counts among a plan's variables that no preset has decided, and that a Python program may choose itself."""
+    """Return the counts among a plan's variables that no preset has decided, and that a program may choose itself."""
+    if not isinstance(engine, Generic):
+        return {}
     presets = {name for name in variables if engine.is_set(name)}
-    if _OPENMP in presets:
-        presets.update(_FOLLOWERS)
-    names = {*_COUNTS, *_OWN_POOLS} - presets - {_LLAMA} if isinstance(engine, Generic) else set()
+    if OPENMP in presets:
+        presets.update(FOLLOWERS)
+    names = COUNT_VARIABLES - presets - {_LLAMA}
     return {name: value for name, value in variables.items() if value and name in names}
+
+
+class _Room(NamedTuple):
+    """How many threads fit one rank, in each of the ways that libraries count."""
+
+    # Its cores, or the lower count that the user has set for OpenMP.
+    openmp: int
+    cores: int
+    # Its cores with their SMT siblings.
+    cpus: int
 
 
 class Generic(Engine):
     name = "generic"
     kind: Kind = "unknown"
     script_phrases = Vllm.script_phrases + Sglang.script_phrases
-    threads_variable = _OPENMP
+    threads_variable = OPENMP
     # Further variables of its own that take the same count.
     other_counts: tuple[str, ...] = ()
 
@@ -78,47 +85,97 @@ class Generic(Engine):
         rank = min(placement.ranks, key=lambda rank: rank.threads)
         counts = self.thread_variables(rank, placement, machine, options)
         own = self._own_counts(counts)
-        translation = Translation({name: value for name, value in counts.items() if name not in own})
-        if own:
-            message = f"{self.program.title} chooses its own count, so {own[0]} is left to it"
-            translation = translation.noted(info("own-count", message, logged=True))
-        presets = {name: self.preset(name) for name in counts if name not in own}
-        if kept := [f"{name}={count}" for name, count in presets.items() if 0 < count < rank.threads]:
-            translation = translation.noted(info("own-count", f"kept the lower {', '.join(kept)}", logged=True))
-        has_all_cpus = len(placement.shares) == 1 and placement.affinity == (machine.cpuset or machine.all_cpus)
-        if (has_all_cpus and not (machine.quota or options.num_cpus)) or self.scripts.own == "":
-            return translation
-        return translation.noted(*libraries_without_a_knob(self.installation, placement, machine, options))
+        counts = {name: value for name, value in counts.items() if name not in own}
+        notes = list(self._own_count_notes(own, counts, rank))
+        is_compiled = self.scripts.own == ""
+        if not is_compiled:
+            notes += libraries_without_a_knob(self.installation, self.env, placement, machine, options)
+        is_limited = machine.is_limited or options.num_cpus or options.cpus or options.replica[1] > 1
+        if is_limited and not options.ranks and rank.threads > 1 and "supervisord" in self.scripts.text:
+            from .supervisord import shared_count_notes  # only its launch needs configparser
+
+            notes += shared_count_notes(self.scripts, self.installation, machine, rank.threads)
+        return Translation({**counts, **self._mask_keepers(placement, machine)}, notes=tuple(notes))
 
     def thread_variables(
         self, rank: Rank, placement: Plan, machine: Machine, options: Options
     ) -> dict[str, str | None]:
-        """A preset OpenMP count also holds for the libraries that would follow it, and for no other."""
-        budget = options.num_cpus or min(
-            machine.quota or len(placement.cores), machine.core_count or len(placement.cores)
-        )
-        held_down = self.threads_flags or rank.threads == self.preset(self.threads_variable)
-        room = max(rank.threads, len(rank.cpus) or (int(budget) // len(placement.shares) if held_down else 0))
-        openmp = rank.threads if self.threads_variable == _OPENMP else min(room, self.preset(_OPENMP) or room)
-        numexpr_room = min(openmp, self.preset("NUMEXPR_MAX_THREADS") or _NUMEXPR_LIMIT)
-        return {
-            **self.counts(_COUNTS, openmp),
-            **self.counts([*filter(self.preset, _COUNTS), *_OWN_POOLS, *self.other_counts], room),
-            **self.counts(filter(None, [self.threads_variable]), rank.threads),
-            # joblib starts processes, which gain from SMT siblings.
-            **self.counts([_JOBLIB], max(room, cpus_of_a_rank(placement, machine, options))),
-            **self.counts(["NUMEXPR_NUM_THREADS"], numexpr_room),
-        }
+        """Return one rank's count for each library, and for the program itself. A lower preset is kept."""
+        room = self._room_of(rank, placement, machine, options)
+        variables: dict[str, str | None] = {}
+        for library in LIBRARIES:
+            if library.takes_count and self._is_safe(library) and (count := self._count_for(library, room)):
+                variables |= self.counts([library.variable], count)
+        variables |= self.counts(self.other_counts, room.cores)
+        if self.threads_variable:
+            variables |= self.counts([self.threads_variable], rank.threads)
+        return variables
+
+    def _room_of(self, rank: Rank, placement: Plan, machine: Machine, options: Options) -> _Room:
+        """Work out a rank's room. A count that the user set lowers `rank.threads`, but not other libraries' room."""
+        is_held_down = bool(self.threads_flags) or rank.threads == self.preset(self.threads_variable)
+        if rank.cpus:
+            cores = len(rank.cpus)
+        elif is_held_down:
+            all_cores = len(placement.cores)
+            budget = options.num_cpus or min(machine.quota or all_cores, machine.core_count or all_cores)
+            cores = int(budget) // len(placement.shares)
+        else:
+            cores = rank.threads
+        cores = max(cores, rank.threads)
+        openmp = rank.threads if self.threads_variable == OPENMP else min(cores, self.preset(OPENMP) or cores)
+        has_own_cores = bool(rank.cpus) and len(placement.ranks) > 1 and not (machine.quota or options.num_cpus)
+        cpus = cpus_of_its_cores(rank, placement) if has_own_cores else cpus_of_a_rank(placement, machine, options)
+        return _Room(openmp, cores, max(cores, cpus))
+
+    def _count_for(self, library: Library, room: _Room) -> int:
+        """Return the most threads that a library should get, or 0 to leave it its own default."""
+        has_preset = self.preset(library.variable) > 0
+        if library.value is Value.CPUS:
+            count = room.cpus
+        elif library.value is Value.CORES or has_preset:
+            count = room.cores
+        else:
+            count = room.openmp
+        if library.limit:
+            count = min(count, self.preset(library.limit_variable) or library.limit)
+        would_raise_its_default = 0 < library.low_default < count and not has_preset
+        return 0 if would_raise_its_default else count
+
+    def _is_safe(self, library: Library) -> bool:
+        """Return whether this program may be given the library's variable."""
+        if library.scope is Scope.ANY_PROGRAM:
+            return True
+        if library.scope is Scope.OWN_PROGRAMS:
+            return self.program.name in library.programs
+        return bool(self.scripts.shown(library.programs)) or any(map(self.installation.release, library.packages))
+
+    def _mask_keepers(self, placement: Plan, machine: Machine) -> dict[str, str | None]:
+        """Return the variables that stop a library from clearing a narrowed mask."""
+        if placement.affinity == (machine.cpuset or machine.all_cpus):
+            return {}
+        clearers = (library for library in LIBRARIES if library.value is Value.KEEP_MASK and self._is_safe(library))
+        names = (library.variable for library in clearers)
+        return {name: "0" for name in names if not (self.is_set(name) or self.scripts.chooses(name))}
+
+    def _own_count_notes(self, own: list[str], counts: Iterable[str], rank: Rank) -> Iterator[Note]:
+        """Name the counts that the program chooses itself, and the lower presets that are kept."""
+        if own:
+            message = f"{self.program.title} chooses its own count, so {own[0]} is left to it"
+            yield info("own-count", message, logged=True)
+        kept = [f"{name}={self.preset(name)}" for name in counts if 0 < self.preset(name) < rank.threads]
+        if kept:
+            yield info("own-count", f"kept the lower {', '.join(kept)}", logged=True)
 
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
         """Whether an unknown program reads the variables is not known."""
-        return f"thread variables at {rank.threads}" if _OPENMP in plan.env else ""
+        return f"thread variables at {rank.threads}" if OPENMP in plan.env else ""
 
     def _own_counts(self, names: Iterable[str]) -> list[str]:
         """The counts that the program's script or env file chooses, which ours would displace or outrank."""
         own = [name for name in names if any(map(self.scripts.chooses, {name, _FALLBACKS.get(name, name)}))]
-        if _OPENMP in own:
-            own += _FOLLOWERS
+        if OPENMP in own:
+            own += FOLLOWERS
         if "llama" in self.scripts.all_text and THREADS_FLAG.search(self.scripts.all_text):
             own.append(_LLAMA)  # the fork ik_llama.cpp lets the variable override the flag
         return [name for name in own if not self.is_set(name)]
@@ -169,6 +226,6 @@ class OpenMp(Generic):
         return counts._replace(notes=(note,))
 
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
-        if plan.enforced_by == "engine" and _OPENMP in plan.env:
+        if plan.enforced_by == "engine" and OPENMP in plan.env:
             return plural(rank.threads, "thread")
         return super().describe_threads(plan, rank, workload)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ..command.installation import Installation
 from ..command.program import Program
 from .base import Engine
+from .celery import Celery
 from .counted import SERVERS
 from .generic import Generic, OpenMp
 from .llamacpp import LlamaCpp
@@ -33,6 +34,7 @@ _ENGINES: tuple[type[Engine], ...] = (
     Uvicorn,
     FastApi,
     Granian,
+    Celery,
     OpenMp,
     Generic,
 )

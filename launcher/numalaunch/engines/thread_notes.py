@@ -1,20 +1,26 @@
 """Say where a program will not follow the plan's thread count: it has no knob for one, or its command sets another."""
 
+from collections.abc import Iterator, Mapping
+
 from ..command.installation import Installation
-from ..model.machine import Machine
+from ..model.machine import Machine, cpus_of
 from ..model.options import Given, Options
 from ..model.parsers import natural
-from ..model.plan import Harm, Note, Plan, info, warning
+from ..model.plan import Harm, Note, Plan, Rank, info, warning
+from .libraries import LIBRARIES, Library, Scope
 
 NO_KNOB = "no-thread-knob"
-_ONNX_RUNTIMES = ("onnxruntime", "onnxruntime_gpu", "onnxruntime_openvino")
-_FIRST_ONNX_RUNTIME_WITH_A_KNOB = (1, 29)
 
 
 def cpus_of_a_rank(placement: Plan, machine: Machine, options: Options) -> int:
     """How many CPUs one rank can keep busy, SMT siblings included."""
     budget = min(options.num_cpus or machine.quota or len(placement.allowed), len(placement.allowed))
     return max(1, min(len(placement.affinity) // len(placement.ranks), int(budget / len(placement.shares))))
+
+
+def cpus_of_its_cores(rank: Rank, placement: Plan) -> int:
+    """Return how many CPUs a pinned rank's cores have, SMT siblings included."""
+    return len(cpus_of(core for core in placement.cores if not rank.cpus.isdisjoint(core.cpus)))
 
 
 def too_many_threads(given: Given | None, fitting: int) -> list[Note]:
@@ -26,29 +32,31 @@ def too_many_threads(given: Given | None, fitting: int) -> list[Note]:
 
 
 def libraries_without_a_knob(
-    installation: Installation, placement: Plan, machine: Machine, options: Options
-) -> tuple[Note, ...]:
+    installation: Installation, env: Mapping[str, str], placement: Plan, machine: Machine, options: Options
+) -> Iterator[Note]:
     """Name the installed libraries that would not follow the plan, for a program that may load any of them."""
     threads = min(rank.threads for rank in placement.ranks)
-    held_by_a_mask = placement.pinned and (
-        len(placement.ranks) > 1 or placement.affinity != (machine.cpuset or machine.all_cpus)
-    )
-    mask_is_too_wide = (not placement.pinned or len(placement.shares) == 1) and (
-        cpus_of_a_rank(placement, machine, options) < len(placement.affinity)
-    )
-    if not (held_by_a_mask or mask_is_too_wide):
-        return ()
-    messages = []
-    releases = filter(None, map(installation.release, _ONNX_RUNTIMES))
-    if any(release.number < _FIRST_ONNX_RUNTIME_WITH_A_KNOB for release in releases):
-        messages.append(
-            "the installed ONNX Runtime reads no thread variable, and pins a thread to each core of the host, also "
-            f"outside a mask; upgrade to 1.29 or later, or set intra_op_num_threads={threads} in the program"
-        )
-    if mask_is_too_wide and installation.release("openvino"):
-        messages.append(
-            f"the installed OpenVINO reads no thread variable, and starts threads for all of CPUs "
-            f"{placement.affinity.brief()}; give it CPUs of its own, pass --pin always, or set INFERENCE_NUM_THREADS "
-            f"to {threads} in the program's compile_model"
-        )
-    return tuple(info(NO_KNOB, message, logged=True) for message in messages)
+    fitting = cpus_of_a_rank(placement, machine, options)
+    has_less_than_the_host = fitting < max(len(machine.all_cpus), machine.host_cpu_count)
+    may_use_the_whole_mask = not placement.pinned or len(placement.shares) == 1
+    mask_is_too_wide = may_use_the_whole_mask and fitting < len(placement.affinity)
+    for library in LIBRARIES if has_less_than_the_host else ():
+        if not (library.by_hand and _is_out_of_reach(library, installation, env)):
+            continue
+        if library.ignores_mask:
+            problem = "reads no thread variable, and pins a thread to each core of the host, also outside a mask"
+        elif threads < library.low_default:
+            problem = f"starts {library.low_default} threads, and its variable is not safe for every program"
+        elif mask_is_too_wide and not library.low_default:
+            problem = f"reads no thread variable, and starts threads for all of CPUs {placement.affinity.brief()}"
+        else:
+            continue
+        yield info(NO_KNOB, f"the installed {library.name} {problem}; {library.by_hand.format(threads)}", logged=True)
+
+
+def _is_out_of_reach(library: Library, installation: Installation, env: Mapping[str, str]) -> bool:
+    """Return whether a release of the library is installed that gets no count from the launcher."""
+    releases = [release for release in map(installation.release, library.packages) if release]
+    if library.scope is Scope.OWN_PROGRAMS:
+        return bool(releases) and library.variable not in env
+    return any(not library.variable or release.number < library.first_release for release in releases)

@@ -10,6 +10,8 @@ from ..resolve.planning import Job
 from ..resolve.resolution import Resolution
 from .process import say
 
+_MOST_EQUAL_LINES = 8
+
 
 def report(plan: Plan, resolution: Resolution, *, only_warnings: bool = False) -> None:
     """Print a line for each rank and each warning, or the whole plan under --verbose."""
@@ -18,7 +20,7 @@ def report(plan: Plan, resolution: Resolution, *, only_warnings: bool = False) -
         say(explain(plan, resolution.machine))
         return
     is_quiet = options.quiet or only_warnings
-    lines = [] if is_quiet else list(_rank_lines(plan, resolution.job, resolution.machine))
+    lines = [] if is_quiet else _merged(list(_rank_lines(plan, resolution.job, resolution.machine)), plan)
     for note in plan.notes:
         if note.level == "warning":
             lines.append(f"warning: {note.message} [{note.code}]")
@@ -32,6 +34,14 @@ def report(plan: Plan, resolution: Resolution, *, only_warnings: bool = False) -
             lines.append(note.message)
     if lines:
         say("\n".join(f"numalaunch: {line}" for line in lines))
+
+
+def _merged(lines: list[str], plan: Plan) -> list[str]:
+    """Return one line in place of many that say the same, as for celery's process on each CPU of a large host."""
+    places = {line.partition(": ")[2] for line in lines}
+    if len(lines) <= _MOST_EQUAL_LINES or len(places) > 1:
+        return lines
+    return [f"{plan.engine} ranks 0-{len(lines) - 1}: {places.pop()}"]
 
 
 def _rank_lines(plan: Plan, job: Job, machine: Machine) -> Iterator[str]:

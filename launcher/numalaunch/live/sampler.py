@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from ..engines.libraries import variables_of_loaded
 from ..model.cpuset import NO_CPUS, CpuSet, union
 from ..model.errors import LaunchError
 from ..model.machine import Machine
@@ -33,16 +34,6 @@ _POLICY = re.compile(r"\w+ (?:weighted )?(interleave|bind|prefer)(?: \(many\))?(
 _NAMED_WEIGHTS = re.compile(r" file=\S*\.gguf(?:\\040\(deleted\))? ")
 _HASHED_WEIGHTS = re.compile(r" file=\S*/blobs/(?:sha256-)?[0-9a-f]{64}")
 _POOL_ASSISTANT = re.compile(r"multiprocessing\.(resource_tracker|forkserver)")
-# By a part of a library's path: the variable that it obeys before OpenMP's, or in its place.
-_OWN_POOLS = {
-    "openblas": "OPENBLAS_NUM_THREADS",
-    "libmkl": "MKL_NUM_THREADS",
-    "libtorch": "MKL_NUM_THREADS",
-    "onnxruntime": "ORT_INTRA_OP_NUM_THREADS",
-    "libtensorflow": "TF_NUM_INTRAOP_THREADS",
-    "/jaxlib/": "PJRT_NPROC",
-    "/tokenizers/": "RAYON_NUM_THREADS",
-}
 _DEVICE = re.compile(r"/dev/(nvidia|kfd|dri/render|davinci|accel|neuron|vfio)|\[vfio-device\]")
 
 
@@ -131,7 +122,7 @@ def _process(
     accelerated = any(map(reader.names, _DRIVER_FOLDERS)) if maps is None else bool(_DEVICE.search(maps))
     pages = read_pages(reader, pid, name) if with_pages else None
     assists, kind = under_master and bool(_POOL_ASSISTANT.search(command)), hash(re.sub(r"\d+", "", command))
-    variables = tuple(variable for library, variable in _OWN_POOLS.items() if library in (maps or ""))
+    variables = variables_of_loaded(maps or "")
     resident = stat.resident_pages * mmap.PAGESIZE
     return Process(pid, name, tuple(threads), pages, resident, accelerated, stat.parent, assists, kind, variables)
 

@@ -15,7 +15,7 @@ T = TypeVar("T")
 ENGINES = (
     *("spyre", "vllm", "sglang", "llamacpp", "llamacpp_python", "ollama", "whispercpp", "ray"),
     *("localai", "tei", "triton", "ovms", "tfserving"),
-    *("gunicorn", "uvicorn", "fastapi", "granian", "openmp", "generic"),
+    *("gunicorn", "uvicorn", "fastapi", "granian", "celery", "openmp", "generic"),
 )
 # What stands for the number of ranks in a command that autotune varies.
 RANKS = "{ranks}"

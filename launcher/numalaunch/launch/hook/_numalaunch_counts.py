@@ -8,10 +8,10 @@ import os
 
 _LISTED = "_NUMALAUNCH_HOOK_COUNTS"
 _OPENMP = "OMP_NUM_THREADS"
-# Their libraries follow OpenMP's count only while these are unset.
-_FOLLOWERS = ("MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
-# Their libraries are written in Python, and so look in `os.environ`.
-_READ_IN_PYTHON = ("NUMEXPR_NUM_THREADS", "LOKY_MAX_CPU_COUNT")
+# The launcher fills both lists from its table of libraries. The first follow OpenMP's count only while they are unset.
+_FOLLOWERS = os.environ.get("_NUMALAUNCH_HOOK_FOLLOWING", "").split(",")
+# Their libraries are written in Python and may read all of `os.environ`, so these defaults stay in it.
+_READ_IN_PYTHON = os.environ.get("_NUMALAUNCH_HOOK_VISIBLE", "").split(",")
 
 _defaults: "dict[str, str]" = {}
 
@@ -31,7 +31,10 @@ def set_defaults(counts: "dict[str, str]") -> None:
     for name, value in counts.items():
         if not (_is_chosen(name) or (name in _FOLLOWERS and _OPENMP in counts and _is_chosen(_OPENMP))):
             _defaults[name] = value
-            os.putenv(name, value)
+            if name in _READ_IN_PYTHON:
+                os._Environ.__setitem__(os.environ, name, value)
+            else:
+                os.putenv(name, value)
     _list_for_children()
 
 
@@ -41,7 +44,11 @@ def _is_chosen(name: str) -> bool:
 
 def _withdraw(name: str) -> None:
     for each in (name, *_FOLLOWERS) if name == _OPENMP else (name,):
-        if _defaults.pop(each, None):
+        if not _defaults.pop(each, None):
+            continue
+        if each in _READ_IN_PYTHON:
+            del os.environ[each]
+        else:
             os.unsetenv(each)
     _list_for_children()
 

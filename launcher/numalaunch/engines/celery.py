@@ -1,0 +1,75 @@
+"""celery's worker, whose prefork pool starts many processes that all inherit one thread count.
+
+The count is divided among them. Their number is left alone, since tasks may wait more than they compute.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+from ..command.program import Program
+from ..model.machine import Machine
+from ..model.options import Options
+from ..model.phrases import plural
+from ..model.plan import Note, Plan, Translation, Workload, info, warning
+from .celery_flags import CELERY, Unnumbered, WorkerPool, starts_a_worker
+from .generic import Generic
+
+# Beyond this every process has one thread on any machine, and a plan need not list them all.
+_MOST_PLANNED = 1024
+# A few processes for each CPU are usual where tasks also wait.
+_FAR_TOO_MANY_FOR_A_CPU = 2
+
+
+class Celery(Generic):
+    name = "celery"
+    programs = (CELERY,)
+
+    @classmethod
+    def recognises(cls, program: Program) -> bool:
+        return starts_a_worker(program)
+
+    @cached_property
+    def pool(self) -> WorkerPool:
+        return WorkerPool(self.program)
+
+    def wants_hooks(self, options: Options) -> bool:
+        """Keep the counts as defaults, which yield to any that its app chooses."""
+        return options.hook != "never"
+
+    def workload(self, options: Options, accelerated: bool) -> Workload:
+        """Ask for a rank for each process. A pool that nobody has sized is no reason to act without a limit."""
+        workload = super().workload(options, accelerated)
+        if options.ranks or not workload.ranks:
+            return workload._replace(independent=workload.ranks > 1)
+        if self.pool.size is Unnumbered.COMPUTED_BY_THE_APP:
+            message = "celery's app computes the size of its pool; set --ranks to that number to divide the counts"
+            return workload._replace(notes=(info("workers-unknown", message, logged=True),))
+        is_sized = self.pool.size not in (1, Unnumbered.EACH_CPU_OF_THE_HOST)
+        return workload._replace(kind="counted" if is_sized else workload.kind, independent=True, notes=())
+
+    def on_machine(self, workload: Workload, machine: Machine) -> Workload:
+        """Count the processes, unless --ranks has. They share one mask, so that is never narrowed to one's cores."""
+        processes = self.pool.processes_on(machine)
+        stands_for_the_pool = workload.independent and workload.ranks == 1
+        if processes == 1 or not stands_for_the_pool:
+            return workload
+        binding = workload.binding._replace(narrows_mask=False)
+        return workload._replace(ranks=min(processes, _MOST_PLANNED), binding=binding)
+
+    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+        translation = super().translate(placement, machine, workload, options)
+        return translation.noted(*self._crowding(placement, machine, options))
+
+    def _crowding(self, placement: Plan, machine: Machine, options: Options) -> Iterator[Note]:
+        processes = self.pool.processes_on(machine)
+        cpus = math.ceil(min(options.num_cpus or machine.quota or len(placement.affinity), len(placement.affinity)))
+        if processes <= _FAR_TOO_MANY_FOR_A_CPU * cpus:
+            return
+        why = ", one for each CPU of the host," if self.pool.size is Unnumbered.EACH_CPU_OF_THE_HOST else ""
+        flag = "--autoscale" if self.pool.flag("autoscale") else "--concurrency"
+        yield warning(
+            "too-many-processes",
+            f"celery starts up to {processes} processes{why} on {plural(cpus, 'CPU')}; "
+            f"if its tasks compute more than they wait, pass it {flag} {cpus}",
+        )
