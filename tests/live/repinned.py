@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from live.samples import server
-from numalaunch.live.moves import plan_moves
+from numalaunch.live.moves import Caller, Status, plan_moves
 from numalaunch.live.observation import Pages
 from numalaunch.live.replan import record_after, replan
 from numalaunch.model.cpuset import union
@@ -13,13 +13,16 @@ class Repinned:
     """One repin of a made-up server. Making it also proves that a second would change nothing."""
 
     def __init__(self, shape, *processes, launch=None, unattended=False, settles=True, **fields):
+        caller = Caller.WATCHER if unattended else Caller.USER
         sample = server(shape, *processes, launch=launch, **fields)
         self.plan = replan(sample)
-        self.moves = plan_moves(sample, self.plan, unattended)
+        self.moves = plan_moves(sample, self.plan, caller)
         self.processes = [self._moved(each) for each in processes]
-        self.record = launch if self.moves.would_stack else launch and record_after(launch, self.plan, sample.machine)
+        self.record = launch
+        if launch and self.moves.status is not Status.TOO_FEW_CPUS:
+            self.record = record_after(launch, self.plan, sample.machine)
         again = server(shape, *self.processes, launch=self.record, **fields)
-        second = plan_moves(again, replan(again), unattended)
+        second = plan_moves(again, replan(again), caller)
         assert (second.masks, second.pages) == ({}, ()) or not settles
 
     def _moved(self, each):

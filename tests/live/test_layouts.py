@@ -7,6 +7,7 @@ import pytest
 from live.repinned import Repinned
 from live.samples import asleep, pinned, process, record, server, stack, threads, worker
 from numalaunch.live.check import judge, notes_on
+from numalaunch.live.moves import Status
 from numalaunch.live.observation import Identity
 from support.machines import LAPTOP, SMT_VM, TWO_NODES, Shape
 
@@ -48,7 +49,7 @@ def test_each_worker_gets_a_share_with_its_children_and_no_thread_is_pinned(unat
     done = Repinned(LAPTOP, *pool(tracker, busy, idle, child), launch=record(LAPTOP, POOL), unattended=unattended)
     master, tracker, busy, idle, child = ({str(t.mask) for t in each.threads} for each in done.processes)
     assert (master, tracker, busy | idle, child) == ({"0-7"}, {"0-7"}, {"0-3", "4-7"}, busy)
-    assert not done.moves.awaits_load
+    assert done.moves.status is Status.DONE
 
 
 def test_workers_keep_their_shares_of_whole_cores():

@@ -7,6 +7,7 @@ import pytest
 
 from live.repinned import Repinned
 from live.samples import MIB, asleep, pinned, process, record, stack, threads, worker
+from numalaunch.live.moves import Status
 from numalaunch.live.observation import Pages
 from numalaunch.model.cpuset import CpuSet
 from numalaunch.model.errors import LaunchError
@@ -98,7 +99,7 @@ def test_the_options_of_the_launch_hold_in_the_new_cpuset(options, now, count, c
 )
 def test_busy_threads_that_are_apart_are_never_stacked(line, tree, unattended):
     done = Repinned(LAPTOP, *tree, launch=record(LAPTOP, line), unattended=unattended)
-    assert (done.moves.masks, done.moves.awaits_load) == ({}, unattended) and "would share a CPU" in done.limits
+    assert (done.moves.masks, done.moves.status) == ({}, Status.TOO_FEW_CPUS) and "would share a CPU" in done.limits
 
 
 @pytest.mark.parametrize("unattended", [False, True])

@@ -5,6 +5,7 @@ import pytest
 from live.repinned import Repinned
 from live.samples import asleep, pinned, process, record, server, stack, threads, worker
 from numalaunch.live.check import judge
+from numalaunch.live.moves import Status
 from support.machines import LAPTOP, TWO_NODES
 
 NODE_0 = TWO_NODES.but(cpuset="0-15")
@@ -95,7 +96,7 @@ def test_the_first_plan_returns_even_after_a_cpuset_that_was_too_small_to_pin():
 )
 def test_the_watcher_pins_no_floating_pool_and_nothing_that_is_still_loading(line, tree, awaits):
     done = Repinned(TWO_NODES.but(cpuset="16-31"), *tree, launch=record(NODE_0, line), unattended=True)
-    assert (done.moves.masks, done.moves.awaits_load) == ({}, awaits)
+    assert (done.moves.masks, done.moves.status) == ({}, Status.AWAITS_LOAD if awaits else Status.DONE)
 
 
 def test_a_server_that_keeps_to_one_node_stays_on_the_one_that_it_chose():

@@ -13,7 +13,7 @@ import pytest
 from live.samples import record, server, threads, worker
 from numalaunch.live.check import judge
 from numalaunch.live.findings import Report
-from numalaunch.live.moves import plan_moves
+from numalaunch.live.moves import Caller, plan_moves
 from numalaunch.live.replan import record_after, recount, replan
 from numalaunch.live.report_data import as_document
 from numalaunch.live.report_text import as_text
@@ -88,7 +88,7 @@ def use_in_every_command(launch):
     json.dumps(as_document(report), allow_nan=False)
     with contextlib.suppress(LaunchError):
         plan = replan(sample)
-        plan_moves(sample, plan, unattended=True)
+        plan_moves(sample, plan, Caller.WATCHER)
         recount(sample, plan)
         json.loads(launch_record.encoded(record_after(launch, plan, sample.machine)))
     with (

@@ -5,7 +5,7 @@ import json
 import click
 
 from ..launch.process import say
-from ..live import repin, report_text, watcher
+from ..live import repin, repin_text, report_text, watcher
 from ..live.check import check, check_all
 from ..live.exporter import serve
 from ..live.findings import CODES, Code
@@ -128,5 +128,5 @@ def repin_command(
         watcher.watch(pids, interval, say, restart=restart, quiet=quiet, from_launch=from_launch and bool(pids))
         return 0
     outcome = repin.repin(pids, interval, dry_run)
-    print(repin.as_text(outcome, colour=wants_colour()))
+    print(repin_text.as_text(outcome, colour=wants_colour()))
     return int(bool(outcome.failures))

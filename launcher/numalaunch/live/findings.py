@@ -35,7 +35,9 @@ class Finding:
 
     @property
     def tids(self) -> set[int]:
-        return set(tids) if isinstance(tids := self.evidence.get("tids"), list) else set()
+        """Return the threads that the evidence names."""
+        tids = self.evidence.get("tids")
+        return set(tids) if isinstance(tids, list) else set()
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,10 @@ class Report:
 
     @property
     def proven(self) -> bool:
-        """Whether every server was seen at work, in full, and nothing was found."""
+        """Tell whether every server was seen at work, in full, and nothing was found."""
         seen_in_full = not any(note.is_gap for _, note in self.all_notes)
         return seen_in_full and set(map(self.status_of, self.servers)) == {"healthy"}
 
     def exit_status(self, strict: bool) -> int:
-        return int(not self.proven if strict else bool(self.findings))
+        passes = self.proven if strict else not self.findings
+        return 0 if passes else 1

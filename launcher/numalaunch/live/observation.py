@@ -1,6 +1,5 @@
 """What one sample of a running server holds. CPU times are fractions of the sampling time."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -16,12 +15,15 @@ from ..system.tasks import NAME_BYTES
 
 K = TypeVar("K")
 
+# A thread is at work if it runs for this share of the sample.
 ACTIVE_RUN = 0.1
+# It is busy if it runs, or waits to run, for this share.
 BUSY_DEMAND = 1 / 3
 # The scheduler treats hungry threads alike. One far behind the others only looks hungry because the CPU is crowded.
 PEER_SHARE = 0.25
 # Behind a greedy neighbour, threads that only wake to poll wait a lot too. They hardly run, alone or together.
-LEAST_RUN, LEAST_JOINT_RUN = 0.02, 0.25
+LEAST_RUN = 0.02
+LEAST_JOINT_RUN = 0.25
 # How UCM names the threads of its store, which move data and never compute.
 STORE_THREAD = "ucm_"
 _WORKER_TITLES = tuple(engine.worker_title[:NAME_BYTES] for engine in all_engines() if engine.worker_title)
@@ -30,6 +32,8 @@ _ENGINE_TITLES = tuple(engine.process_title[:NAME_BYTES] for engine in all_engin
 
 @dataclass(frozen=True, slots=True)
 class Thread:
+    """One thread. `run` and `wait` are the shares of the sample that it spent on a CPU, and in line for one."""
+
     pid: int
     tid: int
     name: str
@@ -65,7 +69,9 @@ class Pages:
 
     @property
     def movable(self) -> Mapping[int, int]:
-        return Counter(self.private) + Counter({} if self.weights_are_shared else self.weights)
+        """Return the bytes that can move without moving those of another process."""
+        own_weights = {} if self.weights_are_shared else self.weights
+        return Counter(self.private) + Counter(own_weights)
 
     def by_kind(self) -> dict[str, Mapping[int, int]]:
         return {"private": self.private, "interleaved": self.interleaved, "shared": self.shared}
@@ -89,11 +95,13 @@ class Process:
 
     @cached_property
     def active(self) -> list[Thread]:
+        """Return the threads that are at work, which includes the busy ones."""
         busy = {thread.tid for thread in self.busy}
         return [thread for thread in self.threads if thread.run >= ACTIVE_RUN or thread.tid in busy]
 
     @cached_property
     def busy(self) -> list[Thread]:
+        """Return the threads that want a CPU for much of the time."""
         hungry = peers([thread for thread in self.threads if thread.demand >= BUSY_DEMAND and not thread.is_store])
         if sum(thread.run for thread in hungry) >= LEAST_JOINT_RUN:
             return hungry
@@ -101,25 +109,27 @@ class Process:
 
     @property
     def pool(self) -> list[Thread]:
-        """Its busy threads, if they work in parallel. An event loop or a polling scheduler is one thread."""
+        """Return its busy threads, if they work in parallel. An event loop or a polling scheduler is one thread."""
         return self.busy if len(self.busy) > 1 else []
 
     @property
     def titled_worker(self) -> bool:
+        """Tell whether an engine has named this process as one of its workers."""
         return self.name.startswith(_WORKER_TITLES)
 
     @property
     def titled(self) -> bool:
+        """Tell whether an engine has named this process, as a worker or as a helper."""
         return self.name.startswith(_ENGINE_TITLES)
 
 
 def masks_of(threads: Iterable[Thread]) -> CpuSet:
-    """The CPUs that any of these threads may run on."""
+    """Return the CPUs that any of these threads may run on."""
     return union(thread.mask for thread in threads)
 
 
 def store_of(plan: Plan | None) -> CpuSet:
-    """The store cores of all ranks, since UCM has one list for them."""
+    """Return the store cores of all ranks, since UCM has one list for them."""
     return union(rank.store for rank in plan.ranks) if plan else NO_CPUS
 
 
@@ -132,12 +142,15 @@ def grouped(threads: Iterable[Thread], key: Callable[[Thread], K]) -> dict[K, li
 
 def peers(threads: list[Thread]) -> list[Thread]:
     """Drop the threads that ran far less than the typical hungry thread under the same mask."""
-    # Weighted by CPU time, so that many light threads cannot pull the bar down.
-    sums: dict[CpuSet, tuple[float, float]] = {}
-    for thread in threads:
-        total, squares = sums.get(thread.mask, (0.0, 0.0))
-        sums[thread.mask] = total + thread.run, squares + thread.run**2
-    return [thread for thread in threads if thread.run * sums[thread.mask][0] >= PEER_SHARE * sums[thread.mask][1]]
+    by_mask = grouped(threads, lambda thread: thread.mask)
+    least = {mask: PEER_SHARE * _typical_run(group) for mask, group in by_mask.items()}
+    return [thread for thread in threads if thread.run >= least[thread.mask]]
+
+
+def _typical_run(threads: list[Thread]) -> float:
+    """Return the mean run, weighted by CPU time so that many light threads cannot pull it down."""
+    total = sum(thread.run for thread in threads)
+    return sum(thread.run**2 for thread in threads) / total if total else 0.0
 
 
 @dataclass(frozen=True)
@@ -189,7 +202,7 @@ class Server:
 
     @property
     def labels(self) -> dict[str, str]:
-        """What `check --all` says of it in JSON and in metrics, beside its PID and name."""
+        """Return what `check --all` says of it in JSON and in metrics, beside its PID and name."""
         if not self.identity:
             return {}
         return {"engine": self.identity.engine, "namespace": "", "pod": "", "container": "", **self.identity.container}
@@ -204,7 +217,7 @@ class Server:
 
     @property
     def plan(self) -> Plan | None:
-        """The plan in force, if numalaunch started the server."""
+        """Return the plan in force, if numalaunch started the server."""
         return self.launch.plan if self.launch else None
 
     @property
@@ -213,8 +226,14 @@ class Server:
 
     @property
     def named_nodes(self) -> CpuSet:
-        """The memory nodes that the user chose at launch."""
-        return self.launch.plan.memory.nodes if self.launch and "mem-nodes" in self.launch.options else NO_CPUS
+        """Return the memory nodes that the user chose at launch."""
+        if self.launch and "mem-nodes" in self.launch.options:
+            return self.launch.plan.memory.nodes
+        return NO_CPUS
+
+    @property
+    def was_throttled(self) -> bool:
+        return self.throttling is not None and self.throttling.throttled > 0
 
     @cached_property
     def threads(self) -> list[Thread]:
@@ -230,49 +249,53 @@ class Server:
 
     @cached_property
     def titled_workers(self) -> list[Process]:
-        """The titled workers or, with none, the other titled processes, since vLLM then computes in EngineCore."""
+        """Return the titled workers, or else the other titled processes, since vLLM then computes in EngineCore."""
         workers = [process for process in self.processes if process.titled_worker]
         return workers or [process for process in self.processes if process.titled]
 
     @property
     def is_worker_pool(self) -> bool:
-        """Whether it was launched with several equal workers, under a master that does not compute."""
+        """Tell whether it was launched with several equal workers, under a master that does not compute."""
         return self.launch is not None and self.launch.workload.independent and len(self.launch.plan.ranks) > 1
 
     @cached_property
     def pool_workers(self) -> list[list[Process]]:
-        """Each worker with its descendants. A reload has more workers than shares for a while."""
+        """Return each worker of a pool with its descendants. A reload has more workers than shares for a while."""
         if not self.is_worker_pool:
             return []
         masters = {self.pid, *(process.pid for process in self.processes if process.assists)}
-        parents = {process.pid: process.parent for process in self.processes if process.pid not in masters}
+        members = [process for process in self.processes if process.pid not in masters]
+        parents = {process.pid: process.parent for process in members}
         families = defaultdict(list)
-        for process in self.processes:
-            eldest = process.pid
-            for _ in parents:  # reused PIDs could form a circle
-                if parents.get(eldest) not in parents:
-                    break
-                eldest = parents[eldest]
-            if eldest in parents:
-                families[eldest].append(process)
+        for process in members:
+            families[_eldest(process.pid, parents)].append(process)
         return list(families.values())
 
     @cached_property
     def worker_count(self) -> int:
-        """How many processes compute. Where no title or plan says so, an idle one counts if a busy one is its like."""
-        working = [p for p in self.processes if p.pool] or [p for p in self.processes if p.busy]
-        least = {(p.parent, p.kind): p.resident / 2 for p in sorted(working, key=lambda p: -p.resident)}
-        alike = [p for p in self.processes if p.resident >= least.get((p.parent, p.kind), math.inf)]
-        return len(self.titled_workers or self.pool_workers or alike) or 1
+        """Count the processes that compute."""
+        return len(self.titled_workers or self.pool_workers or self._likely_workers()) or 1
+
+    def _likely_workers(self) -> list[Process]:
+        """Return the busy processes, and idle ones with the same parent and command and at least half their memory."""
+        working = [process for process in self.processes if process.pool]
+        working = working or [process for process in self.processes if process.busy]
+
+        def resembles(process: Process, worker: Process) -> bool:
+            is_sibling = process.parent == worker.parent and process.kind == worker.kind
+            return is_sibling and 2 * process.resident >= worker.resident
+
+        return [process for process in self.processes if any(resembles(process, worker) for worker in working)]
 
     @cached_property
     def computing(self) -> list[Thread]:
-        """The busy threads, less those of the API server and the scheduler where the engine titles its workers."""
+        """Return the busy threads, less the API server's and the scheduler's where the engine titles its workers."""
         workers = {process.pid for process in self.titled_workers}
         return [thread for thread in self.busy if not workers or thread.pid in workers]
 
     @cached_property
     def pooled(self) -> list[Thread]:
+        """Return the computing threads that work in parallel with others of their process."""
         pools = {process.pid for process in self.processes if process.pool}
         return [thread for thread in self.computing if thread.pid in pools]
 
@@ -295,19 +318,24 @@ class Server:
 
     @cached_property
     def own_cpus(self) -> CpuSet:
-        """The CPUs that are this server's to use."""
+        """Return the CPUs that are this server's to use."""
         allowed = self.machine.allowed
-        # An unpinned server that was given all of a shared pool has it however it grows.
-        if not self.plan or (not self.plan.pinned and self.launch and self.plan.affinity == self.launch.cpuset):
+        if not self.launch:
             return allowed
-        return self.plan.affinity & allowed or allowed
+        plan = self.launch.plan
+        # An unpinned server that was given all of a shared pool has it however it grows.
+        has_whole_pool = not plan.pinned and plan.affinity == self.launch.cpuset
+        if has_whole_pool:
+            return allowed
+        return (plan.affinity & allowed) or allowed
 
     @cached_property
     def compute_cpus(self) -> CpuSet:
-        """The part of its own CPUs that is meant for computing: not the reserve, nor the store's cores."""
+        """Return the part of its own CPUs that is meant for computing: not the reserve, nor the store's cores."""
         if not self.launch or self.accelerated or self.launch.cpuset != self.machine.cpuset:
             return self.own_cpus
-        return self.own_cpus & self.with_siblings(union(rank.cpus for rank in self.launch.plan.ranks)) or self.own_cpus
+        of_ranks = self.with_siblings(union(rank.cpus for rank in self.launch.plan.ranks))
+        return (self.own_cpus & of_ranks) or self.own_cpus
 
     @cached_property
     def core_of(self) -> dict[int, Core]:
@@ -316,15 +344,30 @@ class Server:
     def cores_in(self, cpus: CpuSet) -> list[Core]:
         return [core for core in self.machine.cores if not cpus.isdisjoint(core.cpus)]
 
+    def is_one_core(self, cpus: CpuSet) -> bool:
+        return len(self.cores_in(cpus)) == 1
+
     def with_siblings(self, cpus: CpuSet) -> CpuSet:
         return cpus | cpus_of(self.cores_in(cpus))
 
     def ranks(self, count: int) -> list[list[Process]]:
-        """The processes of the likeliest `count` ranks: known as such, or else at work and holding the weights."""
+        """Return the processes of the likeliest `count` ranks: known as such, or at work and holding the weights."""
         alone = [[process] for process in self.titled_workers or self.processes]
         groups = self.pool_workers if self.is_worker_pool else alone
 
-        def unlikeliness(group: list[Process]) -> tuple[bool, int]:
-            return not any(process.active for process in group), -sum(process.resident for process in group)
+        def likeliest_first(group: list[Process]) -> tuple[bool, int]:
+            is_at_work = any(process.active for process in group)
+            resident = sum(process.resident for process in group)
+            return not is_at_work, -resident
 
-        return sorted(sorted(groups, key=unlikeliness)[:count], key=lambda group: group[0].pid)
+        likeliest = sorted(groups, key=likeliest_first)[:count]
+        return sorted(likeliest, key=lambda group: group[0].pid)
+
+
+def _eldest(pid: int, parents: Mapping[int, int]) -> int:
+    """Return a process's furthest ancestor among the keys of `parents`, which may be the process itself."""
+    for _ in parents:  # bounded, since reused PIDs could form a circle
+        if parents[pid] not in parents:
+            break
+        pid = parents[pid]
+    return pid

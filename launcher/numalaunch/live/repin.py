@@ -1,10 +1,10 @@
-"""`repin`: put a running server on a fresh plan, read back what the kernel really did, and tell it."""
+"""`repin`: put a running server on a fresh plan, and read back what the kernel really did."""
 
 import ctypes
 import errno
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -14,21 +14,19 @@ from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
 from ..model.phrases import plural
 from ..model.plan import Plan
-from ..render.terminal import page, paragraph, styled, table
 from ..system import launch_record
 from ..system.launch_record import LaunchRecord
 from ..system.reader import LiveReader
 from ..system.tasks import read_stat
-from .check import gaps_in
 from .discovery import ProcessTree, sole_tree
-from .findings import CODES
-from .formatting import cpus_named, nodes_named, plan_line, size
-from .moves import Moves, PageMove, plan_moves
+from .formatting import size
+from .moves import Caller, Moves, PageMove, Status, plan_moves
 from .observation import Server, Thread
 from .replan import record_after, replan
 from .sampler import read_mask, read_pages, sample
 
 _READER = LiveReader()
+# A migration has failed if it moved less than this share of the pages.
 _MOVED_ENOUGH = 0.75
 _MASK_REMEDIES = {
     errno.EPERM: "run as the server's user, or with CAP_SYS_NICE",
@@ -63,19 +61,11 @@ def repin(pids: Sequence[int], interval: float, dry_run: bool) -> Outcome:
     return repin_tree(sole_tree(_READER, pids), interval, dry_run=dry_run)
 
 
-def repin_tree(tree: ProcessTree, interval: float, *, dry_run: bool = False, unattended: bool = False) -> Outcome:
-    unseen: dict[int, str] = {}
-    servers = sample(_READER, [tree], interval, unseen)
-    if not servers:
-        raise LaunchError(unseen[tree.pid])
-    server = servers[0]
-    if server.launch and server.launch.pid != server.pid and len(server.launch.plan.ranks) > 1:
-        raise LaunchError(
-            f"process {server.pid} is one part of a server whose ranks are planned together;"
-            f" run `numalaunch repin {server.launch.pid}`"
-        )
+def repin_tree(tree: ProcessTree, interval: float, caller: Caller = Caller.USER, *, dry_run: bool = False) -> Outcome:
+    """Sample a process tree, plan its moves and, unless this is a dry run, make them."""
+    server = _sample_whole_server(tree, interval)
     plan = replan(server)
-    outcome = Outcome(server, plan, plan_moves(server, plan, unattended), dry_run)
+    outcome = Outcome(server, plan, plan_moves(server, plan, caller), dry_run)
     if dry_run:
         outcome.masks = dict(outcome.moves.masks)
         outcome.migrated = [(move, move.size) for move in outcome.moves.pages]
@@ -92,7 +82,24 @@ def repin_tree(tree: ProcessTree, interval: float, *, dry_run: bool = False, una
     return outcome
 
 
+def _sample_whole_server(tree: ProcessTree, interval: float) -> Server:
+    """Sample a tree, and refuse one that is only a part of a server with several ranks."""
+    unseen: dict[int, str] = {}
+    servers = sample(_READER, [tree], interval, unseen)
+    if not servers:
+        raise LaunchError(unseen[tree.pid])
+    server = servers[0]
+    launch = server.launch
+    if launch and launch.pid != server.pid and len(launch.plan.ranks) > 1:
+        raise LaunchError(
+            f"process {server.pid} is one part of a server whose ranks are planned together;"
+            f" run `numalaunch repin {launch.pid}`"
+        )
+    return server
+
+
 def _set_masks(outcome: Outcome) -> None:
+    """Set each thread's mask, and note what was read back and what was refused."""
     wanted = outcome.moves.masks
     refusals = Counter[int]()
     for thread in outcome.server.threads:
@@ -107,22 +114,23 @@ def _set_masks(outcome: Outcome) -> None:
             continue
         if held := read_mask(_READER, thread.tid):
             outcome.masks[thread.tid] = held
-            refusals[errno.EINVAL] += held != wanted[thread.tid]
+            if held != wanted[thread.tid]:  # the kernel silently cuts a mask down to the cpuset
+                refusals[errno.EINVAL] += 1
     outcome.failures += [
         f"{plural(count, 'thread')} did not get the planned CPUs ({os.strerror(code)});"
         f" {_MASK_REMEDIES.get(code, 'allow sched_setaffinity')}"
         for code, count in refusals.items()
-        if count
     ]
 
 
 def _is_same(thread: Thread) -> bool:
-    """Whether a thread is still the one that was sampled, since its id may have gone to a stranger."""
+    """Tell whether a thread is still the one that was sampled, since its id may have gone to a stranger."""
     stat = read_stat(_READER, thread.pid, thread.tid)
     return stat is not None and stat.started == thread.started
 
 
 def _migrate(outcome: Outcome, move: PageMove) -> None:
+    """Move a process's pages, and note how many really moved."""
     pid = move.process.pid
     if not any(map(_is_same, move.process.threads)):
         return
@@ -144,9 +152,10 @@ def _migrate(outcome: Outcome, move: PageMove) -> None:
 
 
 def _new_record(outcome: Outcome) -> LaunchRecord | None:
-    """The record, if it changes. A part of a server cannot speak for the whole."""
-    server, launch = outcome.server, outcome.server.launch
-    if launch is None or launch.pid != server.pid or outcome.moves.would_stack:
+    """Return the record if it changes. A part of a server cannot speak for the whole."""
+    server = outcome.server
+    launch = server.launch
+    if launch is None or launch.pid != server.pid or outcome.moves.status is Status.TOO_FEW_CPUS:
         return None
     record = record_after(launch, outcome.plan, server.machine)
     return record if record != launch else None
@@ -179,54 +188,3 @@ def _call(name: str, sets: ctypes.Array[ctypes.c_uint32]) -> None:
     if ctypes.CDLL(None, use_errno=True)[name](_Header(_CAPABILITY_VERSION, 0), sets):
         code = ctypes.get_errno()
         raise OSError(code, f"{name}: {os.strerror(code)}")
-
-
-def as_text(outcome: Outcome, *, colour: bool = False) -> str:
-    server = outcome.server
-    title = styled(f"server {server.pid} ({server.name}): may use {cpus_named(server.machine.allowed)}", "bold", colour)
-    notes = [*outcome.moves.limits, *(gap.message for gap in gaps_in(server, CODES))]
-    sections = [
-        [title, paragraph(plan_line(outcome.plan))],
-        list(_threads(outcome, colour)),
-        [_describe_migration(move, moved) for move, moved in outcome.migrated],
-        [paragraph(f"note: {note}") for note in notes],
-        [styled(paragraph(f"warning: {failure}"), "yellow", colour) for failure in outcome.failures],
-        [verdict(outcome)],
-    ]
-    return page(sections)
-
-
-def _threads(outcome: Outcome, colour: bool) -> Iterator[str]:
-    server = outcome.server
-    if server.active:
-        header = ("process", "thread", "name", "ran", "CPUs before", "CPUs after")
-        yield from table(header, [_row(outcome, thread) for thread in server.active], colour, "  ")
-    listed = {thread.tid for thread in server.active}
-    for mask, count in Counter(mask for tid, mask in outcome.masks.items() if tid not in listed).items():
-        yield f"  {plural(count, 'sleeping thread')} to {cpus_named(mask)}"
-
-
-def _row(outcome: Outcome, thread: Thread) -> tuple[str, ...]:
-    before = thread.mask.brief() + (f" (on {thread.cpu})" if len(thread.mask) > 1 else "")
-    after = outcome.masks[thread.tid].brief() if thread.tid in outcome.masks else "unchanged"
-    return str(thread.pid), str(thread.tid), thread.name, f"{thread.run:.0%}", before, after
-
-
-def _describe_migration(move: PageMove, moved: int) -> str:
-    route = f"from {nodes_named(move.source)} to {nodes_named(move.target)}"
-    return f"process {move.process.pid} ({move.process.name}): {size(moved)} of pages {route}"
-
-
-def verdict(outcome: Outcome) -> str:
-    moved = []
-    if outcome.masks:
-        moved.append(plural(len(outcome.masks), "thread"))
-    if outcome.migrated:
-        moved.append(f"{size(sum(count for _, count in outcome.migrated))} of pages")
-    move, record = ("would move", "would record") if outcome.dry_run else ("moved", "recorded")
-    done = [f"{move} {' and '.join(moved)}"] if moved else []
-    if outcome.recorded:
-        done.append(f"{record} the new plan")
-    if not done:
-        return "nothing was changed" if outcome.failures or outcome.moves.would_stack else "nothing to change"
-    return ("dry run: " if outcome.dry_run else "") + "; ".join(done)

@@ -18,13 +18,17 @@ from ..system.reader import LiveReader
 from .claims import is_claimed
 from .discovery import ProcessTree, find_trees
 from .formatting import plan_line
-from .repin import repin_tree, verdict
+from .moves import Caller, Status
+from .repin import repin_tree
+from .repin_text import verdict
 from .replan import recount
 from .views import cgroups_of
 
+# The seconds for which the limits must hold still before a day's first restart, and before its second.
 FIRST_HOLD = 10.0
 SECOND_HOLD = 600.0
 _FORGOTTEN_AFTER = 86_400
+# After this many restarts the hold is longer than the time that they are remembered for.
 _MOST_KEPT = 12
 _HISTORY_BYTES = 4096
 # What a supervisor names anew at each start: a container's id, or a transient unit's.
@@ -44,7 +48,8 @@ class RepairResult:
 
 def repair_servers(pid: int, interval: float) -> RepairResult:
     """Repair a server, or those that were launched under it and have no watcher of their own."""
-    result, unseen = RepairResult(), dict[int, str]()
+    result = RepairResult()
+    unseen: dict[int, str] = {}
     try:
         for tree in find_trees(LiveReader(), [pid], unseen):
             if tree.pid == pid or not is_claimed(tree.pid):
@@ -56,15 +61,16 @@ def repair_servers(pid: int, interval: float) -> RepairResult:
 
 
 def _repair(tree: ProcessTree, interval: float, result: RepairResult) -> None:
+    """Repair one server, and add to `result` what there is to say, to wait for and to restart."""
     try:
-        outcome = repin_tree(tree, interval, unattended=True)
+        outcome = repin_tree(tree, interval, Caller.WATCHER)
     except LaunchError as error:
         result.lines.append(f"warning: {error}")
         return
     result.lines.append(f"server {tree.pid}: {verdict(outcome)} ({plan_line(outcome.plan)})")
     result.lines += [f"note: {limit}" for limit in outcome.moves.limits]
     result.lines += [f"warning: {failure}" for failure in outcome.failures]
-    if outcome.moves.awaits_load:
+    if outcome.moves.status is not Status.DONE:
         result.awaited += [process.pid for process in outcome.server.processes]
     if advice := recount(outcome.server, outcome.plan):
         result.lines.append(f"warning: {advice.message}")
@@ -74,7 +80,7 @@ def _repair(tree: ProcessTree, interval: float, result: RepairResult) -> None:
 
 
 def history_name(cgroups: str, record: LaunchRecord) -> str:
-    """The file name of a history, which is the same for a server and the one that replaces it."""
+    """Return the file name of a history, which is the same for a server and the one that replaces it."""
     identity = _RUN_ID.sub("", cgroups), record.plan.engine, record.plan.replica, record.options.get("cpus")
     return f"numalaunch-restarts-{os.geteuid()}-{zlib.crc32(ascii(identity).encode()):08x}"
 
@@ -90,13 +96,16 @@ class History:
         self._paths = [f"{folder}/{name}" for folder in folders]
 
     def hold(self) -> float:
-        """How long the limits must have held still before a restart. It doubles with each restart of the last day."""
+        """Return how long the limits must hold still before a restart. It doubles with each one of the last day."""
         count = len(self._recent())
-        return SECOND_HOLD * (1 << count - 1) if count else FIRST_HOLD
+        if not count:
+            return FIRST_HOLD
+        return SECOND_HOLD * (1 << (count - 1))
 
     def add(self) -> bool:
         """Note a restart, and return whether it could be written anywhere."""
-        text, noted = " ".join(map(str, [*self._recent(), int(time.time())])), False
+        text = " ".join(map(str, [*self._recent(), int(time.time())]))
+        noted = False
         for path in self._paths:
             with suppress(OSError):
                 write_whole(path, text.encode(), 0o644)
@@ -104,6 +113,7 @@ class History:
         return noted
 
     def _recent(self) -> list[int]:
+        """Return the times of the last day's restarts."""
         text = b" ".join(read_owned(path, [os.geteuid()], _HISTORY_BYTES) or b"" for path in self._paths)
         times = {natural(word) or 0 for word in os.fsdecode(text).split()}
         return sorted(at for at in times if abs(time.time() - at) < _FORGOTTEN_AFTER)[-_MOST_KEPT:]
