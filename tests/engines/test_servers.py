@@ -187,7 +187,7 @@ def test_a_python_command_with_whispers_name_gets_no_flag(tmp_path):
 
 
 def test_whispers_health_path_follows_its_request_path():
-    assert resolved(LAPTOP, "whisper-server --request-path /v1").job.engine.health_path == "/v1/health"
+    assert resolved(LAPTOP, "whisper-server --request-path /v1").job.engine.serving.health_path == "/v1/health"
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def test_in_a_one_cpu_mask_it_computes_with_one_thread(llama_cpp, llama_cpp_pyth
     flags = ["--model", llama_cpp.model] if settings == "flags" else ["--config_file", config]
     command = ["taskset", "-c", cpu, *NUMALAUNCH, "--", "env", "HOST=127.0.0.1", "PORT={port}"]
     command += [llama_cpp_python.program("python"), "-m", "llama_cpp.server", *flags]
-    with serve(command, llama_cpp_python.env, health_path=LlamaCppPython.health_path) as server:
+    with serve(command, llama_cpp_python.env, health_path=LlamaCppPython.serving.health_path) as server:
         assert "Paris" in server.complete("The capital of France is", max_tokens=4)
         process = psutil.Process(server.pid)
         assert len(busy_threads(process, lambda: server.complete("Count on. " * 20, max_tokens=1))) == 1

@@ -73,7 +73,7 @@ class Request:
         """The API key to send: the user's, or else the one that a server started like this will ask for."""
         program = see_through(command, env, is_engine)
         its_own_first = sorted(all_engines(), key=lambda engine: not engine.recognises(program))
-        variables = (env.get(name) for engine in its_own_first for name in engine.key_variables)
+        variables = (env.get(name) for engine in its_own_first for name in engine.serving.key_variables)
         key = self.api_key or flag_value(command, "--api-key") or next(filter(None, variables), None)
         if key and not (key.isascii() and key.isprintable()):
             raise LaunchError(

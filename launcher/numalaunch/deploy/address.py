@@ -16,11 +16,11 @@ _BOTH = re.compile(r"(?:https?://)?(?P<host>\[[^]]*\]|[^:/]*)(?::(?P<port>[^/]*)
 
 
 def given_host(engine: Engine) -> Given | None:
-    return _given(engine, engine.host_flags, engine.host_variable, "host")
+    return _given(engine, engine.serving.host_flags, engine.serving.host_variable, "host")
 
 
 def given_port(engine: Engine) -> Given | None:
-    return _given(engine, engine.port_flags, engine.port_variable, "port")
+    return _given(engine, engine.serving.port_flags, engine.serving.port_variable, "port")
 
 
 def is_loopback(host: str) -> bool:
@@ -30,7 +30,7 @@ def is_loopback(host: str) -> bool:
 def port_of(engine: Engine) -> int:
     given = given_port(engine)
     if given is None or given.text == "{port}":
-        return engine.port
+        return engine.serving.port
     try:
         return port(given.text)
     except ValueError:
@@ -39,15 +39,16 @@ def port_of(engine: Engine) -> int:
 
 def listening_on(engine: Engine, host: str, port: int, set_port: bool) -> tuple[list[str], dict[str, str]]:
     """The arguments and variables that set a host, and perhaps a port. Empty where the command cannot be told."""
-    if (shared := engine.port_variable) and shared == engine.host_variable:
-        return [], {shared: f"{host}:{port}"}
-    can_add = words_of(engine) == list(engine.program.typed) and engine.recognises(engine.program)
-    can_add = can_add and not engine.has_other_ports
-    if shared_flags := [flag for flag in engine.host_flags if flag in engine.port_flags]:
+    serving = engine.serving
+    if serving.port_variable and serving.port_variable == serving.host_variable:
+        return [], {serving.port_variable: f"{host}:{port}"}
+    is_plain_command = words_of(engine) == list(engine.program.typed) and engine.recognises(engine.program)
+    can_add = is_plain_command and not serving.has_other_ports
+    if shared_flags := [flag for flag in serving.host_flags if flag in serving.port_flags]:
         return ([shared_flags[0], f"{host}:{port}"] if can_add else []), {}
-    wanted = [(engine.host_flags, engine.host_variable, host)]
+    wanted = [(serving.host_flags, serving.host_variable, host)]
     if set_port:
-        wanted.append((engine.port_flags, engine.port_variable, str(port)))
+        wanted.append((serving.port_flags, serving.port_variable, str(port)))
     words, variables = [], {}
     for flags, name, value in wanted:
         if name:
@@ -63,9 +64,9 @@ def _given(engine: Engine, flags: Sequence[str], name: str, part: Literal["host"
     if typed:
         flag, text = typed[0]
         given = Given(text, f"the command's {flag}")
-        holds_both = flag in engine.host_flags and flag in engine.port_flags
+        holds_both = flag in engine.serving.host_flags and flag in engine.serving.port_flags
     elif found := variable(engine.env, name):
-        given, holds_both = found, engine.host_variable == engine.port_variable
+        given, holds_both = found, engine.serving.host_variable == engine.serving.port_variable
     else:
         return None
     if holds_both and (parts := _BOTH.fullmatch(given.text)):

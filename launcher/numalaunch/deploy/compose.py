@@ -95,7 +95,9 @@ def _volumes(request: ComposeRequest) -> list[str]:
 
 
 def _cache_variables(*engines: type[Engine]) -> dict[str, str]:
-    return {name: f"{_CACHE_PATH}/{folder}" for engine in engines for name, folder in engine.cache_folders.items()}
+    return {
+        name: f"{_CACHE_PATH}/{folder}" for engine in engines for name, folder in engine.serving.cache_folders.items()
+    }
 
 
 def _reachable(engine: Engine, port: int) -> tuple[list[str], dict[str, str], list[Note]]:
@@ -106,8 +108,14 @@ def _reachable(engine: Engine, port: int) -> tuple[list[str], dict[str, str], li
             f"{host} hides a replica from nginx, which is in another container; "
             "write 0.0.0.0. Only nginx's port is published"
         )
-    if host or not engine.listens_on_loopback:  # an image may set another PORT, as Text Embeddings Inference's does
-        return [], {"PORT": str(port)} if engine.port_variable == "PORT" and not engine.is_set("PORT") else {}, []
+    if (
+        host or not engine.serving.listens_on_loopback
+    ):  # an image may set another PORT, as Text Embeddings Inference's does
+        return (
+            [],
+            {"PORT": str(port)} if engine.serving.port_variable == "PORT" and not engine.is_set("PORT") else {},
+            [],
+        )
     words, env = address.listening_on(engine, "0.0.0.0", port, set_port=False)
     if words:
         return words, env, [info("added-host", f"added {' '.join(words)}, so that nginx reaches {engine.name}")]

@@ -89,7 +89,9 @@ def replicate(
     if count == "auto":
         count, reason = automatic_count(machine, pinned_job(engine, options, devices), len(devices))
         subjects, notes = read_replicas(flags, command, seen, count, live, mounts), [reason]
-    return Replicated(command, flags, env, subjects, machine, devices, request.health_path or engine.health_path, notes)
+    return Replicated(
+        command, flags, env, subjects, machine, devices, request.health_path or engine.serving.health_path, notes
+    )
 
 
 def pinned_job(engine: Engine, options: Options, devices: Sequence[Device]) -> Job:

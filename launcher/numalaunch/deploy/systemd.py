@@ -174,7 +174,7 @@ def _visible_gpus(share: Share) -> dict[str, str]:
 def _caveats(replicated: Replicated, shares: Sequence[Share], has_devices: bool) -> Iterator[Note]:
     engine = replicated.engine
     if holds_secret(replicated.command):
-        remedy = f"pass it with --env {next(iter(engine.key_variables), 'NAME')}"
+        remedy = f"pass it with --env {next(iter(engine.serving.key_variables), 'NAME')}"
         yield warning("stored-secret", f"the command holds a key or another secret, which every user can see; {remedy}")
     if any(share.needs_devices for share in shares):
         yield warning("grant-devices", "only NVIDIA GPUs are given out; name each replica's own in its .env file")
@@ -187,7 +187,7 @@ def _caveats(replicated: Replicated, shares: Sequence[Share], has_devices: bool)
     if host:
         is_open = not address.is_loopback(host.text)
     else:
-        is_open = any("{port}" in word for word in replicated.command) and not engine.listens_on_loopback
+        is_open = any("{port}" in word for word in replicated.command) and not engine.serving.listens_on_loopback
     if is_open:
         yield info("open-replicas", "other hosts may reach the replicas past nginx; have them listen on 127.0.0.1")
 

@@ -13,6 +13,7 @@ from ..model.parsers import clean, natural
 from ..model.phrases import plural
 from ..model.plan import Harm, Kind, Note, Plan, Rank, Translation, Workload, warning
 from .flags import Flags
+from .serving import Serving
 
 OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_HW_SUBSET")
 
@@ -35,25 +36,7 @@ class Engine:
     # How it titles its processes where it runs helpers beside its workers, and how it titles those workers.
     process_title = ""
     worker_title = ""
-    # Where it listens by default, and the flags and variables that change it. One may hold both, as HOST:PORT.
-    port = 8000
-    listens_on_loopback = False
-    port_flags: tuple[str, ...] = ("--port",)
-    host_flags: tuple[str, ...] = ("--host",)
-    port_variable = ""
-    host_variable = ""
-    # Whether two servers on one host need more than different values of those.
-    has_other_ports = False
-    health_path = "/health"
-    key_variables: tuple[str, ...] = ()
-    # Whether a proxy may send a second request over one connection.
-    keeps_connections = True
-    # Whether, on loopback, it refuses a request whose Host header names another host.
-    wants_local_host = False
-    # Variables that name a download folder of its own, each with a name for that folder inside a shared cache.
-    cache_folders: Mapping[str, str] = {}
-    # Whether its servers map their weights, and so share one copy of them.
-    maps_weights = False
+    serving = Serving()
     # Variables of its own that change only its speed, each with the values that autotune tries, its default first.
     switches: Mapping[str, tuple[str, ...]] = {}
     # The flags that it reads, as Flags takes them, and whether it also takes their unique prefixes.

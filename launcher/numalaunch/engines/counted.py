@@ -1,4 +1,4 @@
-"""The servers that need only a thread count. Each is a row of SERVERS, and gets the generic counts too."""
+"""The servers that need only a thread count. Each is a class of facts, and gets the generic counts too."""
 
 import re
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from ..model.options import Given, Options
 from ..model.parsers import natural
 from ..model.plan import Note, Plan, Rank, Threads, Translation, Workload
 from .generic import Generic
+from .serving import Serving
 from .thread_notes import NO_KNOB, cpus_of_a_rank, too_many_threads
 
 _HAS_A_COUNT = re.compile("intra_op_thread_count|INFERENCE_NUM_THREADS")
@@ -104,34 +105,78 @@ class Counted(Generic):
         return given if given and natural(given.text) else None
 
 
-def _row(name: str, program: str, variable: str, port: int, health_path: str, **facts: object) -> type[Counted]:
-    """Make a server's class. `facts` are further attributes of Engine, Generic or Counted."""
-    columns = {"programs": (program,), "threads_variable": variable, "port": port, "health_path": health_path}
-    return type(name, (Counted,), {"name": name, **columns, **facts})
+class LocalAi(Counted):
+    name = "localai"
+    programs = ("local-ai",)
+    other_uses = "addons backends benchmark chat cluster explorer federated library mcp-server models p2p util"
+    threads_variable = "LOCALAI_THREADS"
+    threads_flags = ("--threads", "-t")
+    env_files = (".env", "localai.env", "~/localai.env", "~/.config/localai.env", "/etc/localai.env")
+    serving = Serving(
+        port=8080,
+        port_flags=("--address",),
+        host_flags=("--address",),
+        port_variable="LOCALAI_ADDRESS",
+        host_variable="LOCALAI_ADDRESS",
+        health_path="/readyz",
+        key_variables=("LOCALAI_API_KEY",),
+    )
 
 
-# fmt: off
-SERVERS = (
-    _row("localai", "local-ai", "LOCALAI_THREADS", 8080, "/readyz",
-         threads_flags=("--threads", "-t"), key_variables=("LOCALAI_API_KEY",), port_flags=("--address",),
-         host_flags=("--address",), port_variable="LOCALAI_ADDRESS", host_variable="LOCALAI_ADDRESS",
-         env_files=(".env", "localai.env", "~/localai.env", "~/.config/localai.env", "/etc/localai.env"),
-         other_uses="addons backends benchmark chat cluster explorer federated library mcp-server models p2p util"),
-    _row("tei", "text-embeddings-router", "RAYON_NUM_THREADS", 3000, "/health",
-         capped_counts={"TOKENIZATION_WORKERS": 64}, key_variables=("API_KEY",), port_flags=("--port", "-p"),
-         host_flags=("--hostname",), port_variable="PORT", host_variable="HOSTNAME"),
-    _row("triton", "tritonserver", "OMP_NUM_THREADS", 8000, "/v2/health/ready",
-         port_flags=("--http-port",), host_flags=("--http-address",), has_other_ports=True, counts_the_host=True,
-         flags_by_hand="--backend-config=onnxruntime,enable-global-threadpool=1 "
-                       "--backend-config=onnxruntime,intra_op_thread_count={}"),
-    _row("ovms", "ovms", "", 8000, "/v2/health/ready",
-         port_flags=("--rest_port",), host_flags=("--rest_bind_address",),
-         needs_docker_marks=True, config_flag="--config_path",
-         config_by_hand='"plugin_config": {"INFERENCE_NUM_THREADS": "{}"}',
-         other_uses="--pull --list_models --add_to_config --remove_from_config",
-         flags_by_hand="""--plugin_config '{"INFERENCE_NUM_THREADS": "{}"}'"""),
-    _row("tfserving", "tensorflow_model_server", "TF_NUM_INTRAOP_THREADS", 8501, "/v1/models/model",
-         threads_flags=("--tensorflow_intra_op_parallelism", "--tensorflow_session_parallelism"),
-         port_flags=("--rest_api_port",), host_flags=(), has_other_ports=True),
-)
-# fmt: on
+class TextEmbeddingsInference(Counted):
+    name = "tei"
+    programs = ("text-embeddings-router",)
+    threads_variable = "RAYON_NUM_THREADS"
+    capped_counts = {"TOKENIZATION_WORKERS": 64}
+    serving = Serving(
+        port=3000,
+        port_flags=("--port", "-p"),
+        host_flags=("--hostname",),
+        port_variable="PORT",
+        host_variable="HOSTNAME",
+        key_variables=("API_KEY",),
+    )
+
+
+class Triton(Counted):
+    name = "triton"
+    programs = ("tritonserver",)
+    counts_the_host = True
+    flags_by_hand = (
+        "--backend-config=onnxruntime,enable-global-threadpool=1 --backend-config=onnxruntime,intra_op_thread_count={}"
+    )
+    serving = Serving(
+        port_flags=("--http-port",),
+        host_flags=("--http-address",),
+        has_other_ports=True,
+        health_path="/v2/health/ready",
+    )
+
+
+class OpenVinoModelServer(Counted):
+    name = "ovms"
+    programs = ("ovms",)
+    other_uses = "--pull --list_models --add_to_config --remove_from_config"
+    threads_variable = ""
+    needs_docker_marks = True
+    flags_by_hand = """--plugin_config '{"INFERENCE_NUM_THREADS": "{}"}'"""
+    config_flag = "--config_path"
+    config_by_hand = '"plugin_config": {"INFERENCE_NUM_THREADS": "{}"}'
+    serving = Serving(port_flags=("--rest_port",), host_flags=("--rest_bind_address",), health_path="/v2/health/ready")
+
+
+class TensorFlowServing(Counted):
+    name = "tfserving"
+    programs = ("tensorflow_model_server",)
+    threads_variable = "TF_NUM_INTRAOP_THREADS"
+    threads_flags = ("--tensorflow_intra_op_parallelism", "--tensorflow_session_parallelism")
+    serving = Serving(
+        port=8501,
+        port_flags=("--rest_api_port",),
+        host_flags=(),
+        has_other_ports=True,
+        health_path="/v1/models/model",
+    )
+
+
+SERVERS = (LocalAi, TextEmbeddingsInference, Triton, OpenVinoModelServer, TensorFlowServing)

@@ -12,6 +12,7 @@ from ..model.parsers import is_true, natural
 from ..model.plan import Binding, Harm, MemoryUse, Note, Plan, Threads, Translation, Weights, Workload, info, warning
 from ..placement.allowance import holds_a_copy
 from .base import Engine
+from .serving import Serving
 from .thread_notes import cpus_of_a_rank, too_many_threads
 
 _THREADS = "LLAMA_ARG_THREADS"
@@ -65,17 +66,21 @@ class LlamaCpp(Engine):
     programs = ("llama-server", "llama-cli", "llama-completion", "llama")
     kind = "masked"
     span = "socket"
-    threads_variable, threads_flags = _THREADS, ("-t", "--threads")
-    port = 8080
-    listens_on_loopback = True
-    port_variable = "LLAMA_ARG_PORT"
-    host_variable = "LLAMA_ARG_HOST"
-    key_variables = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY")
-    keeps_connections = False  # it closes one after a stream, unannounced
-    cache_folders = {"LLAMA_CACHE": "llama.cpp"}
-    maps_weights = True
+    threads_variable = _THREADS
+    threads_flags = ("-t", "--threads")
+    serving = Serving(
+        port=8080,
+        listens_on_loopback=True,
+        port_variable="LLAMA_ARG_PORT",
+        host_variable="LLAMA_ARG_HOST",
+        key_variables=("LLAMA_API_KEY", "LLAMA_ARG_API_KEY"),
+        keeps_connections=False,  # it closes one after a stream, unannounced
+        cache_folders={"LLAMA_CACHE": "llama.cpp"},
+        maps_weights=True,
+    )
     switches = {"LLAMA_ARG_FLASH_ATTN": ("auto", "off")}
-    spellings, variable_prefix = _SPELLINGS, "LLAMA_ARG_"
+    spellings = _SPELLINGS
+    variable_prefix = "LLAMA_ARG_"
 
     @classmethod
     def recognises(cls, program: Program) -> bool:

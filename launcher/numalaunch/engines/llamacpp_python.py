@@ -7,6 +7,7 @@ from ..model.parsers import natural
 from ..model.plan import Binding, Harm, MemoryUse, Plan, Rank, Threads, Translation, Workload, warning
 from .base import Engine
 from .llamacpp import ALL_LAYERS
+from .serving import Serving
 from .thread_notes import cpus_of_a_rank, too_many_threads
 
 _COUNTS = ("n-threads", "n-threads-batch")
@@ -18,14 +19,18 @@ class LlamaCppPython(Engine):
     name = "llamacpp_python"
     programs = ("llama_cpp.server",)
     kind = "masked"
-    threads_variable, threads_flags = "N_THREADS", ("--n_threads",)
-    listens_on_loopback = True
-    port_variable = "PORT"
-    host_variable = "HOST"
-    key_variables = ("API_KEY",)
-    # It has no health route, and /v1/models wants the key. It listens only once its model is loaded.
-    health_path = "/docs"
-    spellings, takes_prefixes = _SPELLINGS, True
+    threads_variable = "N_THREADS"
+    threads_flags = ("--n_threads",)
+    serving = Serving(
+        listens_on_loopback=True,
+        port_variable="PORT",
+        host_variable="HOST",
+        key_variables=("API_KEY",),
+        # It has no health route, and /v1/models wants the key. It listens only once its model is loaded.
+        health_path="/docs",
+    )
+    spellings = _SPELLINGS
+    takes_prefixes = True
 
     def set_to_cpu(self) -> bool:
         return not self._hides_settings() and self.setting_text("n-gpu-layers") in ("", "0")

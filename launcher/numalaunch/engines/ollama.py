@@ -6,6 +6,7 @@ from ..model.machine import Machine
 from ..model.options import Options
 from ..model.plan import Binding, Plan, Rank, Threads, Translation, Workload, warning
 from .base import Engine
+from .serving import Serving
 from .thread_notes import NO_KNOB, cpus_of_a_rank
 
 _THREADS = "LLAMA_ARG_THREADS"
@@ -17,12 +18,17 @@ class Ollama(Engine):
     name = "ollama"
     programs = ("ollama",)
     threads_variable = _THREADS
-    port = 11434
-    listens_on_loopback = wants_local_host = True
-    port_flags = host_flags = ()
-    port_variable = host_variable = "OLLAMA_HOST"
-    health_path = "/api/version"
-    cache_folders = {"OLLAMA_MODELS": "ollama"}
+    serving = Serving(
+        port=11434,
+        listens_on_loopback=True,
+        wants_local_host=True,
+        port_flags=(),
+        host_flags=(),
+        port_variable="OLLAMA_HOST",
+        host_variable="OLLAMA_HOST",
+        health_path="/api/version",
+        cache_folders={"OLLAMA_MODELS": "ollama"},
+    )
 
     @classmethod
     def recognises(cls, program: Program) -> bool:

@@ -11,14 +11,15 @@ from ..model.options import Given, Options, variable
 from ..model.plan import Binding, Harm, Plan, Rank, Threads, Translation, Workload, info, warning
 from .flags import Flags
 from .generic import Generic
+from .serving import Serving
 
 _GUNICORN_CONFIG = "gunicorn.conf.py"
 
 
 class Pool(Generic):
     kind = "counted"
-    listens_on_loopback = True
-    keeps_connections = False  # a few lasting ones may all go to one worker
+    # A few lasting connections may all go to one worker.
+    serving = Serving(listens_on_loopback=True, keeps_connections=False)
     count_variable = "WEB_CONCURRENCY"
 
     def worker_count(self) -> Given | None:
@@ -98,7 +99,7 @@ class Gunicorn(Pool):
 
     name = "gunicorn"
     programs = ("gunicorn", "gunicorn.app.wsgiapp")
-    port_flags = host_flags = ("--bind", "-b")
+    serving = Pool.serving._replace(port_flags=("--bind", "-b"), host_flags=("--bind", "-b"))
     spellings = {"workers": "-w", "config": "-c", "daemon": "-D"}
 
     def worker_count(self) -> Given | None:
@@ -122,8 +123,7 @@ class Uvicorn(Pool):
     name = "uvicorn"
     programs = ("uvicorn",)
     variable_prefix = "UVICORN_"
-    port_variable = "UVICORN_PORT"
-    host_variable = "UVICORN_HOST"
+    serving = Pool.serving._replace(port_variable="UVICORN_PORT", host_variable="UVICORN_HOST")
     spellings = {"workers": "", "reload": "", "env-file": ""}
 
     def worker_count(self) -> Given | None:
@@ -142,8 +142,7 @@ class FastApi(Pool):
 
     name = "fastapi"
     programs = ("fastapi",)
-    listens_on_loopback = False
-    port_variable = "PORT"
+    serving = Pool.serving._replace(listens_on_loopback=False, port_variable="PORT")
     spellings = {"workers": "", "reload": ""}
 
     @classmethod
@@ -160,8 +159,7 @@ class Granian(Pool):
 
     name = "granian"
     programs = ("granian",)
-    port_variable = "GRANIAN_PORT"
-    host_variable = "GRANIAN_HOST"
+    serving = Pool.serving._replace(port_variable="GRANIAN_PORT", host_variable="GRANIAN_HOST")
     count_variable = "GRANIAN_WORKERS"
     spellings = {"workers": ""}
 

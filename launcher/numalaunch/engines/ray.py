@@ -9,6 +9,7 @@ from ..model.machine import Machine
 from ..model.options import Options
 from ..model.plan import Binding, Plan, Rank, Threads, Translation, Workload
 from .base import Engine
+from .serving import Serving
 from .thread_notes import cpus_of_a_rank
 
 _RESOURCES = "RAY_OVERRIDE_RESOURCES"
@@ -22,10 +23,13 @@ class Ray(Engine):
     name = "ray"
     programs = ("ray", "ray.scripts.scripts")
     # These are Ray Serve's. The --port of `ray start` is the cluster's own.
-    listens_on_loopback = True
-    port_flags = host_flags = ()
-    host_variable = "RAY_SERVE_DEFAULT_HTTP_HOST"
-    health_path = "/-/healthz"
+    serving = Serving(
+        listens_on_loopback=True,
+        port_flags=(),
+        host_flags=(),
+        host_variable="RAY_SERVE_DEFAULT_HTTP_HOST",
+        health_path="/-/healthz",
+    )
 
     @classmethod
     def recognises(cls, program: Program) -> bool:

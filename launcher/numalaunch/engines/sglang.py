@@ -13,6 +13,7 @@ from ..model.plan import Binding, Harm, MemoryUse, Note, Plan, Threads, Translat
 from ..placement.allowance import allowances
 from .base import OPENMP_BINDING
 from .binding import BindingEngine
+from .serving import Serving
 
 _SIZES = {"tp-size": "--tensor-parallel-size", "dp-size": "--data-parallel-size", "pp-size": "--pipeline-parallel-size"}
 _OTHERS = ("nnodes", "node-rank", "device", "enable-dp-attention", "base-gpu-id", "gpu-id-step", "numa-node")
@@ -62,10 +63,10 @@ class Sglang(BindingEngine):
     span = "socket"
     process_title = "sglang::"
     worker_title = "sglang::scheduler"
-    port = 30000
-    listens_on_loopback = True
+    serving = Serving(port=30000, listens_on_loopback=True)
     bind_variable = "SGLANG_CPU_OMP_THREADS_BIND"
-    spellings, sizes = _SPELLINGS, _SIZES
+    spellings = _SPELLINGS
+    sizes = _SIZES
 
     @classmethod
     def recognises(cls, program: Program) -> bool:

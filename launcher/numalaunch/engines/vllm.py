@@ -7,6 +7,7 @@ from ..model import parsers
 from ..model.machine import Machine
 from ..model.options import Options, Span
 from ..model.plan import Binding, MemoryUse, Plan, Translation, Workload, info, warning
+from .serving import Serving
 from .vllm_cpu import CpuWorkers
 from .vllm_flags import Layout, VllmCommand, device_ids_of, layout_of
 from .vllm_gpu import bind_workers, divides_its_mask, gpu_workload, with_worker_cores
@@ -33,7 +34,7 @@ class Vllm(VllmCommand):
     span: Span = "node"
     process_title = "VLLM::"
     worker_title = "VLLM::Worker"
-    key_variables = ("VLLM_API_KEY",)
+    serving = Serving(key_variables=("VLLM_API_KEY",))
     switches = {"VLLM_ENABLE_V1_MULTIPROCESSING": ("1", "0")}
     bind_variable = "VLLM_CPU_OMP_THREADS_BIND"
 

@@ -49,7 +49,8 @@ _NEWEST = (9999, 0, 0)
 class VllmCommand(BindingEngine):
     """A command's flags, and the release that will read them."""
 
-    spellings, sizes = SPELLINGS, SIZES
+    spellings = SPELLINGS
+    sizes = SIZES
 
     def __init__(self, program: Program, installation: Installation) -> None:
         super().__init__(program, installation)

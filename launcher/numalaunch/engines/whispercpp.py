@@ -8,6 +8,7 @@ from ..model.options import Options
 from ..model.parsers import natural
 from ..model.plan import Binding, MemoryUse, Plan, Threads, Translation, Workload, info
 from .base import Engine
+from .serving import Serving
 from .thread_notes import NO_KNOB, cpus_of_a_rank, too_many_threads
 
 _DEFAULT_THREADS = 4
@@ -20,12 +21,11 @@ class WhisperCpp(Engine):
     kind = "masked"
     threads_flags = ("-t", "--threads")
     spellings = {"threads": "-t", "processors": "-p", "model": "-m", "no-gpu": "-ng", "request-path": ""}
-    port = 8080
-    listens_on_loopback = True
+    serving = Serving(port=8080, listens_on_loopback=True)
 
     def __init__(self, program: Program, installation: Installation) -> None:
         super().__init__(program, installation)
-        self.health_path = f"{self.flags.text('request-path')}/health"
+        self.serving = self.serving._replace(health_path=f"{self.flags.text('request-path')}/health")
         # Each part of a recording gets that many threads.
         self._parts = natural(self.flags.text("processors")) or 1
 

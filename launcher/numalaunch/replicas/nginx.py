@@ -117,8 +117,8 @@ def config(addresses: Mapping[str, str], engine: Engine, listen: str, workers: i
         zone=1024 + 4 * len(addresses),
         servers=textwrap.indent("\n".join(servers), " " * 8),
         names=textwrap.indent("\n".join(names), " " * 8),
-        reuse="" if engine.keeps_connections else _NO_REUSE,
-        host="localhost" if engine.wants_local_host and on_loopback else "$http_host",
+        reuse="" if engine.serving.keeps_connections else _NO_REUSE,
+        host="localhost" if engine.serving.wants_local_host and on_loopback else "$http_host",
         listen=listen,
         header=REPLICA_HEADER,
     )

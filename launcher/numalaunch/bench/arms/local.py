@@ -39,12 +39,14 @@ class LocalArm(Arm):
         self.engine, self.port = engine, ports[0]
         self.replica_ports = {replica_name(index): port for index, port in enumerate(ports[1:])}
         env = bed.request.server_env
-        if not (engine.listens_on_loopback or address.given_host(engine)):
-            added, variables = address.listening_on(engine, "127.0.0.1", engine.port, set_port=False)
+        if not (engine.serving.listens_on_loopback or address.given_host(engine)):
+            added, variables = address.listening_on(engine, "127.0.0.1", engine.serving.port, set_port=False)
             commands, env = [[*words, *added] for words in commands], env | variables
         filled = {replica_name(index): fill(words, index, ports[1 + index]) for index, words in enumerate(commands)}
         super().__init__(bed, name, loopback(self.port), filled, env)
-        self.health_paths = [bed.request.health_path] if bed.request.health_path else [engine.health_path, "/v1/models"]
+        self.health_paths = (
+            [bed.request.health_path] if bed.request.health_path else [engine.serving.health_path, "/v1/models"]
+        )
 
     async def start(self) -> None:
         for port in (self.port, *self.replica_ports.values()):

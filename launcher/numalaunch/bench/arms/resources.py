@@ -43,7 +43,7 @@ class MemoryNeed:
         needs = []
         for job in jobs:
             load = job.workload
-            mapped = load.memory.weight_bytes if job.engine and job.engine.maps_weights else 0
+            mapped = load.memory.weight_bytes if job.engine and job.engine.serving.maps_weights else 0
             private = load.cache.size + load.memory.weight_bytes - mapped
             needs.append(cls(load.ranks * private, mapped, load.ranks * load.cache.node_fraction))
         return cls.together(needs)
