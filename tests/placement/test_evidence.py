@@ -56,8 +56,8 @@ def test_a_limit_or_an_option_gives_it_counts_and_takes_nothing(shape, line, env
     [
         (ONE_NODE, "--mem-policy bind ./app", "bind:1"),
         (ONE_NODE, "--engine openmp ./app", "none"),
-        (TWO_NODES, "--replica 1/2 ./app", "preferred:1"),
-        (SUB_NUMA, "--replica 1/2 ./app", "none"),
+        (TWO_NODES, "--replica 1/2 ./app", "none"),
+        (SUB_NUMA, "--replica 1/2 ollama serve", "none"),
         (TWO_NODES, "--mem-nodes 1 ./app", "preferred:1"),
         (ONE_NODE, "gunicorn -w 4 app:app", "preferred:1"),
         (TWO_NODES, "gunicorn -w 4 app:app", "none"),

@@ -1,4 +1,4 @@
-"""How a server is reached and kept: the facts that `compose`, `systemd-units` and `bench` need, and no placement does."""
+"""How a server is reached: the facts that `compose`, `systemd-units` and `bench` need, and no placement does."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

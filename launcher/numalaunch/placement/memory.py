@@ -8,7 +8,6 @@ from ..model.machine import UNKNOWN_NODE, Device, Machine, nodes_of
 from ..model.options import Options
 from ..model.plan import Memory, Plan, Policy, Rank, Workload, info, warning
 from .allowance import check_sizes, is_known_to_fit
-from .evidence import asks_for_a_part
 
 
 def with_memory_nodes(placement: Plan, machine: Machine, options: Options, ranks: int) -> Plan:
@@ -122,6 +121,6 @@ def _safe_policy(placement: Plan, machine: Machine, workload: Workload, options:
         return "bind"
     if options.mem_nodes:
         return "preferred"
-    if workload.kind == "unknown" and not asks_for_a_part(options):
+    if workload.kind == "unknown" and options.pin != "node":
         return "none"
     return "preferred" if len(nodes) == 1 else "none"
