@@ -11,7 +11,7 @@ from ..model.phrases import quoted_program
 from ..model.plan import Memory, Plan
 from ..resolve.nesting import find_outer_launch, inner_launch
 from ..resolve.planning import refuse_if_strict
-from ..resolve.resolution import Resolution, read_subject, resolve
+from ..resolve.resolution import Resolution, involves_a_lease, read_subject, resolve
 from ..system import launch_record
 from ..system.files import remove
 from ..system.launch_record import LaunchRecord
@@ -40,6 +40,11 @@ def run(flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, st
             execute(*inner)
         subject = read_subject(flags, command, env, live=True, forecast=False, handed_over=handed_over)
         command, is_strict = subject.engine.program.typed, subject.options.strict
+        if involves_a_lease(subject):
+            from .leasing import resolve_with_lease  # other launches do not pay for loading it
+
+            with resolve_with_lease(subject) as resolution:
+                _apply_and_execute(resolution, by)
         _apply_and_execute(resolve(subject, LiveReader()), by)
     except LaunchError as error:
         if by == "user" or error.status != REFUSED or is_strict or _is_strict(env):

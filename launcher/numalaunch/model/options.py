@@ -19,6 +19,8 @@ ENGINES = (
 )
 # What stands for the number of ranks in a command that autotune varies.
 RANKS = "{ranks}"
+# The variable in which the runtime answers a container's request for cores: their CPUs, or `none COUNT REASON`.
+RUNTIME_ANSWER = "NUMALAUNCH_LEASE"
 Span = Literal["node", "socket", "all"]
 CoreType = Literal["auto", "performance", "all"]
 PolicyChoice = Literal["auto", "bind", "preferred", "interleave", "none"]
@@ -78,6 +80,7 @@ _ALL = (
     Option("reserve", "N", parsers.whole(0), "Cores per rank kept out of the bind list. Default: by engine."),
     _choice("span", SPANS, "The most that one rank covers. Default: by engine."),
     Option("cpus", "LIST", parsers.id_list, "Narrow the allowed CPUs, as in 0-3,8 or 0-14:2."),
+    Option("cores", "N|A/B|auto", parsers.cores, "Lease whole cores: a number, a fraction, or the quota's."),
     Option("num-cpus", "N", parsers.cpu_budget, "A CPU budget that replaces detection: 4, 3.5 or 3500m."),
     Option("pin", "NAME", parsers.pin, "auto pins unless the CPUs look shared; node stays on one node.", PIN_MODES),
     Option("threads-per-core", "N", parsers.whole(1), "SMT siblings that compute. Default: 1; 4 on SMT4 and up."),
@@ -110,6 +113,7 @@ class Options(NamedTuple):
     reserve: int | None = None
     span: Span | None = None
     cpus: CpuSet | None = None
+    cores: parsers.CoreRequest | None = None
     num_cpus: float | None = None
     pin: parsers.PinMode = "auto"
     threads_per_core: int | None = None

@@ -88,7 +88,13 @@ def read_replicas(
 
     def read(index: int) -> Subject:
         words = [word.replace("{replica}", str(index)) for word in command]
-        return read_subject(flags, words, env, live=live, mounts=mounts)
+        subject = read_subject(flags, words, env, live=live, mounts=mounts)
+        if cores := subject.options.given.get("cores"):
+            raise LaunchError(
+                f"{cores} is for servers that are started one by one, while replicas divide the CPUs among them; "
+                "leave it out, and name the CPUs to divide with --cpus"
+            )
+        return subject
 
     if any("{replica}" in word for word in command):
         return [read(index) for index in range(count)]

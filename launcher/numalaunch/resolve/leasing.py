@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..model.cpuset import CpuSet, union
 from ..model.lease import Lease, LeaseKind, NoLease
 from ..model.machine import Device, Machine, cpus_of
+from ..model.options import RUNTIME_ANSWER
 from ..model.parsers import CoreRequest, natural
 from ..model.phrases import plural
 from ..placement.leases import choose_cores, cores_asked, free_cores, leasable_cores
@@ -15,8 +16,6 @@ from ..system.reader import Reader, parse_ids
 from ..system.tasks import printable
 from ..system.topology import CPU_DIR
 
-# How the runtime tells the launcher in a container what came of its request: its CPUs, or `none COUNT REASON`.
-RUNTIME_ANSWER = "NUMALAUNCH_LEASE"
 _REFUSAL = "none"
 _LONGEST_REASON = 1000
 

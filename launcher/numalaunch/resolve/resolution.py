@@ -1,7 +1,7 @@
 """Read a command, its options and the machine, each once, and plan for them."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..command.installation import Installation
 from ..command.wrappers import find_engine, see_through
@@ -9,13 +9,16 @@ from ..config.settings import read_options
 from ..engines.base import Engine
 from ..engines.registry import engine_for, engine_named, is_engine
 from ..model.machine import Machine
-from ..model.options import OPTIONS, RANKS, Given, Options
+from ..model.options import OPTIONS, RANKS, RUNTIME_ANSWER, Given, Options
 from ..model.plan import Note, Plan, info
 from ..system.accelerators import find_devices
 from ..system.probe import probe, with_load
 from ..system.reader import Reader
 from .nesting import Before, find_outer_launch, options_under, with_inner_flags
 from .planning import Job, fitted_to, job_for, make_plan, refuse_if_strict, runs_on_cpu
+
+if TYPE_CHECKING:
+    from .own_cores import Take
 
 _FORECAST = "this is a forecast from the shell text; the engine is planned when it starts, from its real arguments"
 _UNHOOKED_FORECAST = "this is a forecast from the shell text; under --hook never the launch will not follow it"
@@ -94,10 +97,21 @@ def read_machine(options: Options, before: Before, reader: Reader) -> Machine:
     return with_load(reader, machine) if chooses_a_node else machine
 
 
-def resolve(subject: Subject, reader: Reader) -> Resolution:
-    """The plan of one launch."""
+def involves_a_lease(subject: Subject) -> bool:
+    """Return whether this launch, an outer one or its container has asked for cores of its own."""
+    outer = subject.before.outer
+    outer_asked = outer is not None and "cores" in outer.options
+    return subject.options.cores is not None or outer_asked or RUNTIME_ANSWER in subject.before.env
+
+
+def resolve(subject: Subject, reader: Reader, take: "Take | None" = None) -> Resolution:
+    """Return the plan of one launch. Only `take` takes a lease; without it the plan shows one that is free."""
     job = read_job(subject, reader)
     machine = read_machine(job.options, subject.before, reader)
+    if involves_a_lease(subject):
+        from .own_cores import with_own_cores  # other launches do not pay for loading it
+
+        machine, job = with_own_cores(machine, job, subject.before, reader, take)
     job = fitted_to(machine, job)
     plan = make_plan(machine, job)
     plan = plan._replace(env={**subject.before.undone, **plan.env}, notes=(*subject.notes, *plan.notes))

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from ..model.lease import Lease, Process
 from ..model.parsers import natural
+from .launch_record import DamagedRecord, record_of
 from .reader import LiveReader
 from .tasks import WATCHER_NAME, process_ids, read_stat, thread_ids, users_of
 
@@ -76,8 +77,8 @@ def mark_on(pid: int) -> int | None:
 def daemons_of(leases: Collection[Lease]) -> dict[str, Process]:
     """Return, by the name of each lease, a daemon that its server left behind.
 
-    A daemon has a session of its own, unlike a worker that a killed server left. It must be the owner's, since any
-    user can copy a mark.
+    Unlike a worker that a killed server left, a daemon has a session of its own, or is an engine that a start script
+    put in the background, and so has a launch record. It must be the owner's, since any user can copy a mark.
     """
     by_mark = {mark_of(lease): lease for lease in leases if lease.kind == "launch"}
     daemons: dict[str, Process] = {}
@@ -93,6 +94,7 @@ def _is_daemon_of(lease: Lease, pid: int) -> bool:
     if stat is None or stat.name == WATCHER_NAME or lease.owner not in users_of(_READER, pid):
         return False
     try:
-        return os.getsid(pid) not in (lease.session, lease.taker.pid)
-    except OSError:
+        has_own_session = os.getsid(pid) not in (lease.session, lease.taker.pid)
+        return has_own_session or record_of(pid, own=True) is not None
+    except (OSError, DamagedRecord):
         return False
