@@ -11,7 +11,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import guest, lab  # noqa: E402
+from support import guest, lab, limits  # noqa: E402
 from support.standalone import build  # noqa: E402
 
 MARKERS = {
@@ -45,6 +45,7 @@ def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
     config.pluginmanager.register(guest.plugin(config))
+    config.pluginmanager.register(limits)
     if os.environ.get("CI", "").lower() in ("true", "1"):
         config.pluginmanager.register(SkipsFail())
 
@@ -92,6 +93,13 @@ class SkipsFail:
             report.outcome = "failed"
             report.longrepr = f"a skip fails in CI. {report.longrepr[2]}"
         return report
+
+
+@pytest.fixture
+def tmp_path(tmp_path):
+    """Give pytest's own folder, and remove its large files after the test."""
+    yield tmp_path
+    limits.remove_large_files(tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -139,18 +139,35 @@ def watcher_of(pid):
 
 @contextlib.contextmanager
 def own_cpuset(cpus):
-    """A child of this process's cpuset, on cgroup v1 or v2, for tests outside the guest."""
+    """Make a child of this process's cpuset, on cgroup v1 or v2, for tests outside the guest."""
     unified, folders = Cgroups(LiveReader()).folders("cpuset")
-    try:
-        parent = Path(folders[0])
-        if unified:
-            (parent / "cgroup.subtree_control").write_text("+cpuset")
-        group = Cgroup(Path(tempfile.mkdtemp(prefix="numalaunch-test-", dir=parent)))
-    except (OSError, IndexError):
-        pytest.skip("needs root, and a cpuset controller that it may write to")
-    try:
+    with contextlib.ExitStack() as undo:
+        try:
+            parent = Path(folders[0])
+            if unified:
+                undo.enter_context(cpuset_controller_below(parent))
+            group = Cgroup(Path(tempfile.mkdtemp(prefix="numalaunch-test-", dir=parent)))
+        except (OSError, IndexError):
+            pytest.skip("needs root, and a cpuset controller that it may write to")
+        undo.callback(_remove_once_empty, group)
         group.set(mems=None if unified else (parent / "cpuset.mems").read_text(), cpus=",".join(map(str, cpus)))
         yield group
+
+
+@contextlib.contextmanager
+def cpuset_controller_below(parent):
+    """Give a cgroup v2's children the cpuset controller for a while, and then leave that cgroup as it was."""
+    control = parent / "cgroup.subtree_control"
+    if "cpuset" in control.read_text().split():
+        yield
+        return
+    control.write_text("+cpuset")
+    try:
+        yield
     finally:
-        until(lambda: not (group.path / "cgroup.procs").read_text())
-        group.path.rmdir()
+        control.write_text("-cpuset")
+
+
+def _remove_once_empty(group):
+    until(lambda: not (group.path / "cgroup.procs").read_text())
+    group.path.rmdir()
