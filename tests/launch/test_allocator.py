@@ -29,6 +29,23 @@ int main(void) {
     puts(tcmalloc ? "tcmalloc" : pages * 4096 > 60 << 20 ? "keep" : "default");
 }
 """
+# Prints how many MiB are still resident after a thread has freed four blocks of the size in its argument.
+IN_A_THREAD = """
+import ctypes, sys, threading
+
+def compute():
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    size = int(sys.argv[1]) << 20
+    blocks = [ctypes.c_void_p(libc.malloc(size)) for _ in range(4)]
+    for block in blocks:
+        ctypes.memset(block, 1, size)
+    for block in blocks:
+        libc.free(block)
+    print(int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) >> 10)
+
+threading.Thread(target=compute).start()
+"""
 TCMALLOC = "libtcmalloc_minimal.so.4"
 CHANGES = ("keep", "tcmalloc")
 
@@ -82,11 +99,27 @@ def test_the_users_own_settings_stay_alone(choice, own):
     assert allocator_variables(seen.env) == own and "your own" in seen.log
 
 
+@pytest.mark.parametrize("mebibytes", [40, 80], ids=["within a thread's heap", "beyond it"])
+def test_keep_keeps_the_blocks_of_a_thread(mebibytes):
+    resident = run("--allocator", "keep", "--", sys.executable, "-c", IN_A_THREAD, mebibytes).stdout
+    assert int(resident) >= 4 * mebibytes
+
+
+@pytest.mark.parametrize("on_its_search_path", [False, True])
+def test_a_musl_program_that_a_script_starts_runs_without_tcmalloc(build, program, tmp_path, on_its_search_path):
+    installed = subprocess.check_output(["gcc", f"-print-file-name={TCMALLOC}"], text=True).strip()
+    (tmp_path / TCMALLOC).symlink_to(installed)
+    (tmp_path / "start.sh").write_text(f"{build(compiler='musl-gcc')} && {program}")
+    env = {"LD_LIBRARY_PATH": str(tmp_path)} if on_its_search_path else {}
+    done = run("--quiet", "--allocator", "tcmalloc", "--", "sh", tmp_path / "start.sh", env=env)
+    assert (done.stdout, done.stderr) == ("default\ntcmalloc\n", "")
+
+
 def test_another_tunable_or_preloaded_library_is_no_obstacle():
     own = {"GLIBC_TUNABLES": "glibc.pthread.rseq=0", "LD_PRELOAD": "libm.so.6"}
     assert observe("--allocator", "keep", env=own).env["MALLOC_MMAP_MAX_"] == "0"
     first, second = observe("--allocator", "tcmalloc", env=own).env["LD_PRELOAD"].split(":")
-    assert (first, os.path.basename(second), os.path.isfile(second)) == ("libm.so.6", TCMALLOC, True)
+    assert (first, os.path.basename(second)) == ("libm.so.6", TCMALLOC)
 
 
 @pytest.mark.parametrize("choice", CHANGES)

@@ -9,14 +9,24 @@ from ..model.options import Allocator
 from ..model.plan import Harm, Note, Translation
 from .scripts import Scripts
 
-# No block gets a mapping of its own, and the heap never shrinks.
-_KEEP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+_KEEP = {
+    # No block gets a mapping of its own.
+    "MALLOC_MMAP_MAX_": "0",
+    # The heap never shrinks.
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+    # Every thread uses that heap. Any other arena is made of heaps of 64 MiB, which ignore the two settings above:
+    # glibc maps a larger block by itself (sysmalloc), and unmaps a heap as soon as it is empty (heap_trim).
+    "MALLOC_ARENA_MAX": "1",
+}
 ALLOCATOR_VARIABLES = (*_KEEP, "LD_PRELOAD")
 _TCMALLOCS = ("libtcmalloc_minimal.so.4", "libtcmalloc.so.4")
 _OTHER_ALLOCATOR = re.compile(r"\blib(?!absl)[\w.-]*(malloc|hoard|scudo|[alt]san\b)[\w.-]*")
 _SETTING = re.compile(r"\b(MALLOC_\w+|GLIBC_TUNABLES|LD_PRELOAD|mallopt)\b")
 _GLIBC_LOADER = re.compile(r"/ld(-linux[\w-]*|64)?\.so\.\d$")
 _PT_INTERP = 3
+# Every descendant inherits LD_PRELOAD, and a musl program dies of a library for glibc. This path is the root folder
+# to glibc's loader, which expands $LIB. musl's loader does not, finds no such file, and silently goes on without it.
+_ROOT_FOR_GLIBC_ONLY = "/$LIB/../../.."
 
 
 def choose_allocator(choice: Allocator, scripts: Scripts, live: bool) -> Translation:
@@ -43,11 +53,22 @@ def choose_allocator(choice: Allocator, scripts: Scripts, live: bool) -> Transla
         return Translation(_KEEP)
     if not live:
         return unchanged("only a launch can look for its library", warns=False)
+    if tcmalloc := _find_tcmalloc(executable, search_path, preloaded):
+        return Translation({"LD_PRELOAD": ":".join(filter(None, (preloaded, tcmalloc)))})
+    return unchanged(f"{program.title} can load no {_TCMALLOCS[0]}; install it (libtcmalloc-minimal4, gperftools-libs)")
+
+
+def _find_tcmalloc(executable: str, search_path: str, preloaded: str) -> str:
+    """Return the entry for LD_PRELOAD with which the program's loader loads tcmalloc, or ""."""
     for name in _TCMALLOCS:
         libraries = _libraries(executable, search_path, f"{preloaded} {name}")
-        if "not found" not in libraries and (found := re.search(rf"{name} => (/[^\s:]+) \(", libraries)):
-            return Translation({"LD_PRELOAD": ":".join(filter(None, (preloaded, found[1])))})
-    return unchanged(f"{program.title} can load no {_TCMALLOCS[0]}; install it (libtcmalloc-minimal4, gperftools-libs)")
+        found = re.search(rf"{name} => (/[^\s:]+) \(", libraries)
+        if not found or "not found" in libraries:
+            continue
+        entry = _ROOT_FOR_GLIBC_ONLY + found[1]
+        if name in _libraries(executable, search_path, f"{preloaded} {entry}"):
+            return entry
+    return ""
 
 
 def _own_choice(scripts: Scripts, libraries: str) -> str:
