@@ -19,7 +19,7 @@ from pathlib import Path
 
 import pytest
 
-from support import images, manifests
+from support import images, llama_image, manifests
 from support.lab import LAB, ROOT, need_path, need_program
 
 _REPORTS = "NUMA_LAB_REPORTS"
@@ -153,6 +153,7 @@ def _need_vm(kind):
         need_path(Path("/lib/systemd/systemd"), "apt-get install systemd")
     if kind == "cluster":
         need_path(LAB / "kubernetes" / "finished", "run .ci/install --full")
+        llama_image.find_server()
         remedy = "apt-get install containerd runc containernetworking-plugins catatonit iproute2 openssl python3"
         for program in ("containerd", "runc", "catatonit", "ip", "openssl", "/usr/lib/cni/ptp", images.PYTHON):
             need_program(program, remedy)

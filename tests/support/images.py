@@ -11,7 +11,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from support import standalone
+from support import llama_image, standalone
 from support.manifests import chart, pod_of, shipped
 
 PYTHON = "/usr/bin/python3"
@@ -26,7 +26,7 @@ def prepare(folder):
     """On the host, since it would take minutes under emulation: write images.tar, with the names in the manifests.
 
     It holds what the Dockerfiles of the installer and the exporter build, and an image shaped like vLLM's.
-    standalone.tar holds the standalone folder.
+    standalone.tar holds the standalone folder, and injected-images.tar the images of tests/cluster/injected.yaml.
     """
     code = "import sys; from numalaunch.deploy.bundle import build_zipapp; sys.stdout.buffer.write(build_zipapp())"
     zipapp, python = subprocess.check_output([sys.executable, "-c", code]), _python_layer()
@@ -50,6 +50,17 @@ def prepare(folder):
     (folder / "images.tar").write_bytes(_archive(images))
     with tempfile.TemporaryDirectory() as work, tarfile.open(folder / "standalone.tar", "w") as tar:
         tar.add(standalone.build(Path(work, "numalaunch")), "numalaunch")
+    (folder / "injected-images.tar").write_bytes(_injected_images((folder / "standalone.tar").read_bytes()))
+
+
+def _injected_images(standalone_layer):
+    copier = _tar({"/bin/cp": Path("/bin/busybox").read_bytes()})
+    return _archive(
+        {
+            "numalaunch-installer:lab": ([copier, standalone_layer], {"User": "65534:65534", "Env": [_PATH]}),
+            "llama-server:lab": ([llama_image.layer()], {"Entrypoint": ["/app/llama-server"], "Env": [_PATH]}),
+        }
+    )
 
 
 def _python_layer():
