@@ -132,6 +132,8 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in
         (b"a: 1\nb: {{ .Values.b }}\n", "line 7: .*template that has not been rendered"),
         (b"a: 1\nb: \x07\n", "line 7: it holds a control character"),
         (b"a: 1\nb: \xfc\n", "not UTF-8 text at line 7"),
+        (b"a:\n\tb: 2\n", "line 7: .*replace the tabs"),
+        (b"```yaml\n", "line 6: .*remove the ```"),
         (b"a: 1\n<<: 2\n", "line 7: `<<` takes only mappings"),
         (b"a: &a [*a]\n", "line 6: its aliases never end"),
         (BOMB.encode(), "too many values"),

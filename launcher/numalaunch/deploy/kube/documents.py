@@ -159,7 +159,18 @@ def _read_document(text: str, source: str, first_line: int) -> Document:
         problem = str(error.problem)
         if error.context_mark and error.context_mark.line != lines_before:
             problem += f", {error.context} from line {first_line + error.context_mark.line}"
-    raise LaunchError(f"{source} is not valid YAML at line {first_line + lines_before}: {problem}; correct it there")
+    remedy = _remedy(text, lines_before)
+    raise LaunchError(f"{source} is not valid YAML at line {first_line + lines_before}: {problem}; {remedy}")
+
+
+def _remedy(text: str, lines_before: int) -> str:
+    """Name what cannot be seen, or came with a paste, in the faulty line or the one above. Lines may be secret."""
+    lines = "\n".join(text.split("\n")[max(0, lines_before - 1) : lines_before + 1])
+    if "```" in lines:
+        return "remove the ``` that came with the text"
+    if "\t" in lines or "\xa0" in lines:
+        return "replace the tabs or no-break spaces there with plain spaces"
+    return "correct it there"
 
 
 def _check_depth(text: str) -> None:
