@@ -1,6 +1,7 @@
 # Adds numalaunch to the first container of every Deployment and StatefulSet, except those labelled numalaunch=off.
 # A patch cannot see an image's ENTRYPOINT, so the command stays as it is: a hook on PYTHONPATH hands the engine's
-# start to the launcher. See docs/kubernetes.md.
+# start to the launcher. So it places only Python servers; for any other, use `numalaunch kube-inject`.
+# See docs/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 
