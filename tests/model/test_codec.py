@@ -20,7 +20,7 @@ LAUNCHES = [
 @pytest.mark.parametrize(("shape", "line", "env"), LAUNCHES)
 def test_a_plan_reads_back(shape, line, env):
     plan = resolved(shape, line, env).plan
-    stored = plan._replace(cores=(), shares=(), devices=(), cache_gib=0, notes=(), command=(), typed_command=())
+    stored = plan._replace(cores=(), shares=(), cache_gib=0, notes=(), command=(), typed_command=())
     assert plan_from(json.loads(json.dumps(plan_document(plan))), MemoryBudget()) == stored
 
 

@@ -11,7 +11,7 @@ from ..model.machine import Machine
 from ..model.options import Given, Options, Span, variable
 from ..model.parsers import clean, natural
 from ..model.phrases import plural
-from ..model.plan import Harm, Kind, Note, Plan, Rank, Translation, Workload, warning
+from ..model.plan import Harm, Kind, Note, Placement, Plan, Rank, Translation, Workload, warning
 from .flags import Flags
 from .serving import Serving
 
@@ -91,7 +91,7 @@ class Engine:
         """The visible device of each rank of any replica. None gives the devices to all replicas' ranks in turn."""
         return range(workload.ranks)
 
-    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         """The variables and arguments that put the server on a placement of that workload."""
         raise NotImplementedError
 

@@ -7,7 +7,7 @@ from ..command.program import Program
 from ..model import parsers
 from ..model.cpuset import CpuSet
 from ..model.options import Given, variable
-from ..model.plan import Kind, OwnList, Plan, Workload
+from ..model.plan import Kind, OwnList, Placement, Workload
 from .base import Engine
 from .flags import Flags
 
@@ -54,7 +54,7 @@ class BindingEngine(Engine):
     def implied_pin(self) -> dict[str, Given]:
         return {"pin": Given("never", f"{self.bind_variable}=nobind")} if self._keyword() == "nobind" else {}
 
-    def bind_list(self, placement: Plan, workload: Workload, positions: Sequence[int], length: int) -> str:
+    def bind_list(self, placement: Placement, workload: Workload, positions: Sequence[int], length: int) -> str:
         """Each rank's CPUs at its position. Other positions keep the user's groups, or repeat this host's."""
         kept = self.own_groups() if workload.binding.own_list else []
         local = [rank.cpus or placement.affinity for rank in placement.ranks]  # an unpinned rank has no CPUs

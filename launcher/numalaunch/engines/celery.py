@@ -11,7 +11,7 @@ from ..command.program import Program
 from ..model.machine import Machine
 from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import Note, Plan, Translation, Workload, info, warning
+from ..model.plan import Note, Placement, Translation, Workload, info, warning
 from .celery_flags import CELERY, Unnumbered, WorkerPool, starts_a_worker
 from .generic import Generic
 
@@ -57,11 +57,11 @@ class Celery(Generic):
         binding = workload.binding._replace(narrows_mask=False)
         return workload._replace(ranks=min(processes, _MOST_PLANNED), binding=binding)
 
-    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         translation = super().translate(placement, machine, workload, options)
         return translation.noted(*self._crowding(placement, machine, options))
 
-    def _crowding(self, placement: Plan, machine: Machine, options: Options) -> Iterator[Note]:
+    def _crowding(self, placement: Placement, machine: Machine, options: Options) -> Iterator[Note]:
         processes = self.pool.processes_on(machine)
         cpus = math.ceil(min(options.num_cpus or machine.quota or len(placement.affinity), len(placement.affinity)))
         if processes <= _FAR_TOO_MANY_FOR_A_CPU * cpus:

@@ -7,7 +7,7 @@ from ..command.program import Program, head_of
 from ..model.machine import Machine
 from ..model.options import Given, Options
 from ..model.parsers import natural
-from ..model.plan import Note, Plan, Rank, Threads, Translation, Workload
+from ..model.plan import Note, Placement, Plan, Rank, Threads, Translation, Workload
 from .generic import Generic
 from .serving import Serving
 from .thread_notes import NO_KNOB, cpus_of_a_rank, too_many_threads
@@ -51,7 +51,7 @@ class Counted(Generic):
             workload = workload._replace(threads=Threads(preset=int(given.text)))
         return workload._replace(notes=()) if workload.ranks else workload
 
-    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         fitting = cpus_of_a_rank(placement, machine, options)
         translation = self._capped(super().translate(placement, machine, workload, options))
         translation = translation.noted(*too_many_threads(self._count_flag(), fitting))
@@ -70,7 +70,7 @@ class Counted(Generic):
                 env[name] = str(min(int(count), most))
         return translation._replace(env=env)
 
-    def _cpus_that_it_sees(self, placement: Plan, machine: Machine) -> int:
+    def _cpus_that_it_sees(self, placement: Placement, machine: Machine) -> int:
         """Return the number of CPUs for which it sizes the pools that no variable reaches."""
         if self.counts_the_host:
             return max(len(machine.all_cpus), machine.host_cpu_count)

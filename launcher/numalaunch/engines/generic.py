@@ -8,7 +8,7 @@ from ..command.hooks import SITE, why_no_hook, why_unsafe
 from ..model.machine import Machine
 from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import Binding, Harm, Kind, Note, Plan, Rank, Threads, Translation, Workload, info, warning
+from ..model.plan import Binding, Harm, Kind, Note, Placement, Plan, Rank, Threads, Translation, Workload, info, warning
 from .base import OPENMP_BINDING, Engine
 from .libraries import COUNT_VARIABLES, FOLLOWERS, LIBRARIES, OPENMP, Library, Scope, Value
 from .llamacpp import THREADS_FLAG
@@ -81,7 +81,7 @@ class Generic(Engine):
             return self.left_alone(options)
         return workload._replace(notes=self._hints(options))
 
-    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         rank = min(placement.ranks, key=lambda rank: rank.threads)
         counts = self.thread_variables(rank, placement, machine, options)
         own = self._own_counts(counts)
@@ -98,7 +98,7 @@ class Generic(Engine):
         return Translation({**counts, **self._mask_keepers(placement, machine)}, notes=tuple(notes))
 
     def thread_variables(
-        self, rank: Rank, placement: Plan, machine: Machine, options: Options
+        self, rank: Rank, placement: Placement, machine: Machine, options: Options
     ) -> dict[str, str | None]:
         """Return one rank's count for each library, and for the program itself. A lower preset is kept."""
         room = self._room_of(rank, placement, machine, options)
@@ -111,7 +111,7 @@ class Generic(Engine):
             variables |= self.counts([self.threads_variable], rank.threads)
         return variables
 
-    def _room_of(self, rank: Rank, placement: Plan, machine: Machine, options: Options) -> _Room:
+    def _room_of(self, rank: Rank, placement: Placement, machine: Machine, options: Options) -> _Room:
         """Work out a rank's room. A count that the user set lowers `rank.threads`, but not other libraries' room."""
         is_held_down = bool(self.threads_flags) or rank.threads == self.preset(self.threads_variable)
         if rank.cpus:
@@ -150,7 +150,7 @@ class Generic(Engine):
             return self.program.name in library.programs
         return bool(self.scripts.shown(library.programs)) or any(map(self.installation.release, library.packages))
 
-    def _mask_keepers(self, placement: Plan, machine: Machine) -> dict[str, str | None]:
+    def _mask_keepers(self, placement: Placement, machine: Machine) -> dict[str, str | None]:
         """Return the variables that stop a library from clearing a narrowed mask."""
         if placement.affinity == (machine.cpuset or machine.all_cpus):
             return {}
@@ -207,7 +207,7 @@ class OpenMp(Generic):
         workload = super().workload(options, accelerated)
         return workload._replace(binding=Binding(pins_threads=workload.ranks == 1))
 
-    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         counts = super().translate(placement, machine, workload, options)
         if not placement.pinned:
             return Translation({**counts.env, **self.removed(OPENMP_BINDING)})

@@ -9,7 +9,19 @@ from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
 from ..model.options import Options
 from ..model.parsers import is_true, natural
-from ..model.plan import Binding, Harm, MemoryUse, Note, Plan, Threads, Translation, Weights, Workload, info, warning
+from ..model.plan import (
+    Binding,
+    Harm,
+    MemoryUse,
+    Note,
+    Placement,
+    Threads,
+    Translation,
+    Weights,
+    Workload,
+    info,
+    warning,
+)
 from ..placement.allowance import holds_a_copy
 from .base import Engine
 from .serving import Serving
@@ -121,7 +133,7 @@ class LlamaCpp(Engine):
             ),
         )
 
-    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = min(rank.threads for rank in placement.ranks)
         env = {} if self._has_other_count(threads) else {_THREADS: str(threads)}
         escapes = list(self._escapes(placement, machine))
@@ -137,7 +149,9 @@ class LlamaCpp(Engine):
             notes.append(info("own-weights", message, logged=True))
         return Translation(env, "none" if escapes else "mask", notes=tuple(notes))
 
-    def _too_many_threads(self, threads: int, placement: Plan, machine: Machine, options: Options) -> Iterator[Note]:
+    def _too_many_threads(
+        self, threads: int, placement: Placement, machine: Machine, options: Options
+    ) -> Iterator[Note]:
         # Prompts gain from SMT siblings, so their count may be as high as the CPUs.
         most = cpus_of_a_rank(placement, machine, options)
         yield from too_many_threads(self.flags.get("threads"), threads)
@@ -154,7 +168,7 @@ class LlamaCpp(Engine):
         """Whether --numa may put threads on every node: `distribute` does, and forks have modes of their own."""
         return bool(self.setting("numa")) and self.setting_text("numa") not in ("isolate", "numactl")
 
-    def _escapes(self, placement: Plan, machine: Machine) -> Iterator[Note]:
+    def _escapes(self, placement: Placement, machine: Machine) -> Iterator[Note]:
         """Warn of a --numa mode that leaves the plan, by setting each thread's mask to a whole node."""
         isolates = self.setting_text("numa") == "isolate"
         if (isolates or self._spreads_threads()) and len(machine.nodes) > 1:

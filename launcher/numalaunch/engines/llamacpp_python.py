@@ -4,7 +4,7 @@ from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
 from ..model.options import Options
 from ..model.parsers import natural
-from ..model.plan import Binding, Harm, MemoryUse, Plan, Rank, Threads, Translation, Workload, warning
+from ..model.plan import Binding, Harm, MemoryUse, Placement, Plan, Rank, Threads, Translation, Workload, warning
 from .base import Engine
 from .llamacpp import ALL_LAYERS
 from .serving import Serving
@@ -57,7 +57,7 @@ class LlamaCppPython(Engine):
             ),
         )
 
-    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = min(rank.threads for rank in placement.ranks)
         fitting = max(threads, cpus_of_a_rank(placement, machine, options))
         # A low count that the user set for generating says nothing of prompts.

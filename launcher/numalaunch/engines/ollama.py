@@ -4,7 +4,7 @@ from ..command.program import Program
 from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
 from ..model.options import Options
-from ..model.plan import Binding, Plan, Rank, Threads, Translation, Workload, warning
+from ..model.plan import Binding, Placement, Plan, Rank, Threads, Translation, Workload, warning
 from .base import Engine
 from .serving import Serving
 from .thread_notes import NO_KNOB, cpus_of_a_rank
@@ -44,7 +44,7 @@ class Ollama(Engine):
             binding=Binding(uses_all_devices=True, narrows_mask=takes_a_count, may_compute_anywhere=accelerated),
         )
 
-    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = min(rank.threads for rank in placement.ranks)
         translation = Translation({_THREADS: str(threads)})
         cores = sum(not placement.affinity.isdisjoint(core.cpus) for core in placement.cores)

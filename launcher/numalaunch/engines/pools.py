@@ -8,7 +8,7 @@ from ..model import parsers
 from ..model.errors import LaunchError
 from ..model.machine import Machine
 from ..model.options import Given, Options, variable
-from ..model.plan import Binding, Harm, Plan, Rank, Threads, Translation, Workload, info, warning
+from ..model.plan import Binding, Harm, Placement, Plan, Rank, Threads, Translation, Workload, info, warning
 from .flags import Flags
 from .generic import Generic
 from .serving import Serving
@@ -53,7 +53,7 @@ class Pool(Generic):
             workload = workload._replace(implied={"pin": Given("never", "the accelerator")})
         return workload
 
-    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         """The smallest share's counts, which an app that is loaded before the fork keeps."""
         translation = super().translate(placement, machine, workload, options)
         given = options.given.get("ranks")

@@ -7,7 +7,7 @@ from ..command.program import Program
 from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
 from ..model.options import Options
-from ..model.plan import Binding, Plan, Rank, Threads, Translation, Workload
+from ..model.plan import Binding, Placement, Plan, Rank, Threads, Translation, Workload
 from .base import Engine
 from .serving import Serving
 from .thread_notes import cpus_of_a_rank
@@ -47,7 +47,7 @@ class Ray(Engine):
             threads=Threads(wanted=0 if accelerated else MAX_ID),
         )
 
-    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         """Tell it its CPUs, SMT siblings included. By itself it sees no mask, and no cpuset of cgroup v2."""
         # The variable would beat a count in the command or the program.
         text = self.scripts.text

@@ -9,7 +9,7 @@ from ..model.machine import Machine
 from ..model.options import Options
 from ..model.parsers import decimal
 from ..model.phrases import gibibytes
-from ..model.plan import Binding, Harm, MemoryUse, Note, Plan, Threads, Translation, Workload, info, warning
+from ..model.plan import Binding, Harm, MemoryUse, Note, Placement, Threads, Translation, Workload, info, warning
 from ..placement.allowance import allowances
 from .base import OPENMP_BINDING
 from .binding import BindingEngine
@@ -141,7 +141,7 @@ class Sglang(BindingEngine):
             memory=workload.memory._replace(rebinds=False),
         )
 
-    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         env: dict[str, str | None] = {_OWN_AFFINITY: "0"} if self.is_set(_OWN_AFFINITY) else {}
         if workload.accelerated:
             if not self._needs_numa_nodes(placement, workload):
@@ -177,7 +177,7 @@ class Sglang(BindingEngine):
     def _has_expert_pools(self) -> bool:
         return any(map(self.flags.get, _EXPERT_POOLS)) or "--kt-" in self.scripts.text
 
-    def _needs_numa_nodes(self, placement: Plan, workload: Workload) -> bool:
+    def _needs_numa_nodes(self, placement: Placement, workload: Workload) -> bool:
         """Whether to add --numa-node for the store cores. It binds each worker and its memory strictly."""
         has_store = any(rank.store for rank in placement.ranks)
         uses_first_gpus = self._gpu_ids(workload.ranks)[-1] < workload.ranks and not workload.binding.uses_all_devices
@@ -186,7 +186,7 @@ class Sglang(BindingEngine):
         return has_store and uses_first_gpus and may_add and not needs_other_nodes
 
     def _with_budget(
-        self, translation: Translation, placement: Plan, machine: Machine, workload: Workload
+        self, translation: Translation, placement: Placement, machine: Machine, workload: Workload
     ) -> Translation:
         """Keep each rank within its allowance. Its cache is (fraction * free memory - this host's weights) / nodes."""
         allowance = min(allowances(placement, machine), key=lambda each: each.size, default=None)
@@ -211,7 +211,7 @@ class Sglang(BindingEngine):
         translation = translation._replace(args=self.flags.replaced(_FRACTION, fitting))
         return translation.noted(info("cache-size", message, logged=True))
 
-    def _free_memory_and_nodes(self, placement: Plan, machine: Machine) -> tuple[int, int]:
+    def _free_memory_and_nodes(self, placement: Placement, machine: Machine) -> tuple[int, int]:
         """Count both as SGLang does. Where it divides by L3 caches instead, which are more, it takes less."""
         free = machine.available or sum(node.available or 0 for node in machine.nodes.values())
         if self._is_before(0, 5, 10):
@@ -254,7 +254,7 @@ class Sglang(BindingEngine):
         return list(range(first, min(sizes.tp, first + local)))
 
 
-def _memory_overrides(placement: Plan, machine: Machine) -> Iterator[Note]:
+def _memory_overrides(placement: Placement, machine: Machine) -> Iterator[Note]:
     """Warn of foreign nodes in a rank's memory: SGLang binds it to all between its first and last CPU's."""
     node_of = {cpu: core.node for core in placement.cores for cpu in core.cpus}
     for index, rank in enumerate(placement.ranks):

@@ -5,7 +5,7 @@ from ..command.program import Program
 from ..model.machine import Machine
 from ..model.options import Options, variable
 from ..model.parsers import clean, natural
-from ..model.plan import MemoryUse, Plan, Threads, Translation, Workload
+from ..model.plan import MemoryUse, Placement, Threads, Translation, Workload
 from .vllm import Vllm
 from .vllm_flags import layout_of
 
@@ -41,7 +41,7 @@ class Spyre(Vllm):
             memory=MemoryUse(interleaves=True),
         )
 
-    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = min(rank.threads for rank in placement.ranks)
         env = {} if self._sets_its_threads() else self.counts(_WORKER_COUNTS, threads)
         # The plugin divides by the workers of one engine, and every data-parallel engine reads the same count.

@@ -6,19 +6,19 @@ from ..command.installation import Installation
 from ..model.machine import Machine, cpus_of
 from ..model.options import Given, Options
 from ..model.parsers import natural
-from ..model.plan import Harm, Note, Plan, Rank, info, warning
+from ..model.plan import Harm, Note, Placement, Rank, info, warning
 from .libraries import LIBRARIES, Library, Scope
 
 NO_KNOB = "no-thread-knob"
 
 
-def cpus_of_a_rank(placement: Plan, machine: Machine, options: Options) -> int:
+def cpus_of_a_rank(placement: Placement, machine: Machine, options: Options) -> int:
     """How many CPUs one rank can keep busy, SMT siblings included."""
     budget = min(options.num_cpus or machine.quota or len(placement.allowed), len(placement.allowed))
     return max(1, min(len(placement.affinity) // len(placement.ranks), int(budget / len(placement.shares))))
 
 
-def cpus_of_its_cores(rank: Rank, placement: Plan) -> int:
+def cpus_of_its_cores(rank: Rank, placement: Placement) -> int:
     """Return how many CPUs a pinned rank's cores have, SMT siblings included."""
     return len(cpus_of(core for core in placement.cores if not rank.cpus.isdisjoint(core.cpus)))
 
@@ -32,7 +32,7 @@ def too_many_threads(given: Given | None, fitting: int) -> list[Note]:
 
 
 def libraries_without_a_knob(
-    installation: Installation, env: Mapping[str, str], placement: Plan, machine: Machine, options: Options
+    installation: Installation, env: Mapping[str, str], placement: Placement, machine: Machine, options: Options
 ) -> Iterator[Note]:
     """Name the installed libraries that would not follow the plan, for a program that may load any of them."""
     threads = min(rank.threads for rank in placement.ranks)

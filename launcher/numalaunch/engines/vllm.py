@@ -6,7 +6,7 @@ from ..command.program import Program
 from ..model import parsers
 from ..model.machine import Machine
 from ..model.options import Options, Span
-from ..model.plan import Binding, MemoryUse, Plan, Translation, Workload, info, warning
+from ..model.plan import Binding, MemoryUse, Placement, Translation, Workload, info, warning
 from .serving import Serving
 from .vllm_cpu import CpuWorkers
 from .vllm_flags import Layout, VllmCommand, device_ids_of, layout_of
@@ -76,7 +76,7 @@ class Vllm(VllmCommand):
             return workload
         return workload._replace(binding=Binding(keeps_mask=True), memory=MemoryUse(follows_threads=True))
 
-    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         layout = self._layout(options, workload.accelerated)
         if workload.accelerated:
             translation = bind_workers(self, placement, machine, options)

@@ -8,7 +8,19 @@ from ..model.cpuset import CpuSet
 from ..model.machine import Machine
 from ..model.options import Options, variable
 from ..model.phrases import GIB
-from ..model.plan import Binding, Cache, Harm, MemoryUse, Note, Plan, Threads, Translation, Workload, info, warning
+from ..model.plan import (
+    Binding,
+    Cache,
+    Harm,
+    MemoryUse,
+    Note,
+    Placement,
+    Threads,
+    Translation,
+    Workload,
+    info,
+    warning,
+)
 from .base import OPENMP_BINDING
 from .vllm_flags import Layout, VllmCommand, backends_of, cache_bytes_of, device_ids_of, model_of
 
@@ -56,7 +68,7 @@ class CpuWorkers:
             ),
         )
 
-    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         translation = self._pinned(placement, workload) if placement.pinned else self._unpinned(placement)
         env = dict(translation.env)
         if placement.cache_gib:
@@ -105,7 +117,7 @@ class CpuWorkers:
             ),
         )
 
-    def _pinned(self, placement: Plan, workload: Workload) -> Translation:
+    def _pinned(self, placement: Placement, workload: Workload) -> Translation:
         ranks, layout = placement.ranks, self.layout
         node_of = {cpu: core.node for core in placement.cores for cpu in core.cpus}
         homes = [node_of[min(rank.cpus)] for rank in ranks]
@@ -121,7 +133,7 @@ class CpuWorkers:
         notes = tuple(self._memory_overrides(placement, homes, nodes))
         return Translation(env, "engine" if workload.binding.pins_threads else "mask", notes=notes)
 
-    def _unpinned(self, placement: Plan) -> Translation:
+    def _unpinned(self, placement: Placement) -> Translation:
         vllm, ranks = self.vllm, placement.ranks
         length = len(ranks) * self.layout.hosts
         env = {
@@ -159,7 +171,7 @@ class CpuWorkers:
         first = self.layout.host_index * self.layout.ranks if self.version < (0, 20) else 0
         return range(first, first + self.layout.ranks)
 
-    def _memory_overrides(self, placement: Plan, homes: list[int], nodes: list[int]) -> Iterator[Note]:
+    def _memory_overrides(self, placement: Placement, homes: list[int], nodes: list[int]) -> Iterator[Note]:
         """Warn of a worker's own binding: to its first CPU's node if its engine lists that, else to the first."""
         per_engine = len(nodes) // self.layout.engines
         for index, (rank, home) in enumerate(zip(placement.ranks, homes, strict=True)):
@@ -202,7 +214,7 @@ class CpuWorkers:
                 )
 
 
-def _gains_in_process(placement: Plan, machine: Machine, workload: Workload, options: Options) -> bool:
+def _gains_in_process(placement: Placement, machine: Machine, workload: Workload, options: Options) -> bool:
     """Whether the CPU on which EngineCore polls a separate worker is missed: under a budget, or on two cores."""
     if not placement.pinned:
         return bool(machine.quota or options.num_cpus)

@@ -3,7 +3,7 @@
 from ..model.cpuset import CpuSet
 from ..model.machine import Machine
 from ..model.options import Options
-from ..model.plan import Binding, Harm, MemoryUse, Plan, Translation, Workload, info, warning
+from ..model.plan import Binding, Harm, MemoryUse, Placement, Translation, Workload, info, warning
 from .vllm_flags import Layout, VllmCommand, backends_of
 
 _LISTS = ("numa-bind-nodes", "numa-bind-cpus")
@@ -31,40 +31,58 @@ def divides_its_mask(machine: Machine) -> bool:
     return machine.has_npus and machine.processor in ("arm", "unknown")
 
 
-def bind_workers(vllm: VllmCommand, placement: Plan, machine: Machine, options: Options) -> Translation:
+def bind_workers(vllm: VllmCommand, placement: Placement, machine: Machine, options: Options) -> Translation:
     """Add the flags that bind each worker to its GPU's node, where vLLM needs them and they can do no harm."""
-    if divides_its_mask(machine) and placement.affinity != placement.allowed:
-        message = f"vllm-ascend divides CPUs {placement.affinity.brief()} by all the NPUs; leave it every CPU"
-        return Translation(notes=(warning("binding-bypassed", message),))
-    if len(machine.nodes) == 1 or divides_its_mask(machine) or not placement.devices:
+    if divides_its_mask(machine):
+        return _left_to_ascend(placement)
+    if len(machine.nodes) == 1 or not placement.devices:
         return Translation()
+
     nodes = [device.node for device in placement.devices]
+    on_several_nodes = len(set(nodes)) > 1
     has_all_cpus = placement.affinity == machine.all_cpus
     misread = []
-    if len(set(nodes)) > 1 and _misreads_lists(vllm):
+    if on_several_nodes and _misreads_lists(vllm):
         misread.append(warning("binding-bypassed", _LISTS_MISREAD, Harm.RANKS_NOT_APART))
+
     if _is_asked_to_bind(vllm):
         # Multi-port children get their own parts only of a list that is given.
-        finds_nodes = has_all_cpus and (_misreads_lists(vllm) or not vllm.flags.is_on(_MULTI_PORT))
-        return _completed(vllm, placement, machine, finds_nodes).noted(*misread)
-    if has_all_cpus and placement.memory.policy == "none" and not options.store_cores and _binds_unasked(vllm):
+        needs_a_list = vllm.flags.is_on(_MULTI_PORT) and not _misreads_lists(vllm)
+        return _completed(vllm, placement, machine, finds_nodes=has_all_cpus and not needs_a_list).noted(*misread)
+
+    is_unrestricted = has_all_cpus and placement.memory.policy == "none" and not options.store_cores
+    if is_unrestricted and _binds_unasked(vllm):
         note = info("worker-binding", "vLLM itself binds each worker to its GPU's node", logged=True)
         return Translation(binds_workers=True, notes=(note,))
+
     chosen_by_user = _has_own_binding(vllm) or options.store_cores or options.mem_nodes or options.mem_policy != "auto"
-    if chosen_by_user or not placement.pinned or len(set(nodes)) == 1:
+    if chosen_by_user or not placement.pinned or not on_several_nodes:
         return Translation()
     if misread:
         return Translation(notes=tuple(misread))
-    at_home = all(rank.nodes == CpuSet([node]) for rank, node in zip(placement.ranks, nodes, strict=True))
-    has_cpus = all(machine.reachable([node]) for node in nodes)
-    if not (at_home and has_cpus and machine.reachable(nodes) <= placement.affinity and _may_be_bound(vllm)):
+    if not (_whole_nodes_fit_the_plan(nodes, placement, machine) and _may_be_bound(vllm)):
         return Translation()
     message = f"added --numa-bind, so that vLLM binds each worker to its GPU's node ({', '.join(map(str, nodes))})"
     args = vllm.flags.extended("--numa-bind", "--numa-bind-nodes", *map(str, nodes))
     return Translation(binds_workers=True, args=args, notes=(info("worker-binding", message, logged=True),))
 
 
-def with_worker_cores(vllm: VllmCommand, translation: Translation, placement: Plan, layout: Layout) -> Translation:
+def _left_to_ascend(placement: Placement) -> Translation:
+    """Add nothing for vllm-ascend, and warn if it will divide a narrowed mask."""
+    if placement.affinity == placement.allowed:
+        return Translation()
+    message = f"vllm-ascend divides CPUs {placement.affinity.brief()} by all the NPUs; leave it every CPU"
+    return Translation(notes=(warning("binding-bypassed", message),))
+
+
+def _whole_nodes_fit_the_plan(nodes: list[int], placement: Placement, machine: Machine) -> bool:
+    """Whether binding each worker to the whole of its GPU's node keeps it where the plan has it."""
+    at_home = all(rank.nodes == CpuSet([node]) for rank, node in zip(placement.ranks, nodes, strict=True))
+    has_cpus = all(machine.reachable([node]) for node in nodes)
+    return at_home and has_cpus and machine.reachable(nodes) <= placement.affinity
+
+
+def with_worker_cores(vllm: VllmCommand, translation: Translation, placement: Placement, layout: Layout) -> Translation:
     """Hold each worker to its compute cores, and so off the store's, or warn that nothing does."""
     obstacle = _binding_obstacle(vllm)
     if _has_own_binding(vllm):
@@ -94,7 +112,7 @@ def _misreads_lists(vllm: VllmCommand) -> bool:
 
 
 def _binding_obstacle(vllm: VllmCommand) -> str:
-    """Why vLLM's per-GPU binding flags would not work here, if they would not."""
+    """Say why vLLM's per-GPU binding flags would not work here, if they would not."""
     if vllm.version < (0, 20):
         return "vLLM has per-GPU binding flags only from 0.20; upgrade it"
     if vllm.installation.release("vllm_ascend"):
@@ -106,7 +124,7 @@ def _binding_obstacle(vllm: VllmCommand) -> str:
     return ""
 
 
-def _completed(vllm: VllmCommand, placement: Plan, machine: Machine, finds_nodes: bool) -> Translation:
+def _completed(vllm: VllmCommand, placement: Placement, machine: Machine, finds_nodes: bool) -> Translation:
     """Complete the user's --numa-bind with the nodes. Under a narrowed mask, vLLM raises rather than find them."""
     usable = CpuSet(node for node in machine.usable_nodes if machine.reachable([node]))
     nodes = [

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from ..command.installation import Unreadable
-from ..model.plan import Note, Plan, Translation, warning
+from ..model.plan import Note, Placement, Translation, warning
 from .flags import Flags
 from .vllm_flags import SPELLINGS, VllmCommand
 
@@ -24,7 +24,7 @@ def refusals_on_cpu(vllm: VllmCommand) -> list[Note]:
     return [warning("connector-needs-accelerator", message)] if is_named else []
 
 
-def with_store_cores(vllm: VllmCommand, translation: Translation, placement: Plan) -> Translation:
+def with_store_cores(vllm: VllmCommand, translation: Translation, placement: Placement) -> Translation:
     """Put the store cores of all ranks into UCM's one list, or warn that nothing holds its threads."""
     translation = translation._replace(takes_store=True)
     cores = sorted(cpu for rank in placement.ranks for cpu in rank.store)

@@ -6,7 +6,7 @@ from ..command.scripts import Scripts
 from ..model.machine import Machine
 from ..model.options import Options
 from ..model.parsers import natural
-from ..model.plan import Binding, MemoryUse, Plan, Threads, Translation, Workload, info
+from ..model.plan import Binding, MemoryUse, Placement, Threads, Translation, Workload, info
 from .base import Engine
 from .serving import Serving
 from .thread_notes import NO_KNOB, cpus_of_a_rank, too_many_threads
@@ -49,7 +49,7 @@ class WhisperCpp(Engine):
             ),
         )
 
-    def translate(self, placement: Plan, machine: Machine, workload: Workload, options: Options) -> Translation:
+    def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = max(1, min(rank.threads for rank in placement.ranks) // self._parts)
         if given := self.flags.get("threads"):
             fitting = max(threads, cpus_of_a_rank(placement, machine, options) // self._parts)

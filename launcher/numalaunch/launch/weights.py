@@ -31,7 +31,7 @@ def with_local_weights(plan: Plan, machine: Machine, workload: Workload) -> Plan
     if misplaced <= _TOLERATED * sum(pages.values()):
         return plan
     problem = f"the page cache holds the weights on node {CpuSet(pages)}, where they would stay, and not on {nodes}"
-    if not holds_a_copy(plan, machine, workload):
+    if not holds_a_copy(plan.placement, machine, workload):
         note = warning("remote-memory", f"{problem}; a copy would not fit, so drop them from the cache, or allow more")
         return plan.noted(note)
     note = info("own-weights", f"the weights are read, not mapped, since {problem}", logged=True)

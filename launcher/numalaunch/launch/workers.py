@@ -86,7 +86,7 @@ def _shares(resolution: Resolution) -> Iterator[dict[str, Any]]:
             "name": f"{plan.engine} rank {index}",
             "place": "" if job.options.quiet else place,
             "cpus": list(cpus),
-            "env": _counts(job.engine.thread_variables(rank, plan, resolution.machine, job.options)),
+            "env": _counts(job.engine.thread_variables(rank, plan.placement, resolution.machine, job.options)),
             "policy": policy,
             "library": native and native.origin and os.path.dirname(os.path.dirname(native.origin)),
         }

@@ -1,10 +1,14 @@
-"""What an engine needs, what the planner decides, and the plan that every command consumes."""
+"""The stages of a launch, each with a type of its own.
+
+An engine states a Workload, and the planner answers with a Placement. The engine puts that into its own terms as a
+Translation. The two make the Plan that every command consumes, and a launch turns it into an AppliedPlan.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from enum import Enum, auto
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NewType
 
 from .cpuset import NO_CPUS, CpuSet, union
 from .machine import Core, Device, Limit, nodes_of
@@ -193,37 +197,29 @@ class Memory(NamedTuple):
         return f"{self.policy}:{self.nodes}" if self.nodes else self.policy
 
 
-class Plan(NamedTuple):
-    """Where a server goes, and how it is put there. `shares` holds every replica's ranks, and `ranks` this one's."""
+class Placement(NamedTuple):
+    """What the planner decides for one replica, whatever its engine."""
 
     pinned: bool
     allowed: CpuSet
+    # The process's mask.
     affinity: CpuSet
     ranks: tuple[Rank, ...]
+    # The allowed cores, and the ranks of all replicas on them.
+    cores: tuple[Core, ...]
+    shares: tuple[Rank, ...]
     memory: Memory = Memory()
-    cores: tuple[Core, ...] = ()
-    shares: tuple[Rank, ...] = ()
-    # The device of each of `ranks`, and the cache size that each must be given; 0 leaves that to the engine.
+    # The device of each of `ranks`.
     devices: tuple[Device, ...] = ()
+    # The cache size that each rank must be given. 0 leaves that to the engine.
     cache_gib: int = 0
     notes: tuple[Note, ...] = ()
-    # The planner fills in the fields above, and an engine's translation those below.
-    engine: str = "generic"
-    enforced_by: EnforcedBy = "none"
-    replica: tuple[int, int] = (0, 1)
-    env: Mapping[str, str | None] = {}
-    limits: tuple[Limit, ...] = ()
-    command: tuple[str, ...] = ()
-    typed_command: tuple[str, ...] = ()
-    # It is for what a shell text will probably start, and decides no launch.
-    forecast: bool = False
-    files: Mapping[str, str] = {}
 
-    def noted(self, *notes: Note) -> Plan:
+    def noted(self, *notes: Note) -> Placement:
         return self._replace(notes=(*self.notes, *notes))
 
     def nodes_of_cpus(self, cpus: CpuSet) -> CpuSet:
-        """The nodes that these CPUs are on."""
+        """Return the nodes that these CPUs are on."""
         return nodes_of(core for core in self.cores if not cpus.isdisjoint(core.cpus))
 
     @property
@@ -247,3 +243,44 @@ class Translation(NamedTuple):
 
     def noted(self, *notes: Note) -> Translation:
         return self._replace(notes=(*self.notes, *notes))
+
+
+class Plan(NamedTuple):
+    """A placement and its translation together: what `plan` shows, a launch applies and a record keeps."""
+
+    pinned: bool
+    allowed: CpuSet
+    affinity: CpuSet
+    ranks: tuple[Rank, ...]
+    memory: Memory = Memory()
+    engine: str = "generic"
+    enforced_by: EnforcedBy = "none"
+    replica: tuple[int, int] = (0, 1)
+    env: Mapping[str, str | None] = {}
+    limits: tuple[Limit, ...] = ()
+    # A record does not keep the fields from here on.
+    cores: tuple[Core, ...] = ()
+    shares: tuple[Rank, ...] = ()
+    cache_gib: int = 0
+    notes: tuple[Note, ...] = ()
+    command: tuple[str, ...] = ()
+    typed_command: tuple[str, ...] = ()
+    # It is for what a shell text will probably start, and decides no launch.
+    forecast: bool = False
+    files: Mapping[str, str] = {}
+
+    def noted(self, *notes: Note) -> Plan:
+        return self._replace(notes=(*self.notes, *notes))
+
+    @property
+    def placement(self) -> Placement:
+        """The CPUs and memory alone, for the rules that take a placement."""
+        return Placement(self.pinned, self.allowed, self.affinity, self.ranks, self.cores, self.shares, self.memory)
+
+    @property
+    def reserved(self) -> CpuSet:
+        return self.placement.reserved
+
+
+# A plan that has been applied to this process, and corrected to what the kernel granted. Only such a plan is logged.
+AppliedPlan = NewType("AppliedPlan", Plan)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..model.cpuset import CpuSet
 from ..model.machine import Machine, Node
 from ..model.phrases import GIB, gibibytes
-from ..model.plan import Harm, Note, Plan, Rank, Workload, info, warning
+from ..model.plan import Harm, Note, Placement, Rank, Workload, info, warning
 
 _HEADROOM = 0.8  # of a rank's memory, what its weights, its cache and its runtime may fill
 _RUNTIME_BYTES = GIB
@@ -30,28 +30,42 @@ class Allowance(NamedTuple):
         return f"node {self.nodes}" if self.nodes else f"the cgroup's {gibibytes(self.total)} limit"
 
 
-def allowances(placement: Plan, machine: Machine, *, cautious: bool = True) -> list[Allowance]:
-    """All that bounds a size that the launcher chooses. Replicas share CPUs, so they are taken to share the limit."""
+class Sizes(NamedTuple):
+    """Whether the ranks fit their nodes, and the cache size in GiB that each must be given, or 0."""
+
+    fits_its_nodes: bool = True
+    cache_gib: int = 0
+    notes: tuple[Note, ...] = ()
+
+
+def allowances(placement: Placement, machine: Machine, *, cautious: bool = True) -> list[Allowance]:
+    """Return all that bounds a size that the launcher chooses. Replicas are taken to share the cgroup's limit."""
     return _of_nodes(placement, machine, cautious=cautious) + _of_limit(machine, len(placement.shares))
 
 
-def holds_a_copy(placement: Plan, machine: Machine, workload: Workload) -> bool:
+def holds_a_copy(placement: Placement, machine: Machine, workload: Workload) -> bool:
     """Whether each rank is known to have room for weights of its own, which the kernel cannot reclaim."""
     return workload.memory.weight_bytes <= _HEADROOM * _smallest(allowances(placement, machine))
 
 
-def is_known_to_fit(placement: Plan, machine: Machine, workload: Workload) -> bool:
+def is_known_to_fit(placement: Placement, machine: Machine, workload: Workload) -> bool:
     """Whether the most that each rank can take is known, and its nodes have that much to spare."""
     most = workload.memory.most_bytes
     room = _smallest(_of_nodes(placement, machine, cautious=True))
     return most > 0 and most + _RUNTIME_BYTES <= _HEADROOM * room
 
 
-def check_sizes(placement: Plan, machine: Machine, workload: Workload) -> tuple[bool, int, list[Note]]:
-    """Return whether the ranks fit their nodes, the cache size in GiB that they must be given or 0, and the notes."""
+def check_sizes(placement: Placement, machine: Machine, workload: Workload) -> Sizes:
+    """Compare what the ranks will take with what they can have, where both are known."""
+    need_is_known = workload.cache.size or workload.memory.weight_bytes or workload.cache.node_fraction
+    room_is_known = machine.memory_limit or any(node.total for node in machine.nodes.values())
+    if not (need_is_known and room_is_known):
+        return Sizes()
     if workload.cache.node_fraction:
         placement = _on_single_nodes(placement)
-    notes, cache_gib, fits_its_nodes = [], 0, True
+    notes = []
+    cache_gib = 0
+    fits_its_nodes = True
     cautious = allowances(placement, machine)
     overfills = [why for each in cautious if (why := _overfill(each, cautious, machine, workload))]
     if workload.cache.is_open and overfills:
@@ -67,16 +81,17 @@ def check_sizes(placement: Plan, machine: Machine, workload: Workload) -> tuple[
         if problem := _shortfall(each, workload) or _overfill(each, certain, machine, workload):
             notes.append(warning("memory-does-not-fit", f"{problem}; {remedy}", Harm.OUT_OF_MEMORY))
             fits_its_nodes = fits_its_nodes and not each.nodes
-    return fits_its_nodes, cache_gib, notes
+    return Sizes(fits_its_nodes, cache_gib, tuple(notes))
 
 
 def _smallest(bounds: Sequence[Allowance]) -> float:
     return min((each.size for each in bounds), default=0)
 
 
-def _of_nodes(placement: Plan, machine: Machine, *, cautious: bool) -> list[Allowance]:
-    """An allowance for each set of nodes that this replica's ranks use, where their sizes are known."""
-    own_ranks, all_ranks = _ranks_per_node(placement.ranks), _ranks_per_node(placement.shares)
+def _of_nodes(placement: Placement, machine: Machine, *, cautious: bool) -> list[Allowance]:
+    """Return an allowance for each set of nodes that this replica's ranks use, where their sizes are known."""
+    own_ranks = _ranks_per_node(placement.ranks)
+    all_ranks = _ranks_per_node(placement.shares)
     found = []
     for ids in dict.fromkeys(rank.nodes for rank in placement.ranks):
         nodes = {id: machine.nodes[id] for id in ids}
@@ -92,8 +107,12 @@ def _of_nodes(placement: Plan, machine: Machine, *, cautious: bool) -> list[Allo
 
 
 def _part_of_node(node: Node, own_ranks: float, all_ranks: float, cautious: bool) -> float:
-    """One rank's part of a node. If cautious, other ranks have started only as far as the memory in use holds them."""
-    total, free = node.total or 0, node.available or 0
+    """Return one rank's part of a node's memory.
+
+    If cautious, other ranks count as started only as far as the memory in use could hold them.
+    """
+    total = node.total or 0
+    free = node.available or 0
     all_ranks /= node.part  # the rest of a leased node is left for ranks like these
     used = 1 - free / max(1, total)
     started = int(used * all_ranks / _HEADROOM) if cautious else all_ranks
@@ -107,7 +126,7 @@ def _of_limit(machine: Machine, ranks: int) -> list[Allowance]:
 
 
 def _ranks_per_node(ranks: Sequence[Rank]) -> dict[int, float]:
-    """How many ranks each node holds, where a rank on several nodes spreads evenly over them."""
+    """Count the ranks that each node holds, where a rank on several nodes spreads evenly over them."""
     counts: dict[int, float] = defaultdict(float)
     for rank in ranks:
         for node in rank.nodes:
@@ -115,7 +134,7 @@ def _ranks_per_node(ranks: Sequence[Rank]) -> dict[int, float]:
     return counts
 
 
-def _on_single_nodes(placement: Plan) -> Plan:
+def _on_single_nodes(placement: Placement) -> Placement:
     """Bind each rank to one node, as an engine does that takes a part of it: its first, or unpinned, each in turn."""
     count = len(placement.ranks)
 
@@ -156,7 +175,7 @@ def _shortfall(allowance: Allowance, workload: Workload) -> str:
 
 
 def _cache_within(size: float, at_best: float, workload: Workload) -> int:
-    """The GiB of cache that fit a size. Weights that are yet to be downloaded are left half of the rank's memory."""
+    """Return the GiB of cache that fit a size. Weights that are yet to be downloaded are left half of it."""
     spare = size * _HEADROOM - workload.memory.weight_bytes - _RUNTIME_BYTES
     return int((spare if workload.memory.weight_bytes else min(spare, at_best / 2)) / GIB)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ..model.cpuset import CpuSet, union
 from ..model.machine import UNKNOWN_NODE, Device, Machine, nodes_of
-from ..model.plan import Note, Plan, Workload, warning
+from ..model.plan import Note, Placement, Workload, warning
 from .shares import GOOD_ENOUGH, Cores, share_near
 
 
@@ -19,13 +19,13 @@ def shares_near_devices(
 
 
 def beside_devices(
-    placement: Plan,
+    placement: Placement,
     machine: Machine,
     workload: Workload,
     devices: Sequence[Device],
     indices: range,
     shares: Sequence[Cores],
-) -> Plan:
+) -> Placement:
     """Give the replica that has the shares at `indices` its devices, and the mask that a server needs."""
     own_devices = tuple(devices[index % len(devices)] for index in indices)
     if not placement.pinned:
@@ -48,7 +48,7 @@ def beside_devices(
     on_one_node = len(nodes) == 1 and affinity <= machine.reachable(nodes)
     if is_only_replica and workload.binding.binds_workers and not on_one_node and allowed == machine.all_cpus:
         affinity = allowed
-    return placement._replace(ranks=ranks, devices=own_devices, affinity=affinity, notes=(*placement.notes, *notes))
+    return placement._replace(ranks=ranks, devices=own_devices, affinity=affinity).noted(*notes)
 
 
 def nodes_of_replicas(

@@ -11,7 +11,7 @@ from ..model.errors import LaunchError
 from ..model.machine import Device, Limit, Machine
 from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import Harm, Note, Plan, Translation, Workload, info, warning
+from ..model.plan import Harm, Note, Placement, Plan, Translation, Workload, info, warning
 from ..placement.evidence import is_bystander
 from ..placement.planner import place
 
@@ -99,13 +99,24 @@ def refuse_if_strict(notes: Iterable[Note], options: Options) -> None:
         raise LaunchError(f"{options.given['strict'].source} refuses a launch with warnings:{''.join(warnings)}")
 
 
-def _plan(placement: Plan, index: int, machine: Machine, job: Job) -> Plan:
-    engine, workload, options = job.engine, job.workload, job.options
-    plan = placement._replace(
-        notes=(*workload.notes, *placement.notes),
+def _plan(placement: Placement, index: int, machine: Machine, job: Job) -> Plan:
+    """Join one replica's placement and its engine's translation."""
+    engine = job.engine
+    workload = job.workload
+    options = job.options
+    plan = Plan(
+        pinned=placement.pinned,
+        allowed=placement.allowed,
+        affinity=placement.affinity,
+        ranks=placement.ranks,
+        memory=placement.memory,
         enforced_by="mask" if placement.pinned else "none",
         replica=(index, options.replica[1]),
         limits=(*machine.limits, *_typed_limits(options)),
+        cores=placement.cores,
+        shares=placement.shares,
+        cache_gib=placement.cache_gib,
+        notes=(*workload.notes, *placement.notes),
     )
     if engine is None:
         return plan
@@ -127,7 +138,7 @@ def _plan(placement: Plan, index: int, machine: Machine, job: Job) -> Plan:
     )
 
 
-def _caveats(placement: Plan, translation: Translation, options: Options, program: Program) -> Iterator[Note]:
+def _caveats(placement: Placement, translation: Translation, options: Options, program: Program) -> Iterator[Note]:
     """Say so wherever the server will get something other than what the plan shows, or loses a variable."""
     lost = [
         name
