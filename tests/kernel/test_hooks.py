@@ -25,9 +25,9 @@ def test_two_workers_pages_land_on_two_nodes(pypi_servers, tmp_path):
 
 def test_a_hand_over_replaces_the_outer_guess_but_not_a_policy_of_the_scripts(tmp_path):
     env = install_stand_in(tmp_path, "llama-server")
-    assert observe(command=["sh", "-c", 'cd /; "$@"', "sh", *WITNESS]).policy == "bind:0-1"
+    assert observe(command=["sh", "-c", 'cd /; "$@"', "sh", *WITNESS]).policy == "default"
     seen = observe(command=["sh", "-c", "cd /; llama-server -m m.gguf"], env=env)
-    assert (seen.cpus, seen.policy, list(seen.pages)) == ("0-7", "bind:0", [0])
+    assert (seen.cpus, seen.policy, list(seen.pages)) == ("0-7", "prefer:0", [0])
     assert (
         observe(command=["sh", "-c", "cd /; numactl --interleave=0,1 llama-server -m m.gguf"], env=env).policy
         == "interleave:0-1"

@@ -48,13 +48,13 @@ def test_pages_follow_the_policy(cgroup, backend, policy, nodes, held, pages):
     assert seen.pages == pytest.approx(pages, rel=0.25)  # interleaving moves by huge pages
 
 
-def test_the_default_binds_to_the_node_of_the_cpus(cgroup, backend):
-    seen = observe(prefix=cgroup(cpus="8-15").wrap(backend))
+def test_bind_takes_the_node_of_the_cpus(cgroup, backend):
+    seen = observe("--mem-policy", "bind", prefix=cgroup(cpus="8-15").wrap(backend))
     assert (seen.cpus, seen.policy, seen.pages) == ("8-15", "bind:1", {1: PAGES})
 
 
 def test_policy_none_leaves_first_touch(cgroup):
-    seen = observe("--mem-policy", "none", prefix=cgroup(cpus="8-15").wrap([]))
+    seen = observe("--engine", "vllm", "--ranks", "1", "--mem-policy", "none", prefix=cgroup(cpus="8-15").wrap([]))
     assert (seen.policy, seen.pages) == ("default", {1: PAGES})
 
 
@@ -65,7 +65,7 @@ def test_a_sole_rank_over_two_nodes_interleaves_and_spares_the_node_without_cpus
 
 
 def test_a_node_outside_cpuset_mems_gives_way_with_a_warning(cgroup):
-    seen = observe(prefix=cgroup(cpus="8-15", mems="0,2").wrap([]))
+    seen = observe("--mem-policy", "bind", prefix=cgroup(cpus="8-15", mems="0,2").wrap([]))
     assert (seen.policy, seen.pages) == ("bind:0", {0: PAGES})
     assert "remote-memory" in seen.log
 

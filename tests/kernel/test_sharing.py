@@ -14,7 +14,7 @@ NODE_CPUS = {0: "0-7", 1: "8-15"}
 def test_pin_node_keeps_threads_and_pages_on_one_node(cgroup):
     seen = observe("--pin", "node", prefix=cgroup(quota=2).wrap([]))
     (node,) = seen.pages
-    assert (seen.cpus, seen.policy, seen.pages) == (NODE_CPUS[node], f"bind:{node}", {node: PAGES})
+    assert (seen.cpus, seen.policy, seen.pages) == (NODE_CPUS[node], f"prefer:{node}", {node: PAGES})
     assert seen.env["OMP_NUM_THREADS"] == "2"
 
 

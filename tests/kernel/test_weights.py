@@ -52,7 +52,7 @@ def test_far_weights_are_copied_near_and_the_server_that_maps_them_is_not_distur
 def test_near_weights_stay_mapped(llama, cgroup, tmp_path):
     env = install_stand_in(tmp_path, "llama-server")
     seen = observe(command=["llama-server", "-m", llama.model], env=env, prefix=cgroup(cpus="0-7").wrap([]))
-    assert (seen.policy, "LLAMA_ARG_NO_MMAP" in seen.env) == ("bind:0", False)
+    assert (seen.policy, "LLAMA_ARG_NO_MMAP" in seen.env) == ("prefer:0", False)
 
 
 def test_where_a_copy_would_not_fit_they_stay_mapped_with_a_warning(llama, cgroup):

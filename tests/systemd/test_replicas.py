@@ -54,7 +54,7 @@ def test_a_replica_serves_on_each_node_and_comes_back_there_when_killed(systemd,
 
     first, second = wait_until(all_serve, "both replicas to answer through nginx").values()
     placed = [(server.cpuset, server.cpus, server.policy) for server in (first, second)]
-    assert placed == [("0-7", "0-7", "bind:0"), ("8-15", "8-15", "bind:1")]
+    assert placed == [("0-7", "0-7", "default"), ("8-15", "8-15", "default")]
     assert Path(f"/proc/{second.pid}/cmdline").read_bytes().decode().split("\0")[3:-1] == ["8002", *WORDS]
     assert f"\0ODD={VALUE}\0" in Path(f"/proc/{second.pid}/environ").read_bytes().decode()
 

@@ -10,4 +10,4 @@ def test_the_launcher_plans_inside_a_units_allowed_cpus(systemd):
 
     server = systemd.process(unit)
     assert (server.cgroup.name, server.cpuset) == (unit, "10-13")
-    assert (server.cpus, server.policy, server.env["OMP_NUM_THREADS"]) == ("10-13", "bind:1", "2")
+    assert (server.cpus, server.policy, server.env["OMP_NUM_THREADS"]) == ("10-13", "default", "2")
