@@ -128,9 +128,18 @@ def test_it_holds_the_licences_and_no_native_code(zipapp):
     with zipfile.ZipFile(zipapp) as archive:
         names = archive.namelist()
         assert archive.read("licenses/numalaunch.txt") == (ROOT / "LICENSE").read_bytes()
-        assert all(b"Copyright" in archive.read(f"licenses/{name}.txt") for name in ("click", "PyYAML"))
+        assert all(b"Copyright" in archive.read(f"licenses/{name}.txt") for name in ("click", "PyYAML", "tomlkit"))
     top = {name.split("/")[0] for name in names}
-    assert top == {"__main__.py", "__main__.pyc", "click", "licenses", "numalaunch", "numalaunch_native", "yaml"}
+    assert top == {
+        "__main__.py",
+        "__main__.pyc",
+        "licenses",
+        "numalaunch",
+        "numalaunch_native",
+        "click",
+        "tomlkit",
+        "yaml",
+    }
     assert not [name for name in names if name.endswith(".so")]
 
 
@@ -194,7 +203,7 @@ def test_a_failed_build_leaves_the_old_file(tmp_path, bare_python):
     out.write_text("old")
     result = run(bare_python, SCRIPT, out)
     assert result.returncode == 125
-    assert re.fullmatch(r"build-zipapp: pip could not fetch click==.*No module named pip.*\n", result.stderr)
+    assert re.fullmatch(r"build-zipapp: .* has neither click nor pip; install .*\n", result.stderr)
     assert (out.read_text(), os.listdir(out.parent)) == ("old", [out.name])
 
 

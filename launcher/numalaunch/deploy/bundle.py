@@ -9,6 +9,7 @@ import tempfile
 import zipfile
 import zipimport
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib import metadata, util
 from pathlib import Path
 
@@ -18,45 +19,59 @@ ZIPAPP = "numalaunch.pyz"
 # Not `env -S python3 -I`, which BusyBox's env refuses.
 SHEBANG = b"#!/usr/bin/env python3\n"
 OWN_PACKAGES = ("numalaunch", "numalaunch_native")
-LIBRARIES = {"click": "click", "yaml": "PyYAML"}
+# The distribution that holds each bundled package.
+LIBRARIES = {"click": "click", "tomlkit": "tomlkit", "yaml": "PyYAML"}
 _PACKAGE = Path(__file__).parents[1]
+_DEBIAN_PACKAGES = Path("/usr/lib/python3/dist-packages")
 # Every Python below a launch reads the archive's whole index to find the hook, so each member costs them all time.
 _LEFT_OUT = (".pyc", ".so", ".orig", ".rej", "~", "py.typed", "click/testing.py", "click/_winconsole.py")
-_NOT_IN_A_LAUNCH = (*LIBRARIES, *(f"numalaunch/{layer}/" for layer in ("cli", "bench", "deploy", "replicas", "live")))
+_OTHER_LAYERS = ("cli", "bench", "deploy", "replicas", "live")
+_NOT_IN_A_LAUNCH = (*LIBRARIES, *(f"numalaunch/{layer}/" for layer in _OTHER_LAYERS))
 
 
 def build_zipapp() -> bytes:
-    """The zipapp of the packages that this Python imports. Paths, times and modes on disk do not show in it.
+    """Return the zipapp of the packages that this Python imports.
 
-    It holds bytecode for this release of Python. Any other passes over that, and compiles the sources at each start.
+    Paths, times and modes on disk do not show in it. It holds bytecode for this release of Python. Any other passes
+    over that, and compiles the sources at each start.
     """
     if __spec__ and isinstance(__spec__.loader, zipimport.zipimporter):
         return Path(__spec__.loader.archive).read_bytes()
-    members = {name: data for package in (*OWN_PACKAGES, *LIBRARIES) for name, data in _package_files(package)}
+    members: dict[str, bytes] = {}
+    for package in (*OWN_PACKAGES, *LIBRARIES):
+        members.update(_package_files(package))
     members["__main__.py"] = members.pop("numalaunch/zipapp_main.py")
-    members.update(_bytecode({name: data for name, data in members.items() if _is_worth_compiling(name)}))
+    sources = {name: data for name, data in members.items() if _is_worth_compiling(name)}
+    members.update(_bytecode(sources))
     members["licenses/numalaunch.txt"] = _own_licence()
-    members.update({f"licenses/{name}.txt": licence(name) for name in LIBRARIES.values()})
+    for distribution in LIBRARIES.values():
+        members[f"licenses/{distribution}.txt"] = licence(distribution)
     return SHEBANG + _archive(members)
 
 
 def licence(distribution: str) -> bytes:
-    try:
-        files = metadata.files(distribution) or []
-    except metadata.PackageNotFoundError:
-        files = []
-    for file in files:
-        if file.name.startswith("LICENSE") and file.parts[0].endswith(".dist-info"):
-            return Path(str(file.locate())).read_bytes()
+    """Return the licence of an installed distribution, which must go with any copy of it."""
+    with suppress(metadata.PackageNotFoundError):
+        installed = metadata.distribution(distribution)
+        for file in installed.files or []:
+            if file.name.startswith("LICENSE") and file.parts[0].endswith(".dist-info"):
+                return Path(str(file.locate())).read_bytes()
+        is_debians = Path(str(installed.locate_file(""))) == _DEBIAN_PACKAGES
+        notice = Path("/usr/share/doc", f"python3-{distribution.lower().removeprefix('py')}", "copyright")
+        if is_debians and notice.is_file():
+            return notice.read_bytes()
     raise LaunchError(f"the installed {distribution} has no licence file to bundle; reinstall it with pip")
 
 
 def _own_licence() -> bytes:
-    in_checkout = _PACKAGE.parent.name == "launcher" and (path := _PACKAGE.parents[1] / "LICENSE").is_file()
-    return path.read_bytes() if in_checkout else licence("numalaunch")
+    in_checkout = _PACKAGE.parents[1] / "LICENSE"
+    if _PACKAGE.parent.name == "launcher" and in_checkout.is_file():
+        return in_checkout.read_bytes()
+    return licence("numalaunch")
 
 
 def _package_files(package: str) -> Iterator[tuple[str, bytes]]:
+    """Yield the name in the archive and the content of each file that a package needs."""
     spec = util.find_spec(package)
     if not spec or not spec.origin:
         raise LaunchError(f"cannot bundle {package}, which this Python lacks; reinstall numalaunch with pip")
@@ -69,7 +84,7 @@ def _package_files(package: str) -> Iterator[tuple[str, bytes]]:
 
 
 def _is_worth_compiling(name: str) -> bool:
-    """Whether a launch or the hook may import this member. A layer's __init__.py holds only a docstring."""
+    """Return whether a launch or the hook may import this member. A layer's __init__.py holds only a docstring."""
     is_layer = name.startswith("numalaunch/") and name.endswith("/__init__.py")
     return name.endswith(".py") and not is_layer and not name.startswith(_NOT_IN_A_LAUNCH)
 
@@ -106,6 +121,7 @@ def _archive(members: Mapping[str, bytes]) -> bytes:
     with zipfile.ZipFile(buffer, "w") as archive:
         for name in sorted(members):
             entry = zipfile.ZipInfo(name)
-            entry.create_system, entry.external_attr = 3, (stat.S_IFREG | 0o644) << 16
+            entry.create_system = 3  # Unix, whose modes the next line gives
+            entry.external_attr = (stat.S_IFREG | 0o644) << 16
             archive.writestr(entry, members[name])
     return buffer.getvalue()
