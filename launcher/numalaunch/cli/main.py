@@ -31,6 +31,7 @@ _DEFINED_IN = {
     "snapshot": ("plan", "snapshot"),
     "compose": ("generate", "compose"),
     "systemd-units": ("generate", "systemd_units"),
+    "install-runtime": ("install", "install_runtime"),
     "kube-inject": ("kube", "kube_inject"),
     "bench": ("measuring", "bench"),
     "autotune": ("measuring", "autotune"),

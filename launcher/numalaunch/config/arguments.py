@@ -15,6 +15,7 @@ SUBCOMMANDS = (
     "snapshot",
     "compose",
     "systemd-units",
+    "install-runtime",
     "kube-inject",
     "bench",
     "autotune",

@@ -1,0 +1,1 @@
+"""Register the OCI runtime with a container engine: `numalaunch install-runtime`."""
