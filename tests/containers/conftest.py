@@ -1,4 +1,6 @@
+import os
 import shutil
+import subprocess
 import uuid
 from pathlib import Path
 
@@ -36,15 +38,34 @@ def wrap(build_image, zipapp):  # noqa: F811
 
 
 @pytest.fixture(scope="session")
-def installer_image(docker_engine, base_image, standalone, zipapp, tmp_path_factory):  # noqa: F811
-    """docker/Dockerfile.installer, from a context as scripts/build-release gathers it."""
-    context, tag = tmp_path_factory.mktemp("context"), f"numalaunch-test:{uuid.uuid4().hex[:12]}"
-    shutil.copytree(standalone, context / "standalone", symlinks=True)
-    shutil.copy(zipapp, context)
-    shutil.copy(ROOT / "docker" / "Dockerfile.installer", context / "Dockerfile")
-    docker_engine.images.build(path=str(context), tag=tag, buildargs={"BASE_IMAGE": base_image}, rm=True)
+def installer_bases(docker_engine, build_image):  # noqa: F811
+    """The installer's two bases as build arguments: local ones under scripts/with-docker, and else its own."""
+    archive = os.environ.get("NUMA_LAB_BUILDER_TAR")
+    if not archive:
+        yield {}
+        return
+    builder = f"numalaunch-test:{uuid.uuid4().hex[:12]}"
+    docker_engine.api.import_image_from_file(archive, *builder.split(":"))
+    dockerfile = 'FROM scratch\nCOPY busybox /bin/\nRUN ["/bin/busybox", "--install", "/bin"]'
+    busybox = build_image(dockerfile, {"busybox": Path("/bin/busybox").read_bytes()})
+    yield {"BUILD_IMAGE": builder, "BASE_IMAGE": busybox}
+    docker_engine.images.remove(builder, force=True)
+
+
+@pytest.fixture(scope="session")
+def installer_image(docker_engine, installer_bases, tmp_path_factory):  # noqa: F811
+    """docker/Dockerfile.installer, built by `docker build` from a copy of the checkout's sources."""
+    checkout = tmp_path_factory.mktemp("checkout")
+    for folder in ("docker", "launcher", "native", "scripts"):
+        shutil.copytree(ROOT / folder, checkout / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "LICENSE", checkout)
+    tag = f"numalaunch-test:{uuid.uuid4().hex[:12]}"
+    arguments = [f"--build-arg={name}={image}" for name, image in installer_bases.items()]
+    command = ["docker", "build", *arguments, "-t", tag, "-f", "docker/Dockerfile.installer", "."]
+    done = subprocess.run(command, cwd=checkout, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
     yield tag
-    docker_engine.images.remove(tag, force=True)
+    docker_engine.images.remove(tag, force=True, noprune=True)
 
 
 @pytest.fixture(scope="session")

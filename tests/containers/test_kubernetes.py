@@ -66,11 +66,9 @@ def as_docker_options(container, empty_dir):
     }
 
 
-def test_the_pod_starts_and_its_probe_spots_a_resized_cpuset(run_container, wrap, base_image, engine_image, tmp_path):
+def test_the_pod_starts_and_its_probe_spots_a_resized_cpuset(run_container, installer_image, engine_image, tmp_path):
     tmp_path.chmod(0o777)  # as the kubelet makes an emptyDir
-    installer = run_container(
-        wrap(base_image, "Dockerfile.installer"), mem_limit="32m", **as_docker_options(INSTALLER, tmp_path)
-    )
+    installer = run_container(installer_image, mem_limit="32m", **as_docker_options(INSTALLER, tmp_path))
     assert installer.exit_code() == 0, installer.stderr()
 
     options = as_docker_options(SERVER, tmp_path)

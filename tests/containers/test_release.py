@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import tarfile
 import zipfile
 
 import pytest
@@ -22,15 +23,22 @@ INSTALLER, EXPORTER = (f"numalaunch-{name}:{__version__}" for name in ("installe
 
 
 @pytest.fixture(scope="module")
-def release(docker_engine, base_image, tmp_path_factory):
+def release(docker_engine, base_image, installer_bases, tmp_path_factory):
     out = tmp_path_factory.mktemp("a release")
-    env = os.environ | {"INSTALLER_BASE": base_image, "EXPORTER_BASE": base_image}
-    done = subprocess.run([SCRIPT, "--out", out], env=env, capture_output=True, text=True, umask=0o077)
+    env = os.environ | {
+        "INSTALLER_BUILDER": installer_bases.get("BUILD_IMAGE", ""),
+        "INSTALLER_BASE": installer_bases.get("BASE_IMAGE", ""),
+        "EXPORTER_BASE": base_image,
+    }
+    platform = f"linux/{docker_engine.version()['Arch']}"
+    done = subprocess.run(
+        [SCRIPT, "--out", out, "--platform", platform], env=env, capture_output=True, text=True, umask=0o077
+    )
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[-2:] == [INSTALLER, EXPORTER]
     yield out
     for image in (INSTALLER, EXPORTER):
-        docker_engine.images.remove(image, force=True)
+        docker_engine.images.remove(image, force=True, noprune=True)
 
 
 def test_the_manifests_name_this_version():
@@ -45,6 +53,8 @@ def test_the_manifests_name_this_version():
         (["--pushh"], "unknown argument --pushh"),
         (["--push", "--no-images"], "--push needs a value"),
         (["--no-images", "--push", "mine"], "nothing for --push"),
+        (["--no-images", "--platform", "linux/arm64"], "--platform needs Docker"),
+        (["--platform", "linux/amd64,linux/arm64"], "one at a time"),
         (["--no-images", "--out", "/dev/null/x"], "--out /dev/null/x"),
     ],
 )
@@ -56,7 +66,8 @@ def test_bad_arguments_are_refused(arguments, complaint):
 def test_a_release_is_a_wheel_a_zipapp_and_an_installer_of_that_zipapp(release, run_container, tmp_path):
     wheel = f"numalaunch-{__version__}-py3-none-any.whl"
     checked = subprocess.check_output(["sha256sum", "--check", "SHA256SUMS"], cwd=release, text=True)
-    assert checked.splitlines() == [f"{wheel}: OK", "numalaunch.pyz: OK"]
+    (archive,) = release.glob(f"numalaunch-{__version__}-linux-*.tar.gz")
+    assert checked.splitlines() == [f"{archive.name}: OK", f"{wheel}: OK", "numalaunch.pyz: OK"]
     assert "numalaunch_native/__init__.py" in zipfile.ZipFile(release / wheel).namelist()
 
     tmp_path.chmod(0o777)
@@ -64,6 +75,33 @@ def test_a_release_is_a_wheel_a_zipapp_and_an_installer_of_that_zipapp(release, 
     assert (tmp_path / "numalaunch.pyz").read_bytes() == (release / "numalaunch.pyz").read_bytes()
     standalone = run_container(INSTALLER, "--version", entrypoint="/numalaunch/numalaunch")
     assert (standalone.exit_code(), standalone.stdout()) == (0, f"numalaunch {__version__}\n")
+
+
+def assert_the_archive_runs(release, folder):
+    (archive,) = release.glob("*.tar.gz")
+    subprocess.run(["tar", "-xf", archive, "-C", folder], check=True)
+    launcher = folder / archive.name.removesuffix(".tar.gz") / "numalaunch"
+    assert subprocess.check_output([launcher, "--version"], text=True) == f"numalaunch {__version__}\n"
+    with tarfile.open(archive) as members:
+        assert {(member.uid, member.mode) for member in members if not member.issym()} == {(0, 0o755), (0, 0o644)}
+
+
+def test_the_archive_holds_a_standalone_folder_of_roots(release, tmp_path):
+    assert_the_archive_runs(release, tmp_path)
+
+
+@pytest.mark.full
+def test_a_release_needs_no_pip(run_container, installer_bases, tmp_path):
+    if not installer_bases:
+        pytest.skip("needs the build image of scripts/with-docker, which has no pip")
+    volumes = [(str(ROOT), "/checkout", "ro"), (str(tmp_path), "/out", "rw")]
+    command = ["/checkout/scripts/build-release", "--no-images", "--out", "/out"]
+    build = run_container(installer_bases["BUILD_IMAGE"], *command, volumes=volumes, env={"PYTHON": "python3"})
+    assert build.exit_code() == 0, build.stderr()
+    assert "the wheel is left out" in build.stderr()
+    assert "no pip to fetch click" in build.stderr()
+    subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=tmp_path, check=True)
+    assert_the_archive_runs(tmp_path, tmp_path)
 
 
 @pytest.mark.usefixtures("release")
