@@ -70,6 +70,9 @@ def mark_of(lease: Lease) -> int:
 
 def mark_on(pid: int) -> int | None:
     """Return the mark that a process carries, if any."""
+    with suppress(OSError):  # much faster than the file, but only for root and the process's own user
+        soft, _ = resource.prlimit(pid, _RLIMIT_LOCKS)
+        return None if soft == resource.RLIM_INFINITY else soft
     _, _, rest = (_READER.text(f"/proc/{pid}/limits") or "").partition("Max file locks")
     return natural(rest.lstrip().partition(" ")[0])
 
