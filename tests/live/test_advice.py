@@ -8,9 +8,9 @@ import pytest
 from live.repinned import Repinned
 from live.samples import asleep, pinned, process, record, server, stack, threads, worker
 from numalaunch.live.check import judge, notes_on
-from numalaunch.live.discovery import recognised
 from numalaunch.live.findings import Report
 from numalaunch.live.observation import Identity
+from numalaunch.live.recognition import recognised
 from numalaunch.live.report_text import as_text
 from numalaunch.model.cpuset import CpuSet
 from support.machines import LAPTOP, SMT_VM, TWO_NODES, Shape

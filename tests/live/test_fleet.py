@@ -22,7 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from live.running import check, launched, refusal, running, stand_in
 from numalaunch.cli import live
 from numalaunch.engines.counted import SERVERS
-from numalaunch.live.discovery import ContainerNames
+from numalaunch.live.containers import ContainerNames
 from numalaunch.live.exporter import SharedSample
 from numalaunch.live.findings import Report
 from numalaunch.system.reader import Reader

@@ -5,9 +5,19 @@ import subprocess
 
 import pytest
 
-from numalaunch.live import sampler
 from numalaunch.live.discovery import tree_of
-from numalaunch.live.sampler import Reading, Schedule, Task, idle_between, rates, read_server, throttling_between
+from numalaunch.live.pages import parse_numa_maps
+from numalaunch.live.readings import (
+    QuotaTotals,
+    Reading,
+    Schedule,
+    Task,
+    idle_between,
+    parse_schedstat,
+    rates,
+    throttling_between,
+)
+from numalaunch.live.sampler import read_server
 from numalaunch.model.errors import LaunchError
 from numalaunch.system.probe import read_cpu_times
 from numalaunch.system.reader import LiveReader, Reader
@@ -25,7 +35,7 @@ def test_a_name_cannot_shift_the_fields_after_it(name, shown):
 
 
 def test_empty_and_zeroed_files_mean_unknown():
-    assert [parse_stat(""), sampler.parse_schedstat(""), sampler.parse_schedstat("0 0 0\n")] == [None] * 3
+    assert [parse_stat(""), parse_schedstat(""), parse_schedstat("0 0 0\n")] == [None] * 3
 
 
 @pytest.mark.parametrize(
@@ -42,7 +52,7 @@ def test_empty_and_zeroed_files_mean_unknown():
     ],
 )
 def test_pages(line, kind, kib, policy_nodes):
-    pages = sampler.parse_numa_maps(f"7f00 {line}\n7f10 local\n")
+    pages = parse_numa_maps(f"7f00 {line}\n7f10 local\n")
     assert {name: counts for name, counts in pages.by_kind().items() if counts} == {
         kind: {node: size * KIB for node, size in kib.items()}
     }
@@ -80,14 +90,21 @@ def test_rates(first, last, throttled, expected):
 
 
 def test_the_worst_throttled_ancestor_counts():
-    first = Reading(0, {}, {"own": (0, 0, 0), "parent": (5, 5, 1), "root": (0, 0, 0)})
-    last = Reading(2, {}, {"own": (20, 1, 0.1), "parent": (25, 15, 4), "root": (0, 0, 0)})
+    first = Reading(0, {}, {"own": QuotaTotals(0, 0, 0), "parent": QuotaTotals(5, 5, 1), "root": QuotaTotals(0, 0, 0)})
+    last = Reading(
+        2, {}, {"own": QuotaTotals(20, 1, 0.1), "parent": QuotaTotals(25, 15, 4), "root": QuotaTotals(0, 0, 0)}
+    )
     found = throttling_between(first, last)
     assert (found.source, found.periods, found.throttled, found.stalled) == ("parent", 20, 10, 1.5)
 
 
 def test_a_cgroup_that_the_server_entered_during_the_sample_is_passed_over():
-    assert throttling_between(Reading(0, {}, {"old": (0, 0, 0)}), Reading(1, {}, {"new": (20, 20, 1)})) is None
+    assert (
+        throttling_between(
+            Reading(0, {}, {"old": QuotaTotals(0, 0, 0)}), Reading(1, {}, {"new": QuotaTotals(20, 20, 1)})
+        )
+        is None
+    )
 
 
 def test_a_live_process_whose_sampled_threads_have_all_ended_is_named():

@@ -10,11 +10,12 @@ import time
 from contextlib import ExitStack, suppress
 
 # Another watcher holds a lock for an instant when it only looks.
-_TRIES, _PAUSE = 5, 0.05
+_TRIES = 5
+_PAUSE = 0.05
 
 
 def claim(pid: int, held: ExitStack) -> bool:
-    """Become the watcher of a process until `held` closes. False if it has one."""
+    """Become the watcher of a process until `held` closes. Return False if it has one."""
     return _lock(f"/proc/{pid}/fd", fcntl.LOCK_EX, held)
 
 
@@ -29,13 +30,14 @@ def relieve(pid: int, held: ExitStack) -> None:
 
 
 def is_relieved(pid: int) -> bool:
+    """Tell whether a server below this process has a watcher of its own."""
     with suppress(OSError), ExitStack() as held:
         return not _lock(f"/proc/{pid}/task/{pid}/fd", fcntl.LOCK_EX, held)
     return False
 
 
 def _lock(path: str, kind: int, held: ExitStack) -> bool:
-    """False if another holds the lock. A folder that we may not open counts as free: two watchers beat none."""
+    """Take a lock unless another holds it. A folder that we may not open counts as free: two watchers beat none."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except PermissionError:

@@ -26,18 +26,26 @@ class SharedSample:
     """Scrapes that arrive during a sample share it. One that has waited `patience` gets the one before."""
 
     def __init__(self, look: Callable[[], Report], say: Callable[[str], None], patience: float = PATIENCE) -> None:
-        self._look, self._say, self._patience = look, say, patience
-        self._lock, self._sampler = threading.Lock(), threading.Thread()
+        self._look = look
+        self._say = say
+        self._patience = patience
+        self._lock = threading.Lock()
+        self._sampler = threading.Thread()
         self._gauges = _about_the_sample(0, 0)
         self._asked_at = self._ended_at = -math.inf
 
     def latest(self) -> list[Gauge]:
+        """Return the gauges of a fresh sample, or of the last one if that takes too long."""
         with self._lock:
-            if not self._sampler.is_alive() and time.monotonic() - self._ended_at >= FRESH_SECONDS:
-                self._asked_at, self._sampler = time.monotonic(), threading.Thread(target=self._sample, daemon=True)
+            is_sampling = self._sampler.is_alive()
+            is_stale = time.monotonic() - self._ended_at >= FRESH_SECONDS
+            if is_stale and not is_sampling:
+                self._asked_at = time.monotonic()
+                self._sampler = threading.Thread(target=self._sample, daemon=True)
                 self._sampler.start()
+            sampler = self._sampler
             # Counted from the first request, so that nobody waits for a sample that is stuck.
-            sampler, deadline = self._sampler, self._asked_at + self._patience
+            deadline = self._asked_at + self._patience
         sampler.join(deadline - time.monotonic())
         return self._gauges
 
@@ -50,7 +58,7 @@ class SharedSample:
         self._ended_at = time.monotonic()
 
     def collect(self) -> Iterator[Any]:
-        """What prometheus_client calls for each scrape."""
+        """Yield the metrics of one scrape, for prometheus_client."""
         from prometheus_client import Metric
 
         for name, text, samples in self.latest():

@@ -15,12 +15,16 @@ def nodes_named(nodes: CpuSet) -> str:
 
 
 def size(count: int) -> str:
+    """Write a number of bytes in the largest unit that it fills."""
     if count >= GIB:
         return gibibytes(count)
-    return f"{count >> 20} MiB" if count >> 20 else f"{count >> 10} KiB"
+    if count >= 1 << 20:
+        return f"{count >> 20} MiB"
+    return f"{count >> 10} KiB"
 
 
 def plan_line(plan: Plan | None) -> str:
+    """Describe a plan in one line."""
     if not plan:
         return "plan: none recorded"
     if not plan.ranks:

@@ -24,20 +24,26 @@ class Limits(NamedTuple):
     quota: float | None
 
     def __str__(self) -> str:
-        parts = [f"CPUs {self.cpus.brief()}"] if self.cpus else []
-        parts += [f"memory nodes {self.nodes}"] if self.nodes else []
-        return ", ".join([*parts, f"a quota of {plural(self.quota, 'CPU')}" if self.quota else "no quota"])
+        parts = []
+        if self.cpus:
+            parts.append(f"CPUs {self.cpus.brief()}")
+        if self.nodes:
+            parts.append(f"memory nodes {self.nodes}")
+        parts.append(f"a quota of {plural(self.quota, 'CPU')}" if self.quota else "no quota")
+        return ", ".join(parts)
 
     def are_those_of(self, record: LaunchRecord) -> bool:
+        """Tell whether a record's plan was made for these limits."""
         has_nodes = self.nodes is None or record.plan.memory.nodes <= self.nodes
-        return has_nodes and (self.cpus, self.quota) == (record.cpuset, record.quota)
+        return has_nodes and self.cpus == record.cpuset and self.quota == record.quota
 
 
 class LimitReader:
     """Reads a server's limits. It finds the cgroup's folders again only when the server has moved to another."""
 
     def __init__(self, pid: int) -> None:
-        self._pid, self._reader = pid, LiveReader()
+        self._pid = pid
+        self._reader = LiveReader()
         self._marker: CpuSet | None = None
         self._find_cgroups()
 
@@ -48,8 +54,10 @@ class LimitReader:
     def read(self) -> Limits:
         if cgroups_of(self._reader, self._pid) not in ("", self._membership):
             self._find_cgroups()
-        cpus, nodes, quota = self._cgroups.cpuset("cpus"), self._cgroups.cpuset("mems"), self._cgroups.quota()
-        return Limits(cpus[0] if cpus else None, nodes[0] if nodes else None, quota[0] if quota else None)
+        cpus = self._cgroups.cpuset("cpus")
+        nodes = self._cgroups.cpuset("mems")
+        quota = self._cgroups.quota()
+        return Limits(cpus.ids if cpus else None, nodes.ids if nodes else None, quota.cpus if quota else None)
 
     def mark(self, cpus: CpuSet | None) -> None:
         """Leave one CPU out of the watcher's own mask, if it is in the server's cpuset.
@@ -71,24 +79,30 @@ class LimitReader:
 
 
 def stray_store_threads(tree: ProcessTree) -> set[int]:
-    """The store threads that may leave the store cores of the plan in force."""
-    reader, record = LiveReader(), None
-    with suppress(LaunchError):
+    """Return the store threads that may leave the store cores of the plan in force."""
+    try:
         record = find(tree.pid)
+    except LaunchError:
+        return set()
     store = store_of(record.plan if record else None)
-    return {
-        tid
-        for pid in tree.members(reader, children_by_parent(reader))[0]
-        for tid in thread_ids(reader, pid)
-        if store and not (reader.mask(tid) or store) <= store
-        if (reader.text(f"/proc/{pid}/task/{tid}/comm") or "").startswith(STORE_THREAD)
-    }
+    if not store:
+        return set()
+    reader = LiveReader()
+    strays = set()
+    for pid in tree.members(reader, children_by_parent(reader)).pids:
+        for tid in thread_ids(reader, pid):
+            mask = reader.mask(tid)
+            may_leave = mask is not None and not mask <= store
+            if may_leave and (reader.text(f"/proc/{pid}/task/{tid}/comm") or "").startswith(STORE_THREAD):
+                strays.add(tid)
+    return strays
 
 
 def cpu_seconds(pids: Iterable[int]) -> float:
-    """The CPU time of these processes, from the clocks whose ids clock_getcpuclockid(3) would give."""
+    """Return the CPU time that these processes have used."""
     total = 0.0
     for pid in pids:
+        clock = ~pid << 3 | 2  # what clock_getcpuclockid(3) would give
         with suppress(OSError):
-            total += time.clock_gettime(~pid << 3 | 2)
+            total += time.clock_gettime(clock)
     return total

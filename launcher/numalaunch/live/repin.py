@@ -22,8 +22,10 @@ from .discovery import ProcessTree, sole_tree
 from .formatting import size
 from .moves import Caller, Moves, PageMove, Status, plan_moves
 from .observation import Server, Thread
+from .pages import read_pages
+from .readings import read_mask
 from .replan import record_after, replan
-from .sampler import read_mask, read_pages, sample
+from .sampler import sample
 
 _READER = LiveReader()
 # A migration has failed if it moved less than this share of the pages.

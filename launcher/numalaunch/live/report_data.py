@@ -29,6 +29,7 @@ _HELP = {
 
 
 def as_document(report: Report) -> dict[str, object]:
+    """Return the report as the object that `--json` prints."""
     return {
         "schema": SCHEMA,
         "status": report.status,
@@ -54,11 +55,11 @@ def _finding(finding: Finding) -> dict[str, object]:
 
 def _server(server: Server, status: Status) -> dict[str, object]:
     plan = plan_document(server.plan) if server.plan else {}
+    found_by_all = {**server.labels, "ports": server.ports} if server.identity else {}
     return {
         "pid": server.pid,
         "name": server.name,
-        **server.labels,
-        **({"ports": server.ports} if server.identity else {}),
+        **found_by_all,
         "status": status,
         "cpuset": str(server.machine.allowed),
         "quota": server.machine.quota,
@@ -102,6 +103,7 @@ class Gauge(NamedTuple):
 
 
 def gauges(report: Report, with_totals: bool) -> list[Gauge]:
+    """Return the gauges of each server and, `with_totals`, those that count the servers."""
     found = {name: Gauge(f"numalaunch_{name}", text, []) for name, text in _HELP.items()}
     for server in report.servers:
         labels = {"pid": str(server.pid), "name": server.name, **server.labels}
@@ -115,7 +117,7 @@ def gauges(report: Report, with_totals: bool) -> list[Gauge]:
 
 
 def as_metrics(report: Report, *, with_totals: bool = False) -> str:
-    """Prometheus's text format, which the zipapp must write without prometheus_client."""
+    """Write Prometheus's text format, which the zipapp must do without prometheus_client."""
     lines = []
     for name, text, samples in gauges(report, with_totals):
         lines += [f"# HELP {name} {text}", f"# TYPE {name} gauge"]
@@ -126,6 +128,7 @@ def as_metrics(report: Report, *, with_totals: bool = False) -> str:
 
 
 def _samples(report: Report, server: Server) -> Iterator[tuple[str, dict[str, str], float]]:
+    """Yield each value of one server, with its gauge's name and its further labels."""
     for status in STATUSES:
         yield "status", {"status": status}, int(status == report.status_of(server))
     found = {finding.code for finding in report.findings if server.pid in finding.pids}

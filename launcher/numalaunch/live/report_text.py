@@ -12,13 +12,17 @@ from .findings import Code, Finding, Report
 from .formatting import cpus_named, plan_line, size
 from .observation import Pages, Process, Server, Thread, store_of
 
+# A process with more working threads gets a grid of them, and rows only for those that waited notably.
 _MOST_ROWS = 16
-_MOST_PORTS = 3
 _NOTABLE_WAIT = 0.05
+_MOST_PORTS = 3
 _MOST_IDLE_PROCESSES = 8
-_BUSY, _SHARED = Mark("#", "green"), Mark("+", "green")
-_STACKED, _RESERVED, _OTHERS = Mark("!", "red"), Mark("r", "yellow"), Mark("-", "dim")
+_BUSY = Mark("#", "green")
+_SHARED = Mark("+", "green")
+_STACKED = Mark("!", "red")
+_RESERVED = Mark("r", "yellow")
 _STORE = Mark("s", "yellow")
+_OTHERS = Mark("-", "dim")
 _LEGEND = (
     (_BUSY, "one thread"),
     (_SHARED, "several"),
@@ -33,6 +37,7 @@ _OVERVIEW_HEADER = ("PID", "engine", "container", "port", "launched", "CPUs", "u
 
 
 def as_text(report: Report, *, strict: bool = False, colour: bool = False) -> str:
+    """Return the report with each server's cores, threads and pages."""
     sections = [section for server in report.servers for section in _server(report, server, colour)]
     return _framed(report, sections, strict, colour)
 
@@ -53,7 +58,8 @@ def _framed(report: Report, sections: list[list[str]], strict: bool, colour: boo
 
 def _wrapped(text: str, indent: str = "") -> str:
     """Make a paragraph that breaks no quoted command, so that it can be copied."""
-    return paragraph(re.sub("`.*?`", lambda quote: quote[0].replace(" ", "\0"), text), indent).replace("\0", " ")
+    glued = re.sub("`.*?`", lambda quote: quote[0].replace(" ", "\0"), text)
+    return paragraph(glued, indent).replace("\0", " ")
 
 
 def _headline(finding: Finding, names: dict[int, str]) -> str:
@@ -78,6 +84,7 @@ def _verdict(report: Report, strict: bool) -> tuple[str, Style]:
 
 
 def _server(report: Report, server: Server, colour: bool) -> Iterator[list[str]]:
+    """Yield the sections about one server: a summary, its cores, and its processes."""
     title = f"server {server.pid} ({server.name}): {report.status_of(server)}"
     yield [
         styled(title, "bold", colour),
@@ -100,10 +107,12 @@ def _summary(server: Server, interval: float) -> str:
 
 
 def _map(report: Report, server: Server, colour: bool) -> list[str]:
+    """Draw the server's cores, each marked by what runs on it."""
     working = Counter(thread.cpu for thread in server.active)
     waiting = {tid for finding in report.findings if finding.code in _CONTENTION for tid in finding.tids}
     contested = {thread.cpu for thread in server.active if thread.tid in waiting}
-    reserved, store = server.plan.reserved if server.plan else NO_CPUS, store_of(server.plan)
+    reserved = server.plan.reserved if server.plan else NO_CPUS
+    store = store_of(server.plan)
 
     def mark(core: Core) -> Mark:
         if not contested.isdisjoint(core.cpus):
@@ -162,6 +171,7 @@ def _pages(pages: Pages) -> Iterator[str]:
 
 
 def as_overview(report: Report, *, strict: bool = False, colour: bool = False) -> str:
+    """Return the report with one row for each server."""
     rows = [_overview_row(report, server) for server in report.servers]
     title = f"{plural(len(rows), 'inference server')} in sight"
     return _framed(report, [[title, *table(_OVERVIEW_HEADER, rows, colour, "  ")]] if rows else [], strict, colour)
@@ -175,10 +185,16 @@ def _overview_row(report: Report, server: Server) -> tuple[str, ...]:
         str(server.pid),
         server.identity.engine if server.identity else "",
         server.container or "-",
-        "?" if server.ports is None else ",".join(map(str, server.ports[:_MOST_PORTS])) or "-",
+        _ports(server),
         "yes" if server.launch else no_record,
         server.machine.allowed.brief() + quota,
         f"{server.used:.2f}",
         f"{server.waited:.2f}",
         " ".join(dict.fromkeys(codes)) or report.status_of(server),
     )
+
+
+def _ports(server: Server) -> str:
+    if server.ports is None:
+        return "?"
+    return ",".join(map(str, server.ports[:_MOST_PORTS])) or "-"

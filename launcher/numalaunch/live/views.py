@@ -28,20 +28,22 @@ class OneLook(LiveReader):
     def text(self, path: str) -> str | None:
         if path.endswith("/cgroup"):
             return self._from_the_top(_UNIFIED_PATH, super().text(path))
-        if not path.startswith(("/sys/devices/", _OWN_MOUNTS)):
+        is_same_for_all = path.startswith(("/sys/devices/", _OWN_MOUNTS))
+        if not is_same_for_all:
             return super().text(path)
         if path not in self._kept:
             self._kept[path] = self._from_the_top(_UNIFIED_ROOT, super().text(path))
         return self._kept[path]
 
     def _from_the_top(self, pattern: re.Pattern[str], text: str | None) -> str | None:
+        """Rewrite the cgroup paths in a text so that they start at the node's root."""
         if not (text and self._home):
             return text
         return pattern.sub(lambda match: match[1] + os.path.normpath(self._home + match[2]), text)
 
 
 def _own_namespace_root(reader: Reader) -> str:
-    """Where this process is within a mount from above its cgroup namespace, whose root reads as `/../..`."""
+    """Return this process's cgroup within a mount from above its namespace, whose root reads as `/../..`."""
     mounts = [mount for mount in read_mounts(reader) if mount.kind == "cgroup2"]
     above = [mount for mount in mounts if set(mount.root.split("/")) == {"", ".."}]
     if top := max(above, key=lambda mount: len(mount.root), default=None):
@@ -56,7 +58,8 @@ class _ThroughItsRoot(LiveReader):
 
     def __init__(self, reader: Reader, pid: int) -> None:
         super().__init__()
-        self._reader, self._pid = reader, pid
+        self._reader = reader
+        self._pid = pid
 
     def text(self, path: str) -> str | None:
         if path == _OWN_MOUNTS:
@@ -67,7 +70,7 @@ class _ThroughItsRoot(LiveReader):
 
 
 def view_of(reader: Reader, pid: int) -> Reader:
-    """A reader that finds this process's cgroups if any can. A container has only its own mounted."""
+    """Return a reader that finds this process's cgroups if any can. A container has only its own mounted."""
     foreign = cgroups_of(reader, pid) != cgroups_of(reader, os.getpid())
     if foreign and not sees_cgroup(reader, pid) and reader.exists(f"/proc/{pid}/root{_CGROUP_FOLDER}"):
         return _ThroughItsRoot(reader, pid)
@@ -75,9 +78,10 @@ def view_of(reader: Reader, pid: int) -> Reader:
 
 
 def sees_cgroup(reader: Reader, pid: int) -> bool:
+    """Tell whether a process's cpuset is mounted here, or it has no cgroup at all."""
     return not cgroups_of(reader, pid) or bool(Cgroups(reader, str(pid)).folders("cpuset").paths)
 
 
 def cgroups_of(reader: Reader, pid: int) -> str:
-    """A text that is the same for processes in the same cgroups."""
+    """Return a text that is the same for processes in the same cgroups."""
     return reader.text(f"/proc/{pid}/cgroup") or ""

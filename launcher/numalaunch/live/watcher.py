@@ -18,14 +18,18 @@ from .observation import store_of
 from .replan import options_of
 from .watcher_repair import History, RepairResult, repair_servers
 
+_READER = LiveReader()
+# The seconds between two reads of the limits, and between two looks for a store's new threads.
 _TICK = 1.0
 _STORE_SECONDS = 5.0
-_READER = LiveReader()
+# A repair waits until the limits have held still for this long, since a resize often comes in several steps.
 SETTLE_SECONDS = 1.5
 # Limits that never hold still are followed at this pace.
 LONGEST_WAIT = 10.0
+# An unfinished repair is tried again while the server uses this many CPUs, after a pause that doubles each time.
 AT_WORK = 0.1
-_FIRST_RETRY, _LAST_RETRY = 1.0, 300.0
+_FIRST_RETRY = 1.0
+_LAST_RETRY = 300.0
 
 
 def watch(
@@ -56,7 +60,8 @@ def _claim_whole_server(tree: ProcessTree, held: ExitStack) -> None:
     """Claim a process, unless it or the launched server that it is a part of has a watcher."""
     server = tree.record.pid if tree.record else tree.pid
     try:
-        if (server != tree.pid and is_claimed(server)) or not claim(tree.pid, held):
+        whole_is_watched = server != tree.pid and is_claimed(server)
+        if whole_is_watched or not claim(tree.pid, held):
             raise LaunchError(
                 f"process {tree.pid} has a watcher already; end that one first (its name is {WATCHER_NAME})"
             )
@@ -88,14 +93,15 @@ def _watch_launch(pid: int, interval: float, say: Callable[[str], None], restart
                 with suppress(OSError):
                     relieve(outer.pid, held)
             if tree.pid != pid and tree.record:
-                restart, quiet = options_of(tree.record).watch == "restart", True
+                restart = options_of(tree.record).watch == "restart"
+                quiet = True
             Watcher(tree, interval, restart, say).run(quiet, from_launch=True)
             if tree.is_alive(_READER):
                 return  # a watcher further down has taken over
 
 
 def _watched_ancestors(pid: int) -> list[ProcessTree]:
-    """This user's launches around a process that asked for a watcher, nearest first."""
+    """Return this user's launches around a process that asked for a watcher, nearest first."""
     found = []
     with suppress(LaunchError):
         while (stat := read_stat(_READER, pid)) and (record := launch_record.find(stat.parent)):
@@ -109,14 +115,19 @@ class Watcher:
     """Follows the limits of one process tree."""
 
     def __init__(self, tree: ProcessTree, interval: float, restart: bool, say: Callable[[str], None]) -> None:
-        self.tree, self.interval, self.restart, self.say = tree, interval, restart, say
+        self.tree = tree
+        self.interval = interval
+        self.restart = restart
+        self.say = say
         self.limits = LimitReader(tree.pid)
         if not self.limits.sees_cgroup:
             raise LaunchError(f"cannot watch process {tree.pid}, whose cgroup is not visible; mount /sys/fs/cgroup")
         self.seen = self.limits.read()
         self.schedule = Schedule(time.monotonic())
         self.last = RepairResult()
-        self.store_due, self.store_strays = 0.0, set[int]()
+        self.store_due = 0.0
+        self.store_strays: set[int] = set()
+        # When each server is to be stopped, and the history that its restart goes into.
         self.restarts: dict[ProcessTree, tuple[float, History]] = {}
         self.exit_notice: list[int] = []
         with suppress(OSError, AttributeError):  # without a pidfd, the end is noticed at the next tick
@@ -127,7 +138,9 @@ class Watcher:
         self.limits.mark(self.seen.cpus)
         if not quiet:
             self.say(f"watching process {self.tree.pid}: {self.seen}")
-        if self.tree.record and (not from_launch or not self.seen.are_those_of(self.tree.record)):
+        record = self.tree.record
+        was_just_placed = from_launch and record is not None and self.seen.are_those_of(record)
+        if record and not was_just_placed:
             self.schedule.changed(time.monotonic())
         while self.tree.is_alive(_READER) and not (from_launch and is_relieved(self.tree.pid)):
             used = cpu_seconds(self.last.awaited)
@@ -157,13 +170,17 @@ class Watcher:
 
     def _notice_store_threads(self) -> None:
         """Repair for each new stray, since a store starts its threads at any time after the launch."""
-        if self.tree.record and store_of(self.tree.record.original.plan) and time.monotonic() >= self.store_due:
-            known, self.store_strays = self.store_strays, stray_store_threads(self.tree)
-            self.store_due = time.monotonic() + _STORE_SECONDS
-            if self.store_strays - known:
-                self.schedule.changed(time.monotonic())
+        has_a_store = self.tree.record and store_of(self.tree.record.original.plan)
+        if not has_a_store or time.monotonic() < self.store_due:
+            return
+        strays = stray_store_threads(self.tree)
+        if strays - self.store_strays:
+            self.schedule.changed(time.monotonic())
+        self.store_strays = strays
+        self.store_due = time.monotonic() + _STORE_SECONDS
 
     def _repair(self) -> None:
+        """Repair, and log the result. Another try for the same change logs only what is new."""
         said = () if self.schedule.is_settling else self.last.lines
         self.last = repair_servers(self.tree.pid, self.interval)
         self.schedule.repaired(time.monotonic(), finished=not self.last.awaited)
@@ -180,8 +197,10 @@ class Watcher:
                 self.say(f"server {server.pid} will be stopped for a restart once the limits have held for {hold:g} s")
 
     def _restart_those_due(self) -> None:
-        for server in [server for server, (at, _) in self.restarts.items() if time.monotonic() >= at]:
-            pid, (_, history) = server.pid, self.restarts.pop(server)
+        due = [server for server, (at, _) in self.restarts.items() if time.monotonic() >= at]
+        for server in due:
+            pid = server.pid
+            _, history = self.restarts.pop(server)
             if not server.is_alive(_READER):
                 continue
             if not history.add():
@@ -210,12 +229,16 @@ class Schedule:
     def changed(self, now: float) -> None:
         if self._unrepaired_since is None:
             self._unrepaired_since = now
-        self.changed_at, self._pause = now, _FIRST_RETRY
+        self.changed_at = now
+        self._pause = _FIRST_RETRY
 
     def repair_is_due(self, now: float, used_cpus: float) -> bool:
         if self._unrepaired_since is not None:
-            return now - self.changed_at >= SETTLE_SECONDS or now - self._unrepaired_since >= LONGEST_WAIT
-        return self._retry_at is not None and now >= self._retry_at and used_cpus >= AT_WORK
+            has_settled = now - self.changed_at >= SETTLE_SECONDS
+            is_overdue = now - self._unrepaired_since >= LONGEST_WAIT
+            return has_settled or is_overdue
+        may_retry = self._retry_at is not None and now >= self._retry_at
+        return may_retry and used_cpus >= AT_WORK
 
     def repaired(self, now: float, finished: bool) -> None:
         """Note a repair. An unfinished one is tried again when the server works, and ever more rarely."""

@@ -14,33 +14,42 @@ NVIDIA_DIR = "/proc/driver/nvidia/gpus"
 KFD_DIRS = ("/sys/class/kfd/kfd/topology/nodes", "/sys/devices/virtual/kfd/kfd/topology/nodes")
 ASCEND_MANAGER = "/dev/davinci_manager"
 DIGEST_PREFIX = "sha256:"
-_ASCEND_VENDOR, _ACCELERATOR_CLASS = "0x19e5", "0x1200"
+_ASCEND_VENDOR = "0x19e5"
+_ACCELERATOR_CLASS = "0x1200"
 
 
 def find_devices(reader: Reader, options: Options, env: Mapping[str, str]) -> list[Device]:
-    if isinstance(options.device, tuple):
-        for address in options.device:
-            if not reader.exists(f"{PCI_DIR}/{address}"):
-                raise LaunchError(
-                    f"{options.given['device']}: there is no {address} in {PCI_DIR}; `lspci -D` lists them"
-                )
-        return [pci_device(reader, address) for address in options.device]
-    found: list[Device] = []
-    if options.device in ("auto", "cuda"):
-        found = _cuda_devices(reader, env)
-    if not found and options.device in ("auto", "rocm") and (kfd := next(filter(reader.exists, KFD_DIRS), None)):
-        found = _rocm_devices(reader, env, kfd)
-    if not found and (options.device == "ascend" or (options.device == "auto" and reader.exists(ASCEND_MANAGER))):
-        found = _ascend_devices(reader, env)
-    if not found and options.device != "ascend" and is_granted(reader, "/dev/dxg"):
-        # That one file stands for all of WSL2's GPUs, so any index may be valid.
-        gpus = [Device("dxg", doubt="WSL2 hides it")] * MAX_ID
-        found = _visible_alike(gpus, env.get("CUDA_VISIBLE_DEVICES", "0"))
-    return found
+    """Return the devices that `--device` names, or else those of the first kind that this container has."""
+    kind = options.device
+    if isinstance(kind, tuple):
+        return [_named_device(reader, address, options) for address in kind]
+    if kind in ("auto", "cuda") and (found := _cuda_devices(reader, env)):
+        return found
+    if kind in ("auto", "rocm") and (found := _rocm_devices(reader, env)):
+        return found
+    if kind == "ascend":
+        return _ascend_devices(reader, env)
+    if kind == "auto" and reader.exists(ASCEND_MANAGER) and (found := _ascend_devices(reader, env)):
+        return found
+    return _wsl2_devices(reader, env)
+
+
+def _named_device(reader: Reader, address: str, options: Options) -> Device:
+    if not reader.exists(f"{PCI_DIR}/{address}"):
+        raise LaunchError(f"{options.given['device']}: there is no {address} in {PCI_DIR}; `lspci -D` lists them")
+    return pci_device(reader, address)
+
+
+def _wsl2_devices(reader: Reader, env: Mapping[str, str]) -> list[Device]:
+    """Return WSL2's GPUs. One device file stands for them all, so any index may be valid."""
+    if not is_granted(reader, "/dev/dxg"):
+        return []
+    gpus = [Device("dxg", doubt="WSL2 hides it")] * MAX_ID
+    return _visible_alike(gpus, env.get("CUDA_VISIBLE_DEVICES", "0"))
 
 
 def _cuda_devices(reader: Reader, env: Mapping[str, str]) -> list[Device]:
-    """NVIDIA GPUs, from the driver's files in /proc. gVisor has only the device files."""
+    """Return the NVIDIA GPUs, from the driver's files in /proc. gVisor has only the device files."""
     described = {address: reader.fields(f"{NVIDIA_DIR}/{address}/information") for address in reader.names(NVIDIA_DIR)}
     # /proc can list all the host's GPUs.
     granted = {
@@ -48,7 +57,8 @@ def _cuda_devices(reader: Reader, env: Mapping[str, str]) -> list[Device]:
         for address, fields in described.items()
         if is_granted(reader, f"/dev/nvidia{fields.get('Device Minor', '?')}")
     }
-    if not described or any("Device Minor" not in fields for fields in described.values()):
+    describes_every_gpu = described and all("Device Minor" in fields for fields in described.values())
+    if not describes_every_gpu:
         minors = _granted_numbers(reader, "nvidia")
         if len(minors) > len(granted):
             on_host = [pci_device(reader, address.lower()) for address in described]
@@ -67,19 +77,25 @@ def _cuda_devices(reader: Reader, env: Mapping[str, str]) -> list[Device]:
         return None
 
     indexed = gpus
-    if len({fields.get("Model") for fields in granted.values()}) > 1 and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+    models = {fields.get("Model") for fields in granted.values()}
+    if len(models) > 1 and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         doubt = "CUDA orders GPUs of different models by speed; set CUDA_DEVICE_ORDER=PCI_BUS_ID"
         indexed = [_one_of(gpus, f"GPU {index}", doubt) for index in range(len(gpus))]
     return _visible(indexed, env.get("CUDA_VISIBLE_DEVICES"), by_name)
 
 
-def _rocm_devices(reader: Reader, env: Mapping[str, str], topology: str) -> list[Device]:
-    """AMD GPUs, from the KFD topology."""
-    gpus, uuids = [], []
+def _rocm_devices(reader: Reader, env: Mapping[str, str]) -> list[Device]:
+    """Return the AMD GPUs, from the KFD topology."""
+    topology = next(filter(reader.exists, KFD_DIRS), None)
+    if topology is None:
+        return []
+    gpus = []
+    uuids = []
     for index in reader.numbered(topology, ""):
         fields = reader.fields(f"{topology}/{index}/properties", None)
         render = f"renderD{fields.get('drm_render_minor')}"
-        if fields.get("simd_count") != "0" and is_granted(reader, f"/dev/dri/{render}"):
+        is_gpu = fields.get("simd_count") != "0"
+        if is_gpu and is_granted(reader, f"/dev/dri/{render}"):
             gpus.append(_locate(reader, fields, render))
             uuids.append(uuid_of(fields.get("unique_id", "")))
 
@@ -91,20 +107,25 @@ def _rocm_devices(reader: Reader, env: Mapping[str, str], topology: str) -> list
 
 
 def uuid_of(unique_id: str) -> str:
+    """Return the name that ROCm gives a GPU with this unique id. A snapshot's digest stays as it is."""
     return unique_id if unique_id.startswith(DIGEST_PREFIX) else f"GPU-{natural(unique_id) or 0:016x}"
 
 
 def _locate(reader: Reader, fields: Mapping[str, str], render: str) -> Device:
-    domain, location = (natural(fields.get(name, "")) or 0 for name in ("domain", "location_id"))
+    """Find an AMD GPU's node by its PCI address, or else by its render device."""
+    domain = natural(fields.get("domain", "")) or 0
+    location = natural(fields.get("location_id", "")) or 0
+    bus = location >> 8
+    slot = (location >> 3) & 31
     # The partitions of one GPU put their number where the PCI function would be.
-    device = pci_device(reader, f"{domain:04x}:{location >> 8:02x}:{location >> 3 & 31:02x}.0")
+    device = pci_device(reader, f"{domain:04x}:{bus:02x}:{slot:02x}.0")
     if device.node == UNKNOWN_NODE and (node := reader.number(f"/sys/class/drm/{render}/device/numa_node")) is not None:
         return Device(render, node)
     return device
 
 
 def _ascend_devices(reader: Reader, env: Mapping[str, str]) -> list[Device]:
-    """Ascend NPUs. Their numbers do not follow PCI order, so npu-smi is asked."""
+    """Return the Ascend NPUs. Their numbers do not follow PCI order, so npu-smi is asked."""
     granted = _granted_numbers(reader, "davinci")
     if not granted:
         return []
@@ -124,7 +145,7 @@ def _ascend_devices(reader: Reader, env: Mapping[str, str]) -> list[Device]:
 
 
 def is_granted(reader: Reader, path: str) -> bool:
-    """Whether a device file is there and may be opened. Slurm leaves all in place, and denies some by cgroup."""
+    """Tell whether a device file is there and may be opened. Slurm leaves all in place, and denies some."""
     return reader.exists(path) and not reader.forbids(path)
 
 
@@ -138,7 +159,7 @@ def pci_device(reader: Reader, address: str) -> Device:
 
 
 def _one_of(candidates: Sequence[Device], name: str, doubt: str) -> Device:
-    """A device that cannot be told from the other candidates. Its node is still known if they all share it."""
+    """Return a device that cannot be told from the other candidates. Its node is known if they all share it."""
     nodes = {device.node for device in candidates}
     return candidates[0]._replace(name=name) if len(nodes) == 1 else Device(name, doubt=doubt)
 
@@ -160,12 +181,12 @@ def _visible(devices: Sequence[Device], text: str | None, by_name: Callable[[str
 
 
 def _visible_alike(gpus: Sequence[Device], text: str | None) -> list[Device]:
-    """The same for GPUs whose serials are unknown, so that any may be the one that a serial names."""
+    """Read such a list for GPUs whose serials are unknown, so that any may be the one that a serial names."""
     return _visible(gpus, text, lambda word: gpus[0] if word.upper().startswith(("GPU-", "MIG-")) else None)
 
 
 def _by_serial(reader: Reader, serials: Sequence[str], devices: Sequence[Device], word: str) -> Device | None:
-    """The one device whose serial starts with the word. A snapshot keeps only digests, which match whole serials."""
+    """Return the one device whose serial starts with the word. A snapshot's digests match only whole serials."""
     word = word.lower()
     if any(serial.startswith(DIGEST_PREFIX) for serial in serials):
         whole = [

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 
 def owner_among(path: str, users: Collection[int]) -> int | None:
-    """The owner of a regular file, if that is one of these users. It opens nothing, so a FIFO or a device is safe."""
+    """Return a regular file's owner, if that is one of these users. It opens nothing, so a FIFO is safe."""
     try:
         found = os.lstat(path)
     except OSError:
@@ -16,7 +16,7 @@ def owner_among(path: str, users: Collection[int]) -> int | None:
 
 
 def read_owned(path: str, users: Collection[int], most_bytes: int) -> bytes | None:
-    """The start of a regular file of one of these users, or None. It is checked again once open, against a swap."""
+    """Read the start of a regular file of one of these users. It is checked again once open, against a swap."""
     if owner_among(path, users) is None:
         return None
     try:
@@ -27,7 +27,7 @@ def read_owned(path: str, users: Collection[int], most_bytes: int) -> bytes | No
 
 
 def _is_file_of(found: os.stat_result, users: Collection[int]) -> bool:
-    """A file with a second name does not count, since anyone may have made either name."""
+    """Tell whether a regular file is these users'. One with two names is not, since anyone may have made either."""
     return stat.S_ISREG(found.st_mode) and found.st_uid in users and found.st_nlink <= 1
 
 

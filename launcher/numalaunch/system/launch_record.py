@@ -36,8 +36,10 @@ _MAX_BYTES = 1 << 19
 _GROWTH = 14
 # No ordinary record takes more memory than this.
 _ORDINARY_BYTES = (64 << 10) + 512 * (os.cpu_count() or 1)
+# A launch looks at this many names in a folder for stale records.
 _MAX_NAMES = 10_000
-_MAX_ENGINE_NAME, _MAX_TEXT = 64, 1024
+_MAX_ENGINE_NAME = 64
+_MAX_TEXT = 1024
 _READER = LiveReader()
 
 
@@ -66,18 +68,21 @@ class LaunchRecord(NamedTuple):
 
     @property
     def original(self) -> LaunchRecord:
-        """The record of the launch, unless a pool has since been planned afresh for another number of workers."""
-        return self.at_launch if self.at_launch and len(self.at_launch.plan.ranks) == len(self.plan.ranks) else self
+        """Return the record of the launch, unless a pool has since been planned afresh for more or fewer workers."""
+        if self.at_launch and len(self.at_launch.plan.ranks) == len(self.plan.ranks):
+            return self.at_launch
+        return self
 
     @property
     def was_narrowed(self) -> bool:
-        """Whether the launcher was started on less than its cpuset, as under taskset."""
+        """Tell whether the launcher was started on less than its cpuset, as under taskset."""
         return self.affinity_before != self.cpuset
 
 
 def write(record: LaunchRecord) -> str | None:
     """Write the record and return its path, or None where nothing can be written, which never stops a launch."""
-    namespace, started = pid_namespace(record.pid), _start_time(record.pid)
+    namespace = pid_namespace(record.pid)
+    started = _start_time(record.pid)
     if not namespace or started is None:
         return None
     for folder in FOLDERS:
@@ -102,7 +107,7 @@ def update(record: LaunchRecord) -> None:
 
 
 def find(pid: int, *, own: bool = False, shared: MemoryBudget | None = None) -> LaunchRecord | None:
-    """The record of a process or of its nearest launched ancestor. The arguments are those of `record_of`.
+    """Return the record of a process or of its nearest launched ancestor. The arguments are those of `record_of`.
 
     An ancestor's record counts only if it is root's or this process's user's, so that none crosses a sudo.
     """
@@ -114,7 +119,7 @@ def find(pid: int, *, own: bool = False, shared: MemoryBudget | None = None) -> 
 def record_of(
     pid: int, *, own: bool = False, shared: MemoryBudget | None = None, users: Collection[int] | None = None
 ) -> LaunchRecord | None:
-    """The record of just this process, if root or its own user wrote it. It raises DamagedRecord.
+    """Return the record of just this process, if root or its own user wrote it. It raises DamagedRecord.
 
     `own` looks in the caller's folders instead of the process's. A record that is larger than usual also draws on the
     `shared` budget. `users` narrows the owners, apart from root, that count.
@@ -135,7 +140,7 @@ def record_of(
 
 
 def record_owners() -> dict[int, int]:
-    """Who owns the record of each live process of this PID namespace that has one.
+    """Return who owns the record of each live process of this PID namespace that has one.
 
     It goes through the processes and not the folders, which anyone can fill with names.
     """
@@ -151,35 +156,46 @@ def record_owners() -> dict[int, int]:
 
 
 def launched_pids() -> list[int]:
-    """The live processes whose record is root's or the caller's. No other user's file may delay or refuse a launch."""
+    """Return the live processes whose record is root's or the caller's. No other user's file may affect a launch."""
     return [pid for pid, owner in record_owners().items() if owner in (_ROOT, os.geteuid())]
 
 
 def _paths(pid: int, own: bool) -> list[str]:
-    """Where the record of a process would be, named by its PID in its own namespace."""
-    namespace, started, inner_pid = pid_namespace(pid), _start_time(pid), str(pid)
+    """Return where the record of a process would be, named by its PID in its own namespace."""
+    namespace = pid_namespace(pid)
+    started = _start_time(pid)
     if not namespace or started is None:
         return []
+    inner_pid = str(pid)
     if namespace != pid_namespace(os.getpid()):
         inner_pid = _READER.fields(f"/proc/{pid}/status").get("NSpid", inner_pid).split()[-1]
-    root = "" if own or not os.access(f"/proc/{pid}/root/", os.X_OK) else f"/proc/{pid}/root"
+    through_its_root = not own and os.access(f"/proc/{pid}/root/", os.X_OK)
+    root = f"/proc/{pid}/root" if through_its_root else ""
     return [f"{root}{folder}/{_PREFIX}{namespace}-{inner_pid}-{started}" for folder in FOLDERS]
 
 
 def _remove_stale(folder: str, namespace: int, own_pid: int) -> None:
     """Remove this user's records of ended processes. It gives up on a crowded folder, which must not delay a launch."""
-    prefix, user = f"{_PREFIX}{namespace}-", [os.geteuid()]
+    prefix = f"{_PREFIX}{namespace}-"
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in itertools.islice(entries, _MAX_NAMES):
-            if entry.name.startswith(prefix) and owner_among(entry.path, user) is not None:
-                pid_text, _, start_text = entry.name.removeprefix(prefix).partition("-")
-                pid, started = natural(pid_text), natural(start_text)
-                if pid and started is not None and (pid == own_pid or _start_time(pid) != started):
-                    remove(entry.path)
+            is_own_record = entry.name.startswith(prefix) and owner_among(entry.path, [os.geteuid()]) is not None
+            if is_own_record and _is_stale(entry.name.removeprefix(prefix), own_pid):
+                remove(entry.path)
+
+
+def _is_stale(name: str, own_pid: int) -> bool:
+    """Tell whether the `PID-START` of a record's name is a process that has ended, or the one that now writes anew."""
+    pid_text, _, start_text = name.partition("-")
+    pid = natural(pid_text)
+    started = natural(start_text)
+    if not pid or started is None:
+        return False
+    return pid == own_pid or _start_time(pid) != started
 
 
 def _decoded(data: bytes, pid: int, path: str, shared: MemoryBudget | None) -> LaunchRecord | None:
-    """The record in a file, or None if that is no JSON of this version. It raises ValueError."""
+    """Return the record in a file, or None if that is no JSON of this version. It raises ValueError."""
     if len(data) > _MAX_BYTES:
         raise ValueError(f"it is larger than {_MAX_BYTES >> 10} KiB")
     try:
@@ -238,7 +254,7 @@ def _document(record: LaunchRecord) -> dict[str, object]:
 
 
 def fields_of(document: Any, budget: MemoryBudget | None = None) -> dict[str, Any]:
-    """The stored fields of a LaunchRecord. It raises ValueError."""
+    """Return the stored fields of a LaunchRecord. It raises ValueError."""
     budget = budget or MemoryBudget()
     plan = codec.plan_from(field(document, "plan", dict), budget)
     options = field(document, "options", dict)
@@ -295,7 +311,7 @@ def _require_plain_names(plan: Plan, workload: Workload, devices: tuple[Device, 
 
 
 def _quota(document: dict[str, Any], plan: Plan) -> float | None:
-    """The CPU quota at the launch. Release 0.1.0 wrote it only in words, among the limits."""
+    """Return the CPU quota at the launch. Release 0.1.0 wrote it only in words, among the limits."""
     if "quota" not in document:
         worded = (float(limit.value.partition(" ")[0]) for limit in plan.limits if limit.name == "quota")
         document = {"quota": next(worded, None)}
@@ -325,7 +341,7 @@ def _inferred_workload(document: dict[str, Any], plan: Plan, devices: tuple[Devi
 
 
 def _inferred_devices(plan: Plan) -> Iterator[Device]:
-    """The devices of the ranks. One that has no PCI address for a name is taken to be where its rank was put."""
+    """Yield the ranks' devices. One that has no PCI address for a name is taken to be where its rank was put."""
     for rank in plan.ranks:
         if rank.device and len(rank.nodes) > 1 and len(plan.ranks) == 1:
             yield from (Device(rank.device, node) for node in rank.nodes)

@@ -8,7 +8,9 @@ from ..model.cpuset import CpuSet
 from ..model.parsers import natural
 
 Question = Literal["affinity", "physical-cores", "npu-addresses"]
-_MAX_BYTES = 16 << 20
+_CHUNK_BYTES = 4096
+# With these, no more than 16 MiB of a file is read.
+_MOST_CHUNKS = 4096
 _NPU_SMI_SECONDS = 10
 
 
@@ -21,11 +23,12 @@ class Reader:
         self._root = root
 
     def text(self, path: str) -> str | None:
+        """Return a file's text without the space around it. It never waits, even for a FIFO."""
         chunks: list[bytes] = []
         try:
             descriptor = os.open(self._root + path, os.O_RDONLY | os.O_NONBLOCK)
             try:
-                while len(chunks) < _MAX_BYTES >> 12 and (chunk := os.read(descriptor, 1 << 12)):
+                while len(chunks) < _MOST_CHUNKS and (chunk := os.read(descriptor, _CHUNK_BYTES)):
                     chunks.append(chunk)
             finally:
                 os.close(descriptor)
@@ -34,6 +37,7 @@ class Reader:
         return os.fsdecode(b"".join(chunks)).strip("\0 \t\r\n")
 
     def names(self, path: str) -> list[str]:
+        """Return the sorted names in a folder."""
         try:
             return sorted(os.listdir(self._root + path))
         except (OSError, ValueError):
@@ -43,26 +47,26 @@ class Reader:
         return os.path.exists(self._root + path)
 
     def forbids(self, path: str) -> bool:
-        """Whether a file is there, but this process may not open it."""
+        """Tell whether a file is there, but this process may not open it."""
         return False
 
     def mask(self, tid: int) -> frozenset[int] | None:
-        """The CPUs that a thread may run on. None once it has exited."""
+        """Return the CPUs that a thread may run on, or None once it has exited."""
         return parse_ids(self.fields(f"/proc/{tid}/status").get("Cpus_allowed_list"))
 
     def ask(self, question: Question) -> str | None:
-        """A fact that no file holds: see LiveReader."""
+        """Return a fact that no file holds. Only a live machine and a snapshot know any."""
         return None
 
     def recorded_serial(self, serial: str) -> str:
-        """A device's serial as this machine's files spell it. A snapshot has a digest in its place."""
+        """Return a device's serial as this machine's files spell it. A snapshot has a digest in its place."""
         return serial
 
     def number(self, path: str) -> int | None:
         return natural(self.text(path) or "")
 
     def ids(self, path: str, mask_path: str = "") -> CpuSet | None:
-        """A kernel list, or else the hex mask that older kernels have in its place."""
+        """Read a kernel list, or else the hex mask that older kernels have in its place."""
         found = parse_ids(self.text(path))
         if found or not mask_path:
             return found
@@ -72,12 +76,12 @@ class Reader:
             return found
 
     def numbered(self, path: str, prefix: str) -> CpuSet:
-        """The N of every entry named prefix + N."""
+        """Return the N of every entry of a folder that is named prefix + N."""
         numbers = (natural(name[len(prefix) :]) for name in self.names(path) if name.startswith(prefix))
         return CpuSet(number for number in numbers if number is not None)
 
     def fields(self, path: str, separator: str | None = ":") -> dict[str, str]:
-        """A file of `name: value` lines."""
+        """Read a file of `name: value` lines. With None for a separator, space ends the name."""
         pairs = (line.split(separator, 1) for line in (self.text(path) or "").splitlines())
         return {pair[0].strip(): pair[1].strip() for pair in pairs if len(pair) == 2}
 
@@ -131,7 +135,7 @@ def _physical_cores() -> int | None:
 
 
 def _npu_addresses() -> str | None:
-    """The Bus-Id column of `npu-smi info`, in its order."""
+    """Return the Bus-Id column of `npu-smi info`, in its order."""
     import subprocess  # only an Ascend host needs it, and it is slow to load
 
     try:

@@ -17,7 +17,8 @@ from .probe import CPU_INFO, GVISOR_BUILD, PROCESSOR_SIGNS, probe
 from .reader import LiveReader, Question, Reader
 from .topology import read_cpu
 
-FORMAT, VERSION = "numalaunch-snapshot", 1
+FORMAT = "numalaunch-snapshot"
+VERSION = 1
 _MAX_BYTES = 64 << 20
 _STATUS_FIELDS = ("Cpus_allowed", "Mems_allowed")
 _GPU_FIELDS = ("Model", "Device Minor", "GPU UUID")
@@ -26,6 +27,8 @@ _KFD_FIELDS = ("simd_count", "drm_render_minor", "location_id", "domain", "uniqu
 
 @dataclass
 class _Replay(Reader):
+    """A machine that answers from a snapshot."""
+
     files: dict[str, str] = field(default_factory=dict)
     folders: dict[str, list[str]] = field(default_factory=dict)
     answers: dict[str, str] = field(default_factory=dict)
@@ -52,6 +55,8 @@ class _Replay(Reader):
 
 
 class _Recorder(_Replay):
+    """A reader that keeps what is read through it, without anything private."""
+
     def __init__(self, source: Reader) -> None:
         super().__init__()
         self._source = source
@@ -110,6 +115,7 @@ def take_snapshot(source: Reader) -> dict[str, object]:
 
 
 def open_machine(path: str | None) -> Reader:
+    """Return a reader for `--machine`: a folder, a snapshot, or with no path this machine."""
     if path is None:
         return LiveReader()
     if not os.path.isdir(path):
@@ -134,23 +140,33 @@ def _load(path: str) -> _Replay:
         raise LaunchError(f"{path} from --machine is a version {document['version']} snapshot; upgrade numalaunch")
     if not _well_formed(document):
         raise LaunchError(f"{path} from --machine is a damaged snapshot; {remedy}")
-    present, forbidden = set(document["present"]), set(document.get("forbidden", []))
+    present = set(document["present"])
+    forbidden = set(document.get("forbidden", []))
     return _Replay(document["files"], document["folders"], document["answers"], present, forbidden)
 
 
 def _well_formed(document: dict[str, Any]) -> bool:
-    files, folders, answers = (document.get(name) for name in ("files", "folders", "answers"))
-    if not (isinstance(files, dict) and isinstance(folders, dict) and isinstance(answers, dict)):
+    """Tell whether every field of a snapshot has its type."""
+    if document.get("version") != VERSION:
         return False
-    lists = [list(files.values()), list(answers.values()), document.get("present"), *folders.values()]
-    lists.append(document.get("forbidden", []))
-    return document.get("version") == VERSION and all(
-        isinstance(items, list) and all(isinstance(item, str) for item in items) for items in lists
-    )
+    if not all(isinstance(document.get(name), dict) for name in ("files", "folders", "answers")):
+        return False
+    lists = [
+        list(document["files"].values()),
+        list(document["answers"].values()),
+        *document["folders"].values(),
+        document.get("present"),
+        document.get("forbidden", []),
+    ]
+    return all(map(_is_list_of_texts, lists))
+
+
+def _is_list_of_texts(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def _scrubbed(path: str, text: str) -> str:
-    """Only the lines that the probe uses, with each device serial replaced by a digest."""
+    """Keep only the lines that the probe uses, and replace each device serial by a digest."""
     lines = text.splitlines()
     if path.endswith("/status"):
         lines = [line for line in lines if line.startswith(_STATUS_FIELDS)]
@@ -180,12 +196,13 @@ def _digest(serial: str) -> str:
 
 
 def _is_cgroup_mount(line: str) -> bool:
-    fields = line.partition(" - ")[2].split()[:1] or line.split()[2:3]
-    return bool(fields) and fields[0] in FILESYSTEMS
+    in_mountinfo = line.partition(" - ")[2].split()[:1]
+    in_mounts = line.split()[2:3]
+    return any(kind in FILESYSTEMS for kind in in_mountinfo or in_mounts)
 
 
 def _host_name_hider(recorder: _Recorder) -> Callable[[str, str], str]:
-    """A function that renames the cgroups which hold the host's name, as those of Docker and batch systems do."""
+    """Return a function that renames the cgroups which hold the host's name, as Docker's and Slurm's may."""
     host = os.uname().nodename.partition(".")[0]
     membership = [recorder.files.get(f"/proc/self/{name}", "") for name in ("cgroup", "cpuset")]
     folders = {name for line in "\n".join(membership).splitlines() for name in line.split("/")[1:]}

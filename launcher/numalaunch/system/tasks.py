@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice, takewhile
+from itertools import islice
 from typing import NamedTuple
 
 from .reader import Reader
@@ -20,7 +20,7 @@ _LISTENING = "0A"
 
 
 class Stat(NamedTuple):
-    """Times are in clock ticks. `resident_pages` is the whole process's."""
+    """The fields of a thread's stat file. Times are in clock ticks, and `resident_pages` is the whole process's."""
 
     name: str
     state: str
@@ -33,12 +33,12 @@ class Stat(NamedTuple):
 
 
 def read_stat(reader: Reader, pid: int, tid: int | None = None) -> Stat | None:
-    """Of one thread, by default the main one."""
+    """Read the stat file of one thread, by default the main one."""
     return parse_stat(reader.text(f"/proc/{pid}/task/{tid or pid}/stat") or "")
 
 
 def parse_stat(text: str) -> Stat | None:
-    """The name is whatever the thread chose, parentheses and newlines included."""
+    """Parse a stat file. The name in it is whatever the thread chose, parentheses and newlines included."""
     head, _, tail = text.rpartition(") ")
     fields = tail.split()
     if not head or len(fields) < 37:
@@ -56,7 +56,7 @@ def parse_stat(text: str) -> Stat | None:
 
 
 def lineage(reader: Reader, pid: int) -> Iterator[int]:
-    """A live process and its ancestors, nearest first."""
+    """Yield a live process and its ancestors, nearest first."""
     for _ in range(_MOST_ANCESTORS):
         if not (stat := read_stat(reader, pid)):
             return
@@ -73,37 +73,51 @@ def process_ids(reader: Reader) -> list[int]:
 
 
 def read_command(pid: int) -> str:
-    """The start of a command line, with NUL between its words."""
+    """Return the start of a command line, with NUL between its words."""
     with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
         return os.fsdecode(file.read(_COMMAND_BYTES)).strip("\0 \t\r\n")
     return ""
 
 
 def listening_ports(pid: int) -> tuple[int, ...] | None:
-    """The TCP ports that a process listens on in its own network, or None if its descriptors may not be read."""
-    held, ports = set[str](), set[int]()
+    """Return the TCP ports that a process listens on in its own network, or None if that may not be read."""
     try:
-        with os.scandir(f"/proc/{pid}/fd") as entries:
-            for entry in islice(entries, _MOST_DESCRIPTORS):
-                with suppress(FileNotFoundError):
-                    held.add(os.readlink(entry.path))
+        sockets = _sockets_of(pid)
     except OSError:
         return None
-    for name in ("tcp", "tcp6") if any(link.startswith("socket:") for link in held) else ():
-        with suppress(OSError), open(f"/proc/{pid}/net/{name}") as table:
-            # The kernel lists those that listen before the connections, which may be very many.
-            rows = takewhile(lambda row: row[3] == _LISTENING, map(str.split, islice(table, 1, None)))
-            ports.update(int(row[1].partition(":")[2], 16) for row in rows if f"socket:[{row[9]}]" in held)
+    if not sockets:
+        return ()
+    ports = {port for table in ("tcp", "tcp6") for socket, port in _listeners(pid, table) if socket in sockets}
     return tuple(sorted(ports))
 
 
+def _sockets_of(pid: int) -> set[str]:
+    """Return the sockets among a process's lowest descriptors, each as `socket:[INODE]`. It raises OSError."""
+    links = set()
+    with os.scandir(f"/proc/{pid}/fd") as entries:
+        for entry in islice(entries, _MOST_DESCRIPTORS):
+            with suppress(FileNotFoundError):
+                links.add(os.readlink(entry.path))
+    return {link for link in links if link.startswith("socket:")}
+
+
+def _listeners(pid: int, table: str) -> Iterator[tuple[str, int]]:
+    """Yield each listening socket of a process's network, with its port."""
+    with suppress(OSError), open(f"/proc/{pid}/net/{table}") as lines:
+        for line in islice(lines, 1, None):
+            _, address, _, state, _, _, _, _, _, inode, *_ = line.split()
+            if state != _LISTENING:  # the kernel lists those first, and the connections may be very many
+                return
+            yield f"socket:[{inode}]", int(address.partition(":")[2], 16)
+
+
 def users_of(reader: Reader, pid: int) -> set[int]:
-    """The real, effective, saved and filesystem user ids of a process."""
+    """Return the real, effective, saved and filesystem user ids of a process."""
     return set(map(int, reader.fields(f"/proc/{pid}/status").get("Uid", "").split()))
 
 
 def read_processes(reader: Reader) -> dict[int, Stat]:
-    """Every process in sight, in one pass over /proc. A watcher is part of no server, even where PID 1 adopted it."""
+    """Return every process in sight but the watchers, which are part of no server even where PID 1 adopted one."""
     stats = ((pid, read_stat(reader, pid)) for pid in process_ids(reader))
     return {pid: stat for pid, stat in stats if stat and stat.name != WATCHER_NAME}
 
@@ -116,6 +130,9 @@ def children_by_parent(reader: Reader) -> dict[int, list[int]]:
 
 
 def printable(text: str, most: int = 200) -> str:
-    """Another process's text, cut to length and with `?` for whatever could start a line or steer a terminal."""
-    text = text if len(text) <= most else text[:most] + "..."
-    return text if text.isprintable() else "".join(letter if letter.isprintable() else "?" for letter in text)
+    """Cut another process's text to length, and put `?` for whatever could start a line or steer a terminal."""
+    if len(text) > most:
+        text = text[:most] + "..."
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
