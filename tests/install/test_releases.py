@@ -101,3 +101,12 @@ def test_removal_leaves_the_folder_for_running_containers(host):
 def test_a_bad_place_is_refused(host, place, complaint):
     host.script("x", "true")
     assert complaint in host.refusal("docker", "--into", host.root / place)
+
+
+def test_none_only_copies_the_folder_and_keeps_the_settings(host):
+    assert host.program in host.run("none").stdout
+    store_settings(host, host.link)
+    host.run("none", "--folder", host.small_build("two"))
+    assert (os.readlink(host.link), host.config.exists()) == ("numalaunch-9.9.9-two", False)
+    assert_has_the_settings(host)
+    assert "no entry to take out" in host.refusal("none", "--remove")

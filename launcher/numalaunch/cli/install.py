@@ -8,6 +8,7 @@ import click
 from ..deploy.install import steps
 from ..deploy.install.containerd import Containerd
 from ..deploy.install.docker import Docker
+from ..model.errors import LaunchError
 from .common import option
 
 _ENGINES = {"docker": Docker(), "containerd": Containerd()}
@@ -17,6 +18,7 @@ Examples:
   sudo numalaunch install-runtime containerd --dry-run
   sudo numalaunch install-runtime docker --remove
 
+`none` only copies the folder, for an engine that you configure by hand.
 It never restarts the engine, and never makes itself the default runtime."""
 
 
@@ -37,7 +39,7 @@ def _place_for_a_runtime(text: str) -> Path:
 
 
 @click.command("install-runtime", epilog=_EPILOG)
-@click.argument("engine", type=click.Choice(list(_ENGINES), case_sensitive=False))
+@click.argument("engine", type=click.Choice([*_ENGINES, "none"], case_sensitive=False))
 @option("--config", "FILE", _path, "The engine's configuration. Default: its usual file.")
 @option("--folder", "DIR", _path, "The built standalone folder to copy. Default: that of this launcher.")
 @option("--into", "DIR", _place_for_a_runtime, "The link to the release in use.", "/usr/local/lib/numalaunch")
@@ -48,9 +50,12 @@ def install_runtime(
 ) -> None:
     """Register the OCI runtime with Docker or containerd."""
     os.umask(0o022)  # every container's user must be able to reach the folder
+    request = steps.Request(folder, into, dry_run)
+    if engine == "none":
+        if remove:
+            raise LaunchError(f"`none` edits no file, so --remove has no entry to take out; delete {into} by hand")
+        steps.copy_only(request)
+        return
     chosen = _ENGINES[engine]
-    request = steps.Request(chosen, config or chosen.usual_config(), folder, into, dry_run)
-    if remove:
-        steps.remove(request)
-    else:
-        steps.install(request)
+    step = steps.remove if remove else steps.install
+    step(chosen, config or chosen.usual_config(), request)

@@ -48,10 +48,8 @@ class Containerd(ContainerEngine):
         default = _default_entry(section)
         leads_to = next_runtime(_program_of(default))
 
-        if "runc" not in runtimes and not runtimes.keys() - {NAME}:
+        if "runc" not in runtimes:
             text = toml_text.with_table(text, [*keys, "runc"], _RUNC_ENTRY, _WHY_RUNC)
-        elif "runc" not in runtimes and _default_name(section) == "runc":
-            text = toml_text.with_table(text, [*keys, "runc"], _RUNC_ENTRY)
         if NAME not in runtimes:
             text = toml_text.with_table(text, [*keys, NAME], _with_program(default, program))
             return Registration(text, leads_to)
@@ -77,8 +75,10 @@ class Containerd(ContainerEngine):
             raise NotUnderstood(f"{NAME} is its default_runtime_name, so no pod would start; choose another first")
 
         text = toml_text.without_table(config.text, [*keys, NAME])
-        only_runc_is_left = runtimes.keys() == {NAME, "runc"} and runtimes["runc"] == _RUNC_ENTRY
-        if only_runc_is_left and _WHY_RUNC in toml_text.header_line(text, [*keys, "runc"]):
+        we_added_runc = _WHY_RUNC in toml_text.header_line(text, [*keys, "runc"]) and runtimes["runc"] == _RUNC_ENTRY
+        lists_others = bool(runtimes.keys() - {NAME, "runc"})
+        runc_is_needed = lists_others and _default_name(_section(document)) == "runc"
+        if we_added_runc and not runc_is_needed:
             text = toml_text.without_table(text, [*keys, "runc"])
         return text
 

@@ -1,7 +1,6 @@
 """Install or remove the runtime: decide and check everything first, and only then write."""
 
 import os
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +15,6 @@ from .releases import Release
 
 @dataclass(frozen=True)
 class Request:
-    engine: ContainerEngine
-    config: Path
     folder: Path | None  # the build to copy, where it is not the one that is running
     link: Path
     dry_run: bool
@@ -27,20 +24,34 @@ class Request:
         return str(self.link / PROGRAM)
 
 
-def install(request: Request) -> None:
+def copy_only(request: Request) -> None:
+    """Copy the release, for an engine whose configuration the operator edits."""
+    release = _release_to_copy(request)
+    settings_from = _folder_with_settings(request.link) or release.folder
+    _place(request, release, settings_from, Chain("runc"))
+    print(f"The runtime's program is {request.program}.")
+
+
+def install(engine: ContainerEngine, path: Path, request: Request) -> None:
     """Copy the release and register it, and print what was done."""
-    release = Release.at(request.folder or _own_folder())
-    releases.require_ours_or_free(request.link)
-    config = ConfigFile(request.config, "")
+    release = _release_to_copy(request)
+    config = ConfigFile(path, "")
     try:
-        config = ConfigFile.read(request.config)
+        config = ConfigFile.read(path)
         config.require_not_generated()
-        registration = request.engine.add(config, request.program)
+        registration = engine.add(config, request.program)
         settings_from = _folder_with_settings(request.link, registration.earlier_program) or release.folder
         chain = chain_to(registration.leads_to, settings_from)
-        verdict = _verdict(request.engine, config, registration.text)
+        verdict = _verdict(engine, config, registration.text)
     except NotUnderstood as reason:
-        raise LaunchError(_by_hand(request, config, release, reason)) from None
+        raise LaunchError(
+            f"cannot edit {path}: {reason}. Nothing was changed.\n\n"
+            "To register the runtime by hand:\n"
+            f"- run this command again with `none` in place of `{engine.name.lower()}`, which only copies the folder\n"
+            f"- if the default runtime is not runc, link {request.link / LINK} to its program\n"
+            "- add these lines to the file, or to what it is generated from\n\n"
+            f"{engine.lines_to_add(config, request.program)}"
+        ) from None
 
     if registration.text != config.text and not request.dry_run:
         config.require_writable()
@@ -48,31 +59,30 @@ def install(request: Request) -> None:
     for warning in (*registration.warnings, *chain.warnings):
         say(f"numalaunch: warning: {warning}")
     if registration.text == config.text:
-        print(f"{config.path} has the runtime {NAME} already, and is unchanged.")
+        print(f"{path} has the runtime {NAME} already, and is unchanged.")
     elif request.dry_run:
         print(verdict, config.difference(registration.text), sep="\n")
     else:
         config.replace(registration.text)
-        print(f"Added the runtime {NAME} to {config.path}. It leads on to {chain.program}.", verdict, sep="\n")
+        print(f"Added the runtime {NAME} to {path}. It leads on to {chain.program}.", verdict, sep="\n")
     if not request.dry_run:
-        print(f"\nIf {request.engine.name} has not read that entry yet, run:\n  {request.engine.restart}")
-        print(f"Then test it:\n  {request.engine.test}")
+        print(f"\nIf {engine.name} has not read that entry yet, run:\n  {engine.restart}")
+        print(f"Then test it:\n  {engine.test}")
 
 
-def remove(request: Request) -> None:
+def remove(engine: ContainerEngine, path: Path, request: Request) -> None:
     """Take the entry out. The folders stay, since running containers need them."""
     try:
-        config = ConfigFile.read(request.config)
-        text = request.engine.remove(config)
+        config = ConfigFile.read(path)
+        text = engine.remove(config)
         if text == config.text:
             print(f"{config.path} has no runtime {NAME}, and is unchanged.")
             return
         config.require_not_generated()
-        verdict = _verdict(request.engine, config, text)
+        verdict = _verdict(engine, config, text)
     except NotUnderstood as reason:
         raise LaunchError(
-            f"cannot edit {request.config}: {reason}. Nothing was changed. To remove the runtime by hand, "
-            f"delete its entry {NAME}"
+            f"cannot edit {path}: {reason}. Nothing was changed. To remove the runtime by hand, delete its entry {NAME}"
         ) from None
 
     if request.dry_run:
@@ -80,10 +90,16 @@ def remove(request: Request) -> None:
         return
     config.replace(text)
     print(f"Took the runtime {NAME} out of {config.path}.", verdict, sep="\n")
-    print(f"\nRecreate the containers that use it, and run:\n  {request.engine.restart}")
+    print(f"\nRecreate the containers that use it, and run:\n  {engine.restart}")
     print(
         f"After that you may delete {request.link} and the folders {request.link}-*, unless another engine uses them."
     )
+
+
+def _release_to_copy(request: Request) -> Release:
+    release = Release.at(request.folder or _own_folder())
+    releases.require_ours_or_free(request.link)
+    return release
 
 
 def _own_folder() -> Path:
@@ -95,7 +111,7 @@ def _own_folder() -> Path:
     return Path(STANDALONE)
 
 
-def _folder_with_settings(link: Path, earlier_program: str) -> Path | None:
+def _folder_with_settings(link: Path, earlier_program: str = "") -> Path | None:
     """Return the release that this one follows: that at the link, or that which the entry has named until now."""
     candidates = [link]
     if os.path.isabs(earlier_program):
@@ -139,13 +155,3 @@ def _place(request: Request, release: Release, settings_from: Path, chain: Chain
         raise LaunchError(
             f"cannot install in {link.parent}: {reason}; run this as root, or name another place with --into"
         ) from None
-
-
-def _by_hand(request: Request, config: ConfigFile, release: Release, reason: NotUnderstood) -> str:
-    """Return a refusal with all that someone needs to register the runtime without us."""
-    lines = [f"cannot edit {request.config}: {reason}. Nothing was changed.", "", "To register the runtime by hand:"]
-    if not releases.is_built(request.link):
-        lines += [f"- copy the folder: {shlex.join(['cp', '-RPT', str(release.folder), str(request.link)])}"]
-    lines += [f"- if the default runtime is not runc, link {request.link / LINK} to its program"]
-    lines += ["- add these lines to the file, or to what it is generated from", ""]
-    return "\n".join([*lines, request.engine.lines_to_add(config, request.program)])
