@@ -84,6 +84,19 @@ def test_the_lease_is_taken_once(host, tmp_path, script):
     assert len(host.lease_files()) == 2
 
 
+def test_a_script_may_divide_its_lease_among_replicas(host):
+    script = f"{LAUNCHER} --replica $(echo 1/2) -- {shlex.join(WITNESS)}"
+    seen = observe("--cores", "2", command=["sh", "-c", script], prefix=host.prefix)
+    assert (cpu_ids(seen.cpus), len(host.lease_files())) == (host.cpus[1:], 1)
+
+
+def test_a_mask_that_a_script_moves_out_of_the_lease_is_kept_and_reported(host):
+    script = f"taskset -c $(echo {host.cpus[1]}) {LAUNCHER} -- {shlex.join(WITNESS)}"
+    seen = observe("--cores", "1", command=["sh", "-c", script], prefix=host.prefix)
+    assert cpu_ids(seen.cpus) == host.cpus[1:]
+    assert f"outside the lease of CPUs {host.cpus[0]}" in seen.log
+
+
 def test_an_engine_behind_a_launch_that_got_no_lease_stays_unpinned_and_warns_once(host, tmp_path):
     env = install_stand_in(tmp_path, "vllm", ("vllm", "0.30.0+cpu"))
     script = f"kill -9 {host.hold(2).pid}; vllm serve $(echo m)"

@@ -13,9 +13,11 @@ from pathlib import Path
 import pytest
 
 from numalaunch.model.cpuset import CpuSet
+from numalaunch.system import leases
 from numalaunch.system.lease_folders import LeaseFolders, locked
 from numalaunch.system.lease_holders import mark_of, mark_this_process, running
 from numalaunch.system.leases import LeaseStore
+from numalaunch.system.tasks import WATCHER_NAME
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="acting as other users needs root")
 ALICE, BOB = 61001, 61002
@@ -129,6 +131,7 @@ def test_a_lease_outlives_the_main_thread(store, start):
         lambda stored: stored | {"holder": stored["holder"] | {"started": 1}},
         lambda stored: stored | {"holder": {"pid": 1 << 40, "started": 1}},
         lambda stored: stored | {"holder": {"pid": 0, "started": 1}},
+        lambda stored: stored | {"taker": {"pid": 1, "started": 1}},
         lambda stored: stored | {"cpus": "0-99999999"},
         lambda stored: stored | {"kind": []},
         lambda stored: stored | {"container": "x" * (1 << 20)},
@@ -150,6 +153,53 @@ def test_a_lease_passes_from_the_creator_of_a_container_to_its_first_process(sto
     assert store.lease_of(first.pid) == lease._replace(holder=running(first.pid))
     first.kill()
     first.wait()
+    assert store.leases() == []
+
+
+def test_a_lease_that_is_handed_over_while_it_is_read_still_counts(store, start, monkeypatch):
+    creator, first = start(), start()
+    lease = store.take(lowest_free, creator.pid, "container", "abc")
+    is_alive = leases.is_alive
+
+    def hand_over_first(process):
+        if creator.poll() is None:
+            store.hand_over(lease.name, first.pid)
+            creator.kill()
+            creator.wait()
+        return is_alive(process)
+
+    monkeypatch.setattr(leases, "is_alive", hand_over_first)
+    assert store.take(lowest_free, start().pid).cpus == {1}
+
+
+def test_root_s_leases_count_where_proc_hides_root_s_processes(store, start):
+    store.take(lowest_free, start().pid)
+    code = (
+        f"from {leases.__name__} import *; os.setgroups([]); os.setgid({ALICE}); os.setuid({ALICE}); "
+        f"print(LeaseStore({store.folders}).taken())"
+    )
+    hidden = ["unshare", "--mount", "sh", "-c", 'mount -t proc -o hidepid=2 proc /proc && exec "$@"', "sh"]
+    assert subprocess.check_output([*hidden, sys.executable, "-c", code], text=True) == "0\n"
+
+
+def test_a_user_s_files_cannot_pose_as_a_container_s_or_fill_root_s_memory(store, start):
+    pids = [start().pid for _ in range(12)]
+    as_user(ALICE, lambda: store.take(lowest_free, pids[0], "container", "abc").name)
+    assert store.leases([ALICE]) == []
+    huge = as_user(ALICE, lambda: store.take(lambda taken: CpuSet(range(1 << 16)), pids[0]))
+    for pid in pids[1:]:
+        as_user(ALICE, lambda pid=pid: store.rewrite(huge._replace(taker=running(pid))))
+    assert 0 < len(store.leases([ALICE])) < 6
+
+
+def test_a_watcher_does_not_keep_a_lease(store, start, tmp_path):
+    (tmp_path / WATCHER_NAME).symlink_to("/bin/sleep")
+    server = start()
+    mark = mark_of(store.take(lowest_free, server.pid))
+    watcher = start("prlimit", f"--locks={mark}", tmp_path / WATCHER_NAME, "100", start_new_session=True)
+    wait_for(lambda: Path(f"/proc/{watcher.pid}/comm").read_text().strip() == WATCHER_NAME)
+    server.kill()
+    server.wait()
     assert store.leases() == []
 
 
