@@ -27,21 +27,31 @@ machine_option = click.option(
 def option(
     name: str, metavar: str, parser: Callable[[str], object], help: str, default: object = None, **more: Any
 ) -> Callable[[Callback], Callback]:
-    """A click option whose errors read like those of the launch options."""
+    """Return a click option whose errors read like those of the launch options."""
 
     def parse(_context: click.Context, _parameter: click.Parameter, text: str | tuple[str, ...] | None) -> object:
         if isinstance(text, tuple):
             return [Given(each, name).parse(parser) for each in text]
-        typed = default if text is None else text
-        return None if typed is None else Given(str(typed), name).parse(parser)
+        if text is not None:
+            return Given(text, name).parse(parser)
+        if default is not None:
+            return Given(str(default), name).parse(parser)
+        return None
 
-    suffix = "" if default is None else f" Default: {default}."
-    return click.option(name, metavar=metavar, help=help + suffix, callback=parse, **more)
+    if default is not None:
+        help += f" Default: {default}."
+    return click.option(name, metavar=metavar, help=help, callback=parse, **more)
 
 
 def together(*decorators: Callable[[Callback], Callback]) -> Callable[[Callback], Callback]:
-    """One decorator for several options, which the help lists in this order."""
-    return lambda callback: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), callback)
+    """Return one decorator for several options, which the help lists in this order."""
+
+    def decorate(callback: Callback) -> Callback:
+        for decorator in reversed(decorators):
+            callback = decorator(callback)
+        return callback
+
+    return decorate
 
 
 def launch_options(*names: str, listed: bool = False) -> Callable[[Callback], Callback]:
@@ -50,6 +60,7 @@ def launch_options(*names: str, listed: bool = False) -> Callable[[Callback], Ca
     Unless they are `listed`, the help has one row for them all, which points to the help of `run`.
     """
     options = [OPTIONS[name] for name in names or OPTIONS]
+    option_class = click.Option if listed else _UnlistedOption
 
     def decorate(callback: Callback) -> Callback:
         @functools.wraps(callback)
@@ -57,13 +68,14 @@ def launch_options(*names: str, listed: bool = False) -> Callable[[Callback], Ca
             flags = {}
             for option in options:
                 value = kwargs.pop(option.name.replace("-", "_"))
-                text = "true" if value is True else value or ""
-                if clean(text):
-                    flags[option.name] = Given(text, f"--{option.name}")
+                if value is True:  # a switch
+                    value = "true"
+                if value and clean(value):
+                    flags[option.name] = Given(value, f"--{option.name}")
             return callback(*args, flags=flags, **kwargs)
 
         for option in reversed(options):
-            _click_option(option, click.Option if listed else _UnlistedOption)(collect)
+            _click_option(option, option_class)(collect)
         return collect
 
     return decorate
@@ -83,12 +95,16 @@ class _UnlistedOption(click.Option):
 
 
 def wants_colour() -> bool:
+    """Return whether standard output should have colours."""
     if os.environ.get("NO_COLOR"):
         return False
-    return bool(os.environ.get("FORCE_COLOR")) or (sys.stdout.isatty() and os.environ.get("TERM") != "dumb")
+    if os.environ.get("FORCE_COLOR"):
+        return True
+    return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def _click_option(option: Option, cls: type[click.Option]) -> Callable[[Callback], Callback]:
+    """Return the click form of a launch option, with the completion of its values."""
     if not option.metavar:
         return click.option(f"--{option.name}", cls=cls, is_flag=True, help=option.help)
 
@@ -97,7 +113,7 @@ def _click_option(option: Option, cls: type[click.Option]) -> Callable[[Callback
             return [CompletionItem(start, type="file")]
         return [CompletionItem(choice) for choice in option.choices if choice.startswith(start)]
 
-    values = f" One of {', '.join(option.choices)}." if option.choices else ""
-    return click.option(
-        f"--{option.name}", cls=cls, metavar=option.metavar, help=option.help + values, shell_complete=complete
-    )
+    help = option.help
+    if option.choices:
+        help += f" One of {', '.join(option.choices)}."
+    return click.option(f"--{option.name}", cls=cls, metavar=option.metavar, help=help, shell_complete=complete)

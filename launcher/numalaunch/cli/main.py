@@ -12,6 +12,7 @@ from .. import __version__
 from ..model.errors import LaunchError
 from .streams import guarded_streams
 
+_COMPLETE = "_NUMALAUNCH_COMPLETE"  # a shell sets this variable when it asks for completions
 _EXAMPLES = """\b
 Examples:
   numalaunch -- vllm serve MODEL               bind to this container's CPUs
@@ -84,28 +85,36 @@ Add one of these to your shell's start-up file:
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
     """Print a shell's completion script."""
-    click.echo(_SHELLS[shell](context.find_root().command, {}, "numalaunch", "_NUMALAUNCH_COMPLETE").source())
+    completer = _SHELLS[shell](context.find_root().command, {}, "numalaunch", _COMPLETE)
+    click.echo(completer.source())
 
 
 def main(argv: Sequence[str]) -> int:
     """Run a subcommand and return its exit status. click's usage errors become LaunchErrors."""
-    if "_NUMALAUNCH_COMPLETE" in os.environ:
+    if _COMPLETE in os.environ:
         _complete_as_run()
     elif not argv:
         raise LaunchError("no command to run; write numalaunch -- vllm serve MODEL, or see numalaunch --help")
-    if argv and argv[0].startswith("-") and argv[0] not in ("-h", "--help"):
-        argv = ["--version"] if "--version" in argv else ["run", "--help"]
     try:
         with guarded_streams():
-            status = group.main(list(argv), "numalaunch", "_NUMALAUNCH_COMPLETE", standalone_mode=False)
+            status = group.main(_for_click(argv), "numalaunch", _COMPLETE, standalone_mode=False)
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
-        raise LaunchError(
-            f"{error.format_message()} See {context.command_path if context else 'numalaunch'} --help"
-        ) from None
+        command = context.command_path if context else "numalaunch"
+        raise LaunchError(f"{error.format_message()} See {command} --help") from None
     except click.Abort:
         return 130
     return status if isinstance(status, int) else 0
+
+
+def _for_click(argv: Sequence[str]) -> list[str]:
+    """Return the words for click. Launch options come here only together with a request for help or the version."""
+    begins_with_option = bool(argv) and argv[0].startswith("-")
+    if not begins_with_option or argv[0] in ("-h", "--help"):
+        return list(argv)
+    if "--version" in argv:
+        return ["--version"]
+    return ["run", "--help"]
 
 
 def _complete_as_run() -> None:
@@ -113,5 +122,5 @@ def _complete_as_run() -> None:
     words = os.environ.get("COMP_WORDS", "").split(None, 1)
     if len(words) == 2 and words[1].startswith("-"):
         os.environ["COMP_WORDS"] = f"{words[0]} run {words[1]}"
-        if not os.environ["_NUMALAUNCH_COMPLETE"].startswith("fish"):  # fish passes the word itself, not its index
+        if not os.environ[_COMPLETE].startswith("fish"):  # fish passes the word itself, not its index
             os.environ["COMP_CWORD"] = str(int(os.environ.get("COMP_CWORD", "1")) + 1)

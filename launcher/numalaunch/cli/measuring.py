@@ -30,7 +30,8 @@ latency = amount(0.001, 3600, "seconds, such as 2, 0.5 or 80ms,", {"ms": 1000, "
 
 def token_range(text: str) -> tuple[int, int]:
     first, dash, last = text.partition("-")
-    least, most = natural(first.strip()), natural((last if dash else first).strip())
+    least = natural(first.strip())
+    most = natural(last.strip()) if dash else least
     if not least or not most or not least <= most <= MOST_TOKENS:
         raise ValueError(f"write a count such as 64, or a range such as 32-96, from 1 to {MOST_TOKENS}")
     return least, most
@@ -70,10 +71,11 @@ _measuring_options = together(
 
 
 def _take_load(given: dict[str, Any]) -> Load:
-    """Takes the load's options out of `given`. A --url that names an API's route chooses that API."""
-    api, path, fields = given["api"], given.pop("requests_from"), extra_body(given["extra_body"])
-    url = base_url(given["url"]) if given.get("url") else ""
-    named = next((name for name, route in ROUTES.items() if url.partition("://")[2].endswith(route)), api)
+    """Take the load's options out of `given`. A --url that names an API's route chooses that API."""
+    api = given["api"]
+    path = given.pop("requests_from")
+    fields = extra_body(given["extra_body"])
+    named = _api_named_by(given.get("url")) or api
     if api and path is not None:
         raise LaunchError("--api generates requests, and --requests-from sends yours; leave one of them out")
     if api and named != api:
@@ -82,6 +84,14 @@ def _take_load(given: dict[str, Any]) -> Load:
     own = () if path is None else read_requests(path, model | fields)
     given.update(api=named or Load.api, own=own, extra_body=fields)
     return Load(**{name: given.pop(name) for name in Load.__dataclass_fields__})
+
+
+def _api_named_by(url: str | None) -> str | None:
+    """Return the API with whose route a --url ends, if any."""
+    if not url:
+        return None
+    after_scheme = base_url(url).partition("://")[2]
+    return next((name for name, route in ROUTES.items() if after_scheme.endswith(route)), None)
 
 
 def _require_extra(subcommand: str) -> None:
@@ -131,7 +141,8 @@ def bench(flags: dict[str, Given], saved: str | None, **given: Any) -> int:
     from ..bench import session  # only now, since it needs the extra
 
     if saved is not None:
-        if given["server"] or any(given[name] for name in ("replicas", "compose", "url")):
+        has_a_target = any(given[name] for name in ("server", "replicas", "compose", "url"))
+        if has_a_target:
             raise LaunchError("--from shows a saved result and measures nothing; leave out it or the target")
         return session.show_saved(saved, given["out"], given["force"], given["as_json"])
     load = _take_load(given)

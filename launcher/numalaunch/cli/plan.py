@@ -52,7 +52,9 @@ def plan(
     as_json: bool, replicas: Count | None, machine: str | None, flags: dict[str, Given], server: tuple[str, ...]
 ) -> None:
     """Show where a command would run, and start nothing."""
-    reader, env, colour = open_machine(machine), true_environment(), wants_colour()
+    reader = open_machine(machine)
+    env = true_environment()
+    colour = wants_colour()
     if replicas is None:
         one = resolve(read_subject(flags, server, env, live=reader.live), reader)
         if as_json:
@@ -62,7 +64,8 @@ def plan(
     elif "replica" in flags:
         raise LaunchError("--replica shows one replica and --replicas shows all; leave one of them out")
     else:
-        host = plan_host(read_flags_and_replicas(flags, env, replicas)[0], server, env, replicas, reader)
+        flags, _ = read_flags_and_replicas(flags, env, replicas)
+        host = plan_host(flags, server, env, replicas, reader)
         if as_json:
             print(json.dumps(replicas_document(host.plans, host.notes), indent=2))
         else:

@@ -12,14 +12,16 @@ from typing import Any, TextIO
 
 from ..model.errors import LaunchError
 
-_STDOUT, _STDERR = 1, 2
+_STDOUT = 1
+_STDERR = 2
 
 
 @contextlib.contextmanager
 def guarded_streams() -> Iterator[None]:
-    """A failed write to stdout ends the command, and one to stderr is dropped. What cannot be encoded is spelt out."""
+    """Make a failed write to stdout end the command, and drop one to stderr. What cannot be encoded is spelt out."""
     _fill_closed_descriptors()
-    out, err = _text(_STDOUT, sys.stdout), _text(_STDERR, sys.stderr)
+    out = _text(_STDOUT, sys.stdout)
+    err = _text(_STDERR, sys.stderr)
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
             yield
@@ -41,6 +43,8 @@ def _text(descriptor: int, present: TextIO | None) -> io.TextIOWrapper:
 
 
 class _Output(io.FileIO):
+    """A descriptor that waits while it is full, and drops all that follows a failed write."""
+
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor, "w", closefd=False)
         self.failed = False
@@ -59,6 +63,7 @@ class _Output(io.FileIO):
 
 
 def _ending(error: OSError) -> BaseException:
+    """Return what ends the command after a failed write to stdout."""
     if error.errno == errno.EPIPE:  # the reader has seen enough, as `head` does
         return SystemExit(128 + signal.SIGPIPE)
     reason = "it is closed" if error.errno == errno.EBADF else error.strerror

@@ -28,28 +28,35 @@ def parse_run(argv: Sequence[str]) -> tuple[dict[str, Given], tuple[str, ...]] |
     """Split `[run] [OPTIONS] [--] COMMAND...` into flags and command. None means another subcommand, or help."""
     if not argv or argv[0] in SUBCOMMANDS:
         return None
+    words = list(argv)
+    says_run = words[0] == "run"
+    if says_run:
+        del words[0]
     flags: dict[str, Given] = {}
-    at = int(argv[0] == "run")
-    while at < len(argv) and argv[at].startswith("-"):
-        word = argv[at]
-        at += 1
+    while words and words[0].startswith("-"):
+        word = words.pop(0)
         if word == "--":
-            return _without_empty(flags), tuple(argv[at:])
+            return _without_empty(flags), tuple(words)
         if word in _FOR_CLICK:
             return None
-        flag, equals, text = word.partition("=")
-        name = _option_name(flag)
-        if not equals and OPTIONS[name].metavar:
-            if at == len(argv) or argv[at].startswith("--"):
-                raise LaunchError(f"{flag} needs a value: write --{name} {OPTIONS[name].metavar}")
-            text = argv[at]
-            at += 1
-        elif not equals:
-            text = "true"
+        name, text = _take_option(word, words)
         flags[name] = Given(text, f"--{name}")
-    if argv[0] != "run" and argv[at:] and argv[at] in SUBCOMMANDS:
-        raise LaunchError(f"options go after the subcommand: write numalaunch {argv[at]} OPTIONS, or put -- before it")
-    return _without_empty(flags), tuple(argv[at:])
+    if not says_run and words and words[0] in SUBCOMMANDS:
+        raise LaunchError(f"options go after the subcommand: write numalaunch {words[0]} OPTIONS, or put -- before it")
+    return _without_empty(flags), tuple(words)
+
+
+def _take_option(word: str, following: list[str]) -> tuple[str, str]:
+    """Return an option's name and value. A value that is a word of its own is taken out of `following`."""
+    flag, equals, text = word.partition("=")
+    name = _option_name(flag)
+    if equals:
+        return name, text
+    if not OPTIONS[name].metavar:  # a switch
+        return name, "true"
+    if not following or following[0].startswith("--"):
+        raise LaunchError(f"{flag} needs a value: write --{name} {OPTIONS[name].metavar}")
+    return name, following.pop(0)
 
 
 def refuse_misspelt_command(argv: Sequence[str], env: Mapping[str, str]) -> None:
@@ -60,7 +67,8 @@ def refuse_misspelt_command(argv: Sequence[str], env: Mapping[str, str]) -> None
     parsed = parse_run(argv)
     if not parsed or not (command := parsed[1]):
         return
-    word, before = command[0], argv[: -len(command)]
+    word = command[0]
+    before = argv[: -len(command)]
     if "--" in before or "/" in word:
         return
     if any(os.path.isfile(os.path.join(folder, word)) for folder in os.get_exec_path(env)):

@@ -19,7 +19,7 @@ _NULL = "tag:yaml.org,2002:null"
 
 
 def load_mapping(path: str, source: str) -> dict[Any, Any]:
-    """An engine's file, with the types that the engine's own yaml.safe_load gives."""
+    """Return an engine's file, with the types that the engine's own yaml.safe_load gives."""
     data = _read(path, source)
     try:
         _check_size(data, path)
@@ -34,13 +34,14 @@ def load_mapping(path: str, source: str) -> dict[Any, Any]:
 
 
 def load_text_pairs(path: str, source: str) -> list[tuple[str, str | None, int]]:
-    """Each top-level key, its value as text (None if it is nested), and its line.
+    """Return each top-level key, its value as text (None if it is nested), and its line.
 
     Values stay text because YAML's own types misread them: `no` as false, `010` as 8 and `1:30` as 90.
     """
     data = _read(path, source)
     # Keys and values are ASCII, so a byte of another code page can only spoil a comment.
-    text = unicodedata.normalize("NFKC", data.decode(detect_encoding(data), "replace")).replace("\t", " ")
+    text = data.decode(detect_encoding(data), "replace")
+    text = unicodedata.normalize("NFKC", text).replace("\t", " ")
     try:
         _check_size(text, path)
         documents = [node for node in yaml.compose_all(text, _LOADER) if node.tag != _NULL]
@@ -60,6 +61,7 @@ def dump(document: object) -> str:
 
 
 def _text(node: yaml.Node) -> str | None:
+    """Return a scalar as it was written, a flat list with commas, and None for anything deeper."""
     if isinstance(node, yaml.ScalarNode):
         return "" if node.tag == _NULL else str(node.value)
     if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
@@ -92,7 +94,10 @@ def _check_size(text: str | bytes, path: str) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = open_collections.pop()
             anchored[anchor] = values - start
-        values += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.AliasEvent):
+            values += anchored.get(event.anchor, 1)
+        else:
+            values += 1
         if len(open_collections) > MAX_DEPTH:
             raise LaunchError(f"{path} is nested more than {MAX_DEPTH} levels deep; flatten it")
         if values > MAX_VALUES:
