@@ -242,7 +242,7 @@ def test_a_program_that_imports_ray_gets_no_thread_count(tmp_path):
         ("onnxruntime-1.28.0", LAPTOP, "--replica 0/2 -- python3 app.py", "intra_op_num_threads=4"),
         ("onnxruntime_gpu-1.20.1", LAPTOP.but(quota=2), "python3 app.py", "intra_op_num_threads=2"),
         ("onnxruntime-1.28.0", LAPTOP, "python3 -m uvicorn --workers 4 app:app", "intra_op_num_threads=2"),
-        ("onnxruntime-1.28.0", LAPTOP.but(cpuset="0-3"), "python3 app.py", None),
+        ("onnxruntime-1.28.0", LAPTOP.but(cpuset="0-3"), "python3 app.py", "intra_op_num_threads=4"),
         ("onnxruntime-1.28.0", SMT_VM, "python3 app.py", None),
         ("onnxruntime-1.29.0", LAPTOP, "--replica 0/2 -- python3 app.py", None),
         ("openvino-2026.5.1", LAPTOP.but(quota=2), "python3 app.py", "INFERENCE_NUM_THREADS to 2"),

@@ -21,7 +21,7 @@ _SETTINGS_FILES = (
     *("settings/__init__.py", "settings/base.py", "settings/production.py"),
 )
 # A setting in any of its spellings: worker_pool, Django's CELERY_WORKER_POOL, or the older CELERYD_POOL.
-_SETTING = r"""^[^#\n]*(?:worker|celeryd)_{}["']?\]?\s*[=:]\s*["']?([^\s"',)}}#]*)"""
+_SETTING = r"""^[^#\n]*(?:worker|celeryd)_{}["']?\]?(?:\s*:\s*(?:int|str))?\s*[=:]\s*([^\n,)}}#]*)"""
 
 
 class Unnumbered(Enum):
@@ -79,7 +79,7 @@ class WorkerPool:
     def _app_setting(self, name: str) -> str | None:
         """Return what the app's source assigns to a setting of the worker. The launcher never runs that source."""
         pattern = re.compile(_SETTING.format(name), re.IGNORECASE | re.MULTILINE)
-        values = {value or "computed" for text in self._app_sources for value in pattern.findall(text)}
+        values = {clean(value) or "computed" for text in self._app_sources for value in pattern.findall(text)}
         return "computed" if len(values) > 1 else next(iter(values), None)
 
     @cached_property

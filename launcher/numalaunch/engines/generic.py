@@ -94,7 +94,8 @@ class Generic(Engine):
         if is_limited and not options.ranks and rank.threads > 1 and "supervisord" in self.scripts.text:
             from .supervisord import shared_count_notes  # only its launch needs configparser
 
-            notes += shared_count_notes(self.scripts, self.installation, machine, rank.threads)
+            cpus = cpus_of_a_rank(placement, machine, options)
+            notes += shared_count_notes(self.scripts, self.installation, machine, rank.threads, cpus)
         return Translation({**counts, **self._mask_keepers(placement, machine)}, notes=tuple(notes))
 
     def thread_variables(

@@ -35,8 +35,10 @@ _HELPER = re.compile(
 )
 
 
-def shared_count_notes(scripts: Scripts, installation: Installation, machine: Machine, cpus: int) -> Iterator[Note]:
-    """Warn if the command starts a supervisord with several processes that would each take all these CPUs."""
+def shared_count_notes(
+    scripts: Scripts, installation: Installation, machine: Machine, threads: int, cpus: int
+) -> Iterator[Note]:
+    """Warn if the command starts a supervisord with several processes whose threads together exceed the CPUs."""
     start = _start_of(scripts)
     path = _config_path(start, scripts.program, installation) if start else None
     if not path:
@@ -52,11 +54,11 @@ def shared_count_notes(scripts: Scripts, installation: Installation, machine: Ma
     copies = [(_copies(section, program.env), _workers(section, program, machine)) for section in sections]
     computing = [(count, workers) for count, workers in copies if count and workers]
     started = sum(count for count, _ in computing)
-    if started > 1:
-        ranks = sum(count * workers for count, workers in computing)
+    ranks = sum(count * workers for count, workers in computing)
+    if started > 1 and started * threads > cpus:
         yield warning(
             "count-not-divided",
-            f"supervisord starts {started} programs, and each gets thread counts for all {plural(cpus, 'CPU')}; "
+            f"supervisord starts {started} programs, each with {threads} threads on the same {plural(cpus, 'CPU')}; "
             f"pass --ranks {ranks}, or the number of its processes that compute",
         )
 
@@ -112,7 +114,7 @@ def _copies(section: configparser.SectionProxy, env: Mapping[str, str]) -> int:
 def _workers(section: configparser.SectionProxy, supervisord: Program, machine: Machine) -> int:
     """Return how many processes of one copy may compute with the inherited count."""
     command = _expanded(section.get("command", ""), supervisord.env)
-    has_own_count = OPENMP in command or OPENMP in section.get("environment", "") or "numalaunch" in command
+    has_own_count = f"{OPENMP}=" in command or OPENMP in section.get("environment", "") or "numalaunch" in command
     try:
         words = shlex.split(command)
     except ValueError:
