@@ -14,6 +14,10 @@ def main() -> int:
         from numalaunch.deploy.runtime.prepare import prepare_container
 
         return prepare_container(sys.argv[1:])
+    if role in ("created", "updated"):
+        from numalaunch.deploy.runtime.holding import follow_container
+
+        return follow_container(role, sys.argv[1:])
     os.environ.update(process.true_environment())
     if role == "container":
         sys.argv[1:1] = ["--from-hook", "container", "--"]

@@ -1,11 +1,20 @@
 /* The OCI runtime. It lets deploy/runtime/ edit a new container's config, and then becomes the real runtime. */
 #include "python.h"
 
-/* Only a first look, which spares every other call a Python. */
-static bool may_create(char **words) {
+/* The variable that lists the folders of ours that a call has passed through. */
+#define MARKS "_NUMALAUNCH_RUNTIMES"
+
+static bool has_word(char **words, const char *wanted) {
     for (; *words; words++)
-        if (strcmp(*words, "create") == 0 || strcmp(*words, "run") == 0) return true;
+        if (strcmp(*words, wanted) == 0) return true;
     return false;
+}
+
+/* These two are only a first look, which spares every other call a Python. */
+static bool may_create(char **words) { return has_word(words, "create") || has_word(words, "run"); }
+
+static bool may_update(char **words) {
+    return has_word(words, "update") && !has_word(words, "exec") && !may_create(words);
 }
 
 /* With no Python to parse the config, this looks for the variable in its text. */
@@ -54,10 +63,10 @@ static bool prepare_container(char **argv) {
 /* Return whether the inner runtime has called this one in its turn, as NVIDIA's does once its installer has taken the
  * engine's default runtime for its own inner one. Otherwise leave a mark by which such a call is known. */
 static bool is_called_back(void) {
-    const char *passed = getenv("_NUMALAUNCH_RUNTIMES") ? getenv("_NUMALAUNCH_RUNTIMES") : "";
+    const char *passed = getenv(MARKS) ? getenv(MARKS) : "";
     const char *mark = format("[%s]", own_folder());
     if (strstr(passed, mark)) return true;
-    setenv("_NUMALAUNCH_RUNTIMES", format("%s%s", passed, mark), true);
+    setenv(MARKS, format("%s%s", passed, mark), true);
     return false;
 }
 
@@ -83,7 +92,31 @@ static int become_runc(char **argv) {
     return refuse(argv, "runc is not on PATH; install it, or link etc/runtime in its folder to another runtime");
 }
 
+static int become_named_runtime(char *setting, char **argv) {
+    argv[0] = named_runtime(setting);
+    execvp(argv[0], argv);
+    return refuse(argv, "etc/runtime in its folder cannot be run; link it to a runtime, such as crun");
+}
+
+/* Return in a child, which goes on to the inner runtime. Once that has changed the container's limits, this process
+ * lets Python move the container's lease to its new cpuset, and exits as the child did. */
+static void follow_update(char **argv) {
+    signal(SIGCHLD, SIG_DFL); /* where it is ignored, the status would be lost */
+    pid_t child = fork();
+    if (child <= 0) return;
+    int status;
+    if (waitpid(child, &status, 0) != child || !WIFEXITED(status)) exit(EXIT_FAILURE);
+    unsetenv(MARKS); /* its Python asks this very program for the container's state */
+    if (WEXITSTATUS(status) == 0) run_python("updated", argv + 1);
+    exit(WEXITSTATUS(status));
+}
+
 int main(int argc, char **argv) {
+    /* The hook of a container with a lease. A hook that fails would stop the container, so this one never does. */
+    if (argc == 3 && strcmp(argv[1], "--created") == 0) {
+        run_python("created", argv + 2);
+        return EXIT_SUCCESS;
+    }
     if (is_called_back()) return become_runc(argv);
 
     char *setting = format("%s/etc/runtime", own_folder());
@@ -94,9 +127,7 @@ int main(int argc, char **argv) {
         return refuse(argv, "etc/runtime in its folder leads to no other runtime; link it to one, or remove it");
 
     if (argc > 1 && may_create(argv + 1) && !prepare_container(argv)) return REFUSED;
+    if (argc > 1 && may_update(argv + 1)) follow_update(argv);
 
-    if (!is_named) return become_runc(argv);
-    argv[0] = named_runtime(setting);
-    execvp(argv[0], argv);
-    return refuse(argv, "etc/runtime in its folder cannot be run; link it to a runtime, such as crun");
+    return is_named ? become_named_runtime(setting, argv) : become_runc(argv);
 }

@@ -8,6 +8,7 @@ import pytest
 
 from support.containers import base_image, build_image, docker_engine, run_container  # noqa: F401
 from support.lab import ROOT
+from support.runtime import from_files, runtime_folder, static_image, static_program  # noqa: F401
 from support.stacks import compose_program, generate, server_image, up  # noqa: F401
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,39 +12,12 @@ from docker.errors import APIError
 
 from numalaunch import __version__
 from support.lab import ROOT, need_program
+from support.runtime import LAUNCHER, SERVER, compiled, env_of
 
-LAUNCHER, SERVER = "/numalaunch/numalaunch", "/app/llama-server"
 POLICY = {"NUMALAUNCH_MEM_POLICY": "bind", "NUMALAUNCH_MEM_NODES": "0"}
 CONFINED = {"user": "12345:12345", "read_only": True, "cap_drop": ["ALL"], "security_opt": ["no-new-privileges"]}
 STOPS_THE_LOADER = {"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"names": ["pread64"], "action": "SCMP_ACT_KILL"}]}
 both_ways = pytest.mark.parametrize("way", ["runtime", "mount"])
-
-
-def compiled(folder, *compiler, source=ROOT / "tests" / "support" / "program.c"):
-    need_program(compiler[0], "apt-get install gcc musl-tools")
-    subprocess.run([*compiler, "-w", "-o", folder / "out", source], check=True)
-    return (folder / "out").read_bytes()
-
-
-@pytest.fixture(scope="module")
-def from_files(build_image):
-    """from_files({path: bytes}, more lines) -> the tag of an image with only these files, which starts SERVER."""
-
-    def build(files, lines=""):
-        dockerfile = f'FROM scratch\nCOPY root /\nENTRYPOINT ["{SERVER}"]\n{lines}'
-        return build_image(dockerfile, {f"root{path}": data for path, data in files.items()})
-
-    return build
-
-
-@pytest.fixture(scope="module")
-def static_program(tmp_path_factory):
-    return compiled(tmp_path_factory.mktemp("static"), "gcc", "-static")
-
-
-@pytest.fixture(scope="module")
-def static_image(from_files, static_program):
-    return from_files({SERVER: static_program})
 
 
 @pytest.fixture(scope="module")
@@ -53,17 +25,6 @@ def musl_image(from_files, tmp_path_factory):
     program = compiled(tmp_path_factory.mktemp("musl"), "musl-gcc")
     (loader,) = Path("/lib").glob("ld-musl-*.so.1")
     return from_files({SERVER: program, loader: loader.read_bytes()})
-
-
-@pytest.fixture(scope="module")
-def runtime_folder(docker_engine, standalone, tmp_path_factory):
-    """The engine's runtime `numalaunch`: a link to a copy of the build."""
-    if not (link := os.environ.get("NUMA_LAB_RUNTIME")):
-        pytest.skip("a runtime is registered only with the private engine of scripts/with-docker")
-    folder = shutil.copytree(standalone, tmp_path_factory.mktemp("a runtime") / "folder", symlinks=True)
-    os.symlink(folder, link)
-    yield folder
-    os.unlink(link)
 
 
 @pytest.fixture
@@ -81,10 +42,6 @@ def place(run_container, runtime_folder):
     yield run
     for setting in (runtime_folder / "etc").iterdir():
         setting.unlink()
-
-
-def env_of(report):
-    return dict(entry.split("=", 1) for entry in report["env"])
 
 
 def is_placed(report):

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 
 from support import standalone as builder
 from support.lab import clean_env
+from support.runtime import allow_low_ports
 
 pytestmark = pytest.mark.xdist_group("standalone")  # one build serves them all
 
@@ -302,7 +302,7 @@ def test_a_program_that_would_lose_its_file_capabilities_is_found_within_the_ima
         (folder / path).write_text(text)
         (folder / path).chmod(0o755)
     for path in (folder / "capable", tmp_path / "capable"):
-        os.setxattr(path, "security.capability", struct.pack("<5I", 0x02000001, 1 << 10, 0, 0, 0))
+        allow_low_ports(path)
     links = {"link": "/bin/capable", "loop": "loop", "outside": tmp_path / "capable", "climbs": "../../../../capable"}
     for name, target in links.items():
         (folder / name).symlink_to(target)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-# Those of runc and crun that take a value, before and after `create` or `run`.
+# Those of runc and crun that take a value: before the verb, and after `create` or `run`.
 _FLAGS_WITH_VALUES = (
     *("root", "log", "log-format", "log-level", "criu", "rootless", "cgroup-manager"),
     *("bundle", "b", "console-socket", "pid-file", "preserve-fds"),
@@ -12,7 +12,10 @@ _FLAGS_WITH_VALUES = (
 
 
 class Call(NamedTuple):
-    creates_a_container: bool
+    # The flags before the verb, which say where the runtime keeps its containers.
+    global_flags: Sequence[str]
+    verb: str
+    container: str
     bundle: Path
     # The JSON log in which containerd and Docker look for the reason of a failure, or "".
     log: str
@@ -21,18 +24,21 @@ class Call(NamedTuple):
 def parse_call(arguments: Sequence[str]) -> Call:
     """Return what these arguments of runc ask for."""
     flags: dict[str, str] = {}
-    operands = []
-    words = iter(arguments)
-    for word in words:
+    operands: dict[int, str] = {}
+    words = enumerate(arguments)
+    for index, word in words:
         if not word.startswith("-"):
-            operands.append(word)
+            operands[index] = word
             continue
         name, equals, value = word.lstrip("-").partition("=")
         if name in _FLAGS_WITH_VALUES and not equals:
-            value = next(words, "")
+            _, value = next(words, (0, ""))
         flags[name] = value
+    verb_index = min(operands, default=0)
     return Call(
-        creates_a_container=operands[:1] in (["create"], ["run"]),
+        global_flags=arguments[:verb_index],
+        verb=operands.get(verb_index, ""),
+        container=operands.get(max(operands, default=0), ""),
         bundle=Path(flags.get("bundle") or flags.get("b", "")),
         log=flags.get("log", ""),
     )

@@ -5,9 +5,8 @@ from pathlib import PurePath
 
 from ...launch.process import STANDALONE
 from ...model.errors import LaunchError
-from .spec import Spec
+from .spec import ENTRY_FLAG, Spec
 
-ENTRY_FLAG = "--from-runtime"
 _MOUNT_POINTS = ("/numalaunch", "/.numalaunch")
 _MEMORY_CALLS = ["get_mempolicy", "set_mempolicy", "mbind"]
 

@@ -2,11 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from ...model.parsers import is_true
 from ...system.files import write_whole
 
 _INITS = ("/sbin/docker-init", "/dev/init", "/run/podman-init")
+ENTRY_FLAG = "--from-runtime"
+_SANDBOX_MARKS = ("io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType")
+_PAUSE_COMMANDS = (["/pause"], ["/catatonit", "-P"])
+# CRI-O's mark of a container's type is no such sign, since Podman sets it too.
+_POD_MARKS = ("io.kubernetes.cri.container-type", "io.kubernetes.pod.uid")
 
 
 class Spec:
@@ -64,3 +70,34 @@ class Spec:
     def env(self) -> dict[str, str]:
         """The container's variables. Of two with one name, runc keeps the last."""
         return dict(entry.partition("=")[::2] for entry in self.get("process", "env") or [])
+
+    def set_variable(self, name: str, value: str | None) -> None:
+        """Give the container a variable in place of any that it has, or with None, take it away."""
+        entries = self.get("process", "env") or []
+        changed = [entry for entry in entries if entry.partition("=")[0] != name]
+        if value is not None:
+            changed.append(f"{name}={value}")
+        if changed != entries:
+            self.put("process", "env", value=changed)
+
+    def cpuset(self, kind: Literal["cpus", "mems"]) -> str:
+        """Return the container's list of CPUs or of memory nodes, or "" if it has none."""
+        return self.get("linux", "resources", "cpu", kind) or ""
+
+    @property
+    def has_opted_out(self) -> bool:
+        return is_true(self.env.get("NUMALAUNCH_DISABLE", ""))
+
+    @property
+    def is_wrapped(self) -> bool:
+        return ENTRY_FLAG in self.command[1:4]
+
+    @property
+    def is_pause_container(self) -> bool:
+        is_marked = any(self.get("annotations", mark) == "sandbox" for mark in _SANDBOX_MARKS)
+        return is_marked or self.command in _PAUSE_COMMANDS
+
+    @property
+    def is_in_a_pod(self) -> bool:
+        is_marked = any(self.get("annotations", mark) for mark in _POD_MARKS)
+        return is_marked or "kubepods" in (self.get("linux", "cgroupsPath") or "")
