@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -27,7 +27,9 @@ _MOST_PROMPT_TOKENS = 1 << 28
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
 NO_USAGE = "the stream has no usage figures; the server must honour stream_options.include_usage"
 # A server may split a token's text, or add a few chunks of its own.
-_CHUNKS_PER_TOKEN, _SPARE_CHUNKS = 2, 16
+_CHUNKS_PER_TOKEN = 2
+_SPARE_CHUNKS = 16
+_API_BASE = re.compile(r"/v\d\w*(/openai)?$")
 
 
 class BadAnswer(Exception):
@@ -47,20 +49,23 @@ class Stalled(Exception):
 
 
 def open_session(api_key: str | None) -> aiohttp.ClientSession:
-    """An HTTP session in which only connecting has a time limit, since stalls are judged for each stream.
+    """Open an HTTP session in which only connecting has a time limit, since stalls are judged for each stream.
 
     No connection is used twice: llama-server closes one after a stream, unannounced, which fails the next request.
     """
+    headers = {"Accept-Encoding": "identity"}
+    if api_key:
+        headers["Authorization"] = f"Bearer {api_key}"
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
         auto_decompress=False,
-        headers={"Accept-Encoding": "identity", **({"Authorization": f"Bearer {api_key}"} if api_key else {})},
+        headers=headers,
     )
 
 
 def address(url: str, path: str, is_own: bool = False) -> str:
-    """Where a request goes. `url` may be a server's root, a prefix, an API's base such as /v1, or one of its routes.
+    """Return where a request goes. `url` may be a server's root, a prefix, an API's base such as /v1, or a route.
 
     An API's route goes below the base. A path of the user's goes below `url`, without repeating what that ends in.
     """
@@ -68,13 +73,23 @@ def address(url: str, path: str, is_own: bool = False) -> str:
     given = url.removeprefix(root)
     base = next((given.removesuffix(route) for route in ROUTES.values() if given.endswith(route)), given)
     if is_own:
-        starts = (at for at in range(len(base)) if re.match(re.escape(base[at:]) + r"(/|\?|$)", path))
-        return root + base[: next(starts, None)] + path
-    return root + base + ("" if base != given or re.search(r"/v\d\w*(/openai)?$", base) else "/v1") + path
+        return root + _without_overlap(base, path) + path
+    named_a_route = base != given
+    if named_a_route or _API_BASE.search(base):
+        return root + base + path
+    return root + base + "/v1" + path
+
+
+def _without_overlap(base: str, path: str) -> str:
+    """Return `base` without the last segments that `path` begins with."""
+    for at in range(len(base)):
+        if re.match(re.escape(base[at:]) + r"(/|\?|$)", path):
+            return base[:at]
+    return base
 
 
 async def get(session: aiohttp.ClientSession, url: str, seconds: float = 10) -> tuple[int | None, str]:
-    """The status and the body, or None and the reason."""
+    """Fetch a page, and return its status and body, or None and the reason why there is no answer."""
     try:
         async with session.get(url, timeout=aiohttp.ClientTimeout(seconds), allow_redirects=False) as response:
             return response.status, (await _read_start(response.content, _LONGEST_PAGE)).decode(errors="replace")
@@ -123,27 +138,53 @@ class Client:
         try:
             await self._exchange(call, sample)
         except BadAnswer as error:
-            detail = f" for {call.place}" if call.place else error.quote and f": {error.quote}"
-            sample.error = f"{error}{detail}"
+            sample.error = _failure_text(error, call)
         sample.ended = time.monotonic()
         self.on_done()
 
     async def _exchange(self, call: Call, sample: Sample) -> None:
-        url, headers = address(self.url, call.path, bool(call.place)), {"Content-Type": "application/json"}
+        url = address(self.url, call.path, call.is_own)
+        headers = dict(call.headers)
+        if "content-type" not in map(str.lower, headers):
+            headers["Content-Type"] = "application/json"
         try:
             sent = self.session.request(call.method, url, data=call.body, headers=headers, allow_redirects=False)
             async with sent as response:
                 sample.replica = response.headers.get(REPLICA_HEADER, _UNNAMED_REPLICA)
                 if not 200 <= response.status < 300:
-                    said = (await _read_start(response.content, _LONGEST_QUOTE)).decode(errors="replace")
-                    where = f" at {response.url.path}" if response.status in (404, 405) else ""
-                    is_page = response.content_type == "text/html"
-                    raise BadAnswer(f"HTTP {response.status}{where}", (response.reason or "") if is_page else said)
-                await (_read_stream if call.streams else _read_whole)(response.content, sample, call)
+                    raise await _refusal(response, call)
+                if call.streams:
+                    await _read_stream(response.content, sample, call)
+                else:
+                    await _read_whole(response.content, sample, call)
         except aiohttp.ClientPayloadError:
             raise BadAnswer("the answer was cut off") from None
         except (aiohttp.ClientError, HttpProcessingError, OSError, asyncio.TimeoutError) as error:
             raise BadAnswer("the connection failed", str(error) or type(error).__name__) from None
+
+
+async def _refusal(response: aiohttp.ClientResponse, call: Call) -> BadAnswer:
+    """Describe an answer whose status is not 2xx. Only a generated request's path is named."""
+    message = f"HTTP {response.status}"
+    if response.status in (404, 405) and not call.is_own:
+        message += f" at {response.url.path}"
+    said = await _read_start(response.content, _LONGEST_QUOTE)
+    if response.content_type == "text/html":
+        return BadAnswer(message, response.reason or "")
+    return BadAnswer(message, _quote(said))
+
+
+def _failure_text(error: BadAnswer, call: Call) -> str:
+    """Word a failure for the result. The server's words may repeat the request, so the user's own gets its place."""
+    if call.is_own:
+        return f"{error} for {call.place}"
+    if error.quote:
+        return f"{error}: {error.quote}"
+    return str(error)
+
+
+def _quote(data: bytes) -> str:
+    return data[:_LONGEST_QUOTE].decode(errors="replace")
 
 
 async def _watch_for_stalls(samples: Round, limit: float) -> None:
@@ -169,13 +210,15 @@ async def _read_stream(content: aiohttp.StreamReader, sample: Sample, call: Call
             endings.add("done")
             await _await_end(content)
             break
-        has_text, reasons, found = _parse(data)
-        if has_text:
+        chunk = _parse(data)
+        if chunk.has_text:
             sample.chunk_times.append(time.monotonic())
         if len(sample.chunk_times) > _CHUNKS_PER_TOKEN * call.most_tokens + _SPARE_CHUNKS:
             raise BadAnswer("the stream goes on far beyond the tokens that were asked for; it must honour max_tokens")
-        endings, usage = endings | reasons, found or usage
-    if not endings or not (usage or sample.chunk_times or endings - {"done"}):
+        endings |= chunk.finish_reasons
+        usage = chunk.usage or usage
+    has_content = usage or sample.chunk_times or endings - {"done"}
+    if not endings or not has_content:
         raise BadAnswer("the stream was cut off" if sample.chunk_times else "the answer is no stream of completions")
     sample.is_short = "stop" in endings and call.most_tokens < MOST_TOKENS
     if usage:
@@ -183,7 +226,7 @@ async def _read_stream(content: aiohttp.StreamReader, sample: Sample, call: Call
 
 
 async def _read_whole(content: aiohttp.StreamReader, sample: Sample, call: Call) -> None:
-    """Fill in the sample from an answer in one piece. That to a request of the user's need not be JSON."""
+    """Fill in the sample from an answer in one piece. The answer to the user's own request need not be JSON."""
     data = await _read_start(content, _LONGEST_ANSWER)
     if len(data) == _LONGEST_ANSWER:
         raise BadAnswer(f"the answer is over {_LONGEST_ANSWER >> 20} MiB")
@@ -191,8 +234,9 @@ async def _read_whole(content: aiohttp.StreamReader, sample: Sample, call: Call)
         answer = {**json.loads(data)}
     except (ValueError, TypeError, RecursionError):
         answer = {}
-    if answer.get("error") or not (call.place or answer.get("data") or answer.get("choices")):
-        raise BadAnswer("the answer holds no result", data[:_LONGEST_QUOTE].decode(errors="replace"))
+    has_result = call.is_own or answer.get("data") or answer.get("choices")
+    if answer.get("error") or not has_result:
+        raise BadAnswer("the answer holds no result", _quote(data))
     usage = answer["usage"] if isinstance(answer.get("usage"), dict) else {}
     # vLLM counts 0 output tokens for an embedding, which has none to count.
     tokens = usage.get("completion_tokens") or usage.get("output_tokens")
@@ -206,21 +250,31 @@ def _count(sample: Sample, call: Call, tokens: object, prompt_tokens: object) ->
         raise BadAnswer(NO_USAGE)
     if tokens > call.most_tokens:
         raise BadAnswer("the usage figures count more tokens than were asked for; the server must honour max_tokens")
-    sample.tokens, sample.counts_tokens, sample.is_short = tokens, True, tokens < call.most_tokens < MOST_TOKENS
+    sample.tokens = tokens
+    sample.counts_tokens = True
+    sample.is_short = tokens < call.most_tokens < MOST_TOKENS
     if type(prompt_tokens) is int and 0 <= prompt_tokens <= _MOST_PROMPT_TOKENS:
         sample.prompt_tokens = prompt_tokens
 
 
 async def _read_start(content: aiohttp.StreamReader, most: int) -> bytes:
-    """The start of a body that may have no end."""
+    """Read the start of a body that may have no end."""
     try:
         return await content.readexactly(most)
     except asyncio.IncompleteReadError as shorter:
         return shorter.partial
 
 
-def _parse(data: bytes) -> tuple[bool, set[str], dict[str, Any]]:
-    """Whether an event has text, why it ends the completion if it does, and its usage figures."""
+class _Chunk(NamedTuple):
+    """What one event of a stream holds."""
+
+    has_text: bool
+    finish_reasons: set[str]
+    usage: dict[str, Any]
+
+
+def _parse(data: bytes) -> _Chunk:
+    """Read an event of a stream, and raise BadAnswer if it is an error or no completion."""
     try:
         event = json.loads(data)
         if event.get("error") or event.get("object") == "error":
@@ -229,10 +283,16 @@ def _parse(data: bytes) -> tuple[bool, set[str], dict[str, Any]]:
         reasons = {choice.get("finish_reason") for choice in choices} - {None, ""}
         if failed := reasons & {"abort", "error"}:
             raise BadAnswer(f"the server gave up: finish_reason is {failed.pop()}")
-        has_text = any(each.get("text") or any(map((each.get("delta") or {}).get, _TEXT_FIELDS)) for each in choices)
-        return has_text, reasons, dict(event.get("usage") or {})
+        return _Chunk(any(map(_has_text, choices)), reasons, dict(event.get("usage") or {}))
     except (ValueError, AttributeError, TypeError, RecursionError):
-        raise BadAnswer("a chunk is no completion in JSON", data[:_LONGEST_QUOTE].decode(errors="replace")) from None
+        raise BadAnswer("a chunk is no completion in JSON", _quote(data)) from None
+
+
+def _has_text(choice: dict[str, Any]) -> bool:
+    if choice.get("text"):
+        return True
+    delta = choice.get("delta") or {}
+    return any(delta.get(name) for name in _TEXT_FIELDS)
 
 
 async def _await_end(content: aiohttp.StreamReader) -> None:
@@ -242,11 +302,12 @@ async def _await_end(content: aiohttp.StreamReader) -> None:
 
 
 async def _events(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
-    """The data of each server-sent event, however the bytes were cut."""
+    """Yield the data of each server-sent event, however the bytes were cut."""
     rest = b""
     while True:
         block = await content.readany()
-        *lines, rest = (rest + (block or b"\n")).split(b"\n")
+        rest += block or b"\n"  # the end of the body also ends its last line
+        *lines, rest = rest.split(b"\n")
         if len(rest) > _LONGEST_LINE:
             raise BadAnswer("a chunk has no end")
         for line in lines:

@@ -4,7 +4,7 @@ import json
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, Protocol
 
 MOST_TOKENS = 1 << 20
 Api = Literal["completions", "chat", "embeddings"]
@@ -14,14 +14,30 @@ ROUTES: dict[Api, str] = {"chat": "/chat/completions", "completions": "/completi
 
 @dataclass(frozen=True)
 class Call:
-    """One request to send. `streams` is for a stream of completions, and `place` for where the user's file has it."""
+    """One request to send. The fingerprints of stored searches hold its repr, so a new field must stay out of that."""
 
     path: str
     body: bytes | None
+    # Whether the answer is a stream of completions.
     streams: bool
     method: str = "POST"
     most_tokens: int = MOST_TOKENS
+    # Where the user's file has it, such as "line 3". A generated request has no place.
     place: str | None = field(default=None, compare=False, repr=False)
+    headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+
+    @property
+    def is_own(self) -> bool:
+        """Tell whether it comes from the user's file, which makes its path, headers and body private."""
+        return self.place is not None
+
+
+class Calls(Protocol):
+    """Numbered requests, which need not all be in memory."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Call: ...
 
 
 @dataclass(frozen=True)
@@ -42,11 +58,11 @@ class Load:
     model: str | None = None
     extra_body: Mapping[str, object] = field(default_factory=dict)
     api: Api = "completions"
-    own: tuple[Call, ...] = ()
+    own: Calls = ()
     max_latency: float | None = None
 
     def stored(self) -> dict[str, object]:
-        """The load for a result, without the fields that may hold a secret."""
+        """Return the load for a result, without the fields that may hold a secret."""
         shown = {name: value for name, value in vars(self).items() if name not in ("model", "extra_body", "own")}
         return shown | {"api": None if self.own else self.api, "own_requests": len(self.own)}
 
@@ -82,29 +98,49 @@ death experience effect use class control care field development role effort rat
 
 
 def warm_up_calls(load: Load, model: str | None, wave: int) -> list[Call]:
-    """One wave of a warm-up: the shortest requests, or the last of the user's own, which the rounds reach last."""
-    count, shortest = min(load.requests, load.concurrency), load.output_tokens[0]
+    """Return one wave of a warm-up: the shortest requests, or the user's last ones, which the rounds reach last."""
+    count = min(load.requests, load.concurrency)
+    shortest = load.output_tokens[0]
     short = replace(load, output_tokens=(shortest, shortest), requests=count)
     return round_calls(short, model, f"warm-up {wave}", -1)
 
 
 def round_calls(load: Load, model: str | None, batch: str, number: int) -> list[Call]:
-    """The same requests for every arm: the `number`th run of the user's own, or prompts that are new in each batch.
+    """Return a round's requests, which are the same for every arm.
 
-    Lengths cover their range evenly, in the same order in every round. With one length for all, a replica's batch ends
-    in a single step. least_conn then gives that replica every waiting request, and the others idle.
+    They are the `number`th run of the user's own, or have generated prompts that are new in each batch.
     """
-    count, (least, most) = load.requests, load.output_tokens
     if load.own:
-        return [load.own[(number * count + index) % len(load.own)] for index in range(count)]
-    lengths = [round(least + (most - least) * (index + 0.5) / count) for index in range(count)]
-    random.Random(load.seed).shuffle(lengths)
+        return _run_of(load.own, number * load.requests, load.requests)
     words = random.Random(f"{load.seed}/{batch}")
-    return [_generated(load, model, " ".join(words.choices(_WORDS, k=load.prompt_words)), each) for each in lengths]
+    calls = []
+    for length in _output_lengths(load):
+        prompt = " ".join(words.choices(_WORDS, k=load.prompt_words))
+        calls.append(_generated(load, model, prompt, length))
+    return calls
+
+
+def _run_of(own: Calls, first: int, count: int) -> list[Call]:
+    """Return `count` requests from `first` on, starting over at the end. One that repeats is made only once."""
+    indexes = [index % len(own) for index in range(first, first + count)]
+    made = {index: own[index] for index in set(indexes)}
+    return [made[index] for index in indexes]
+
+
+def _output_lengths(load: Load) -> list[int]:
+    """Return lengths that cover their range evenly, in the same order in every round.
+
+    With one length for all, a replica's batch ends in a single step. least_conn then gives that replica every waiting
+    request, and the others idle.
+    """
+    least, most = load.output_tokens
+    lengths = [round(least + (most - least) * (index + 0.5) / load.requests) for index in range(load.requests)]
+    random.Random(load.seed).shuffle(lengths)
+    return lengths
 
 
 def _generated(load: Load, model: str | None, text: str, length: int) -> Call:
-    """The request for one prompt. A field that --extra-body sets to null is left out."""
+    """Return the request for one prompt. A field that --extra-body sets to null is left out."""
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
     generating = {"max_tokens": length, "ignore_eos": True, "temperature": 0, **streamed}
     by_api: dict[Api, dict[str, object]] = {
@@ -118,8 +154,10 @@ def _generated(load: Load, model: str | None, text: str, length: int) -> Call:
 
 
 def _tokens_asked(body: Mapping[str, object]) -> int:
-    """The most tokens that a body allows. --extra-body may change or remove the length, or ask for several answers."""
+    """Return the most tokens that a body allows. --extra-body may change the length, or ask for several answers."""
     lengths = [body.get(name) for name in ("max_tokens", "max_completion_tokens", "n_predict")]
     length = max((each for each in lengths if isinstance(each, int) and each > 0), default=MOST_TOKENS)
     copies = body.get("n")
-    return min(MOST_TOKENS, length * (copies if isinstance(copies, int) and copies > 0 else 1))
+    if isinstance(copies, int) and copies > 0:
+        length *= copies
+    return min(MOST_TOKENS, length)

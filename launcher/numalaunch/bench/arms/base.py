@@ -42,7 +42,7 @@ _NOT_READY = ("HTTP 502", "HTTP 503", "HTTP 504", "the connection failed")
 
 
 class Testbed:
-    """What the arms of one `bench` or `autotune` share. `confined` holds them all, if it has a CPU."""
+    """What the arms of one `bench` or `autotune` share. They all run on the CPUs `confined`, unless that is empty."""
 
     session: aiohttp.ClientSession
 
@@ -110,7 +110,8 @@ class Arm:
         self.proxies: list[int] = []
         self.cpus: dict[str, ReplicaCpus] = {}
         self.load_cpus = NO_CPUS
-        self.seen: set[Call] = set()
+        # The hashes of the user's own requests that the arm has got.
+        self.seen: set[int] = set()
         # For each round: the requests that the arm had got before, and the share of its CPUs that other work took.
         self.repeated: list[int] = []
         self.other_work: list[float] = []
@@ -147,16 +148,21 @@ class Arm:
         with self.bed.progress.step(f"{self.name}: {label}", self.load.requests) as step:
             number = self.bed.batches.setdefault(batch, len(self.bed.batches))
             calls = round_calls(self.load, self.model, batch, number)
-            self.repeated.append(len(calls) - len(set(calls) - self.seen) if self.load.own else 0)
+            self.repeated.append(self._count_repeats(calls))
             other_work = self._watch_other_work()
             with running_on(self.load_cpus):
                 await run_beside(self._send(self.load, calls, samples, step), self.supervisor.watch())
             if self.pids:
                 self.other_work.append(other_work.share())
             self.rounds.append(samples)
-            figures = summarize([samples])
-            failed = f", {plural(figures['failures'], 'request')} failed," if figures["failures"] else ""
-            step.outcome = f"{rate(figures[figures['measure']])} {UNITS[figures['measure']]}{failed}"
+            step.outcome = _round_outcome(samples)
+
+    def _count_repeats(self, calls: Sequence[Call]) -> int:
+        """Count the user's own requests among these that the arm will not see for the first time."""
+        if not self.load.own:
+            return 0
+        new = set(map(hash, calls)) - self.seen
+        return len(calls) - len(new)
 
     def _watch_other_work(self) -> OtherWork:
         """Watch the servers' cores. nginx and this process count as ours only where they share those."""
@@ -193,12 +199,17 @@ class Arm:
         return not (samples[0].error or "").startswith(_NOT_READY)
 
     def _close_logs(self) -> None:
-        for name in self.commands if self.load.own else ():
-            self.supervisor.processes[name].close_log()
+        """End the logs before the user's own requests are sent. A server may print a body, and nginx a path."""
+        if not self.load.own:
+            return
+        for name, process in self.supervisor.processes.items():
+            if name in self.commands or name == NGINX:
+                process.close_log()
 
     async def wait_until(self, name: str, ready: Callable[[], Awaitable[bool]]) -> None:
         """Wait until the process of that name is ready, and show the last line of its log meanwhile."""
-        process, timeout = self.supervisor.processes[name], self.bed.request.start_timeout
+        process = self.supervisor.processes[name]
+        timeout = self.bed.request.start_timeout
         deadline = time.monotonic() + timeout
         pause = 0.02
         with self.bed.progress.step(f"starting {process.label}") as step:
@@ -215,27 +226,28 @@ class Arm:
     async def _warm_up(self, step: Step, asks_check: bool) -> None:
         """Load the arm while `check` looks at it, so that the CPU time of `check` is in no measured round."""
         samples: Round = []
-        first_wave_done, checked = asyncio.Event(), asyncio.Event()
+        first_wave_done = asyncio.Event()
+        checked = asyncio.Event()
+        unpaced = replace(self.load, rate=None)
 
         async def keep_loaded() -> None:
             self._close_logs()
             for wave in itertools.count():
-                await self._send(
-                    replace(self.load, rate=None), warm_up_calls(self.load, self.model, wave), samples, step
-                )
+                await self._send(unpaced, warm_up_calls(self.load, self.model, wave), samples, step)
                 first_wave_done.set()
                 if checked.is_set():
                     return
                 samples.clear()
 
-        def replicas_answering() -> set[str | None]:
-            return {sample.replica for sample in samples if sample.chunk_times or sample.ended}
+        def is_under_load() -> bool:
+            answering = {sample.replica for sample in samples if sample.chunk_times or sample.ended}
+            return first_wave_done.is_set() or answering.issuperset(self.pids)
 
         async def inspect() -> None:
             if not self.pids:
                 self.inspection = _not_inspected(self.why_no_pids)
             elif asks_check:
-                while not (first_wave_done.is_set() or replicas_answering().issuperset(self.pids)):
+                while not is_under_load():
                     await asyncio.sleep(0.05)
                 self.inspection = await asyncio.to_thread(_inspect, self.pids)
             checked.set()
@@ -243,7 +255,9 @@ class Arm:
         await run_all([inspect(), keep_loaded()])
 
     async def _send(self, load: Load, calls: list[Call], samples: Round, step: Step) -> None:
-        self.seen.update(calls if load.own else ())
+        """Send the requests into `samples`, and raise if the arm stalls, dies or serves none of them."""
+        if load.own:
+            self.seen.update(map(hash, calls))
         try:
             await Client(self.bed.session, self.url, load, step.advance).send_round(calls, samples)
         except Stalled as stall:
@@ -256,16 +270,23 @@ class Arm:
         for sample in samples:
             if must_count and not (sample.counts_tokens or sample.error):
                 sample.error = NO_USAGE
-            sample.error, sample.replica = self._shown(sample.error), self._shown(sample.replica)
+            sample.error = self._shown(sample.error)
+            sample.replica = self._shown(sample.replica)
         if self.supervisor.processes and any(sample.error for sample in samples):
             # A replica's streams break a moment before its death shows, and the death is the better message.
             await asyncio.sleep(0.5)
             self.supervisor.raise_if_any_ended()
-        if not any(sample.tokens if must_count else not sample.error for sample in samples):
+        if must_count:
+            served_some = any(sample.tokens for sample in samples)
+        else:
+            served_some = any(not sample.error for sample in samples)
+        if not served_some:
             raise self._nothing_served(samples)
 
     def _nothing_served(self, samples: Round) -> LaunchError:
-        (error, replica), _ = Counter((sample.error, sample.replica) for sample in samples).most_common(1)[0]
+        """Return the error for a round in which every request failed, worded for its most common failure."""
+        failures = Counter((sample.error, sample.replica) for sample in samples)
+        (error, replica), _ = failures.most_common(1)[0]
         error = error or "the usage figures say 0 tokens"
         remedy = "check --api, --model, --extra-body, and that the lengths fit the model"
         if self.load.own:
@@ -276,13 +297,13 @@ class Arm:
         return LaunchError(f"no request to the {self.name} arm was served: {error}; {remedy}.{logs}")
 
     def _shown(self, text: str | None) -> str | None:
-        """A server's words: short, on one line, and without secrets."""
+        """Return a server's words cut short, on one line, and without secrets."""
         if text is None:
             return None
         return " ".join(printable(scrub(text, self.supervisor.secrets)).split())[:240]
 
     def _log_endings(self, replica: str | None) -> str:
-        """The log of the replica at fault, or of all that could be."""
+        """Return the end of the log of the replica at fault, or of all that could be."""
         processes = self.supervisor.processes
         names = [replica] if replica in processes else [*self.commands, NGINX]
         return "".join(f"\n{processes[name].log_ending()}" for name in names if name in processes)
@@ -290,6 +311,15 @@ class Arm:
 
 def loopback(port: int) -> str:
     return f"http://127.0.0.1:{port}"
+
+
+def _round_outcome(samples: Round) -> str:
+    figures = summarize([samples])
+    measure = figures["measure"]
+    outcome = f"{rate(figures[measure])} {UNITS[measure]}"
+    if figures["failures"]:
+        outcome += f", {plural(figures['failures'], 'request')} failed,"
+    return outcome
 
 
 def _not_inspected(reason: str, plans: Mapping[str, object] = {}) -> Inspection:

@@ -19,8 +19,9 @@ from ...model.errors import LaunchError
 from ...system.files import remove, write_whole
 from ..results.wording import printable
 
-_TAIL_LINES, _TAIL_BYTES = 20, 16384
-_LOG_CLOSED = b"numalaunch: the rest is left out, since it may repeat the bodies from --requests-from\n"
+_TAIL_LINES = 20
+_TAIL_BYTES = 16384
+_LOG_CLOSED = b"numalaunch: the rest is left out, since it may repeat the requests from --requests-from\n"
 _REMOVE_FOLDER = "import shutil, sys; shutil.rmtree(sys.argv[1])"
 
 
@@ -35,7 +36,7 @@ class KeptProcess:
     pid: int = 0
 
     def read_number(self) -> int | None:
-        """The keeper's next number: first the PID, and then the status. None if the keeper has gone."""
+        """Read the keeper's next number, which is first the PID and then the status, or None if it has gone."""
         try:
             return int(self.connection.recv())
         except (EOFError, ConnectionError):
@@ -43,19 +44,23 @@ class KeptProcess:
 
     @functools.cached_property
     def ending(self) -> str:
-        """How it ended, in words. This waits for the end."""
+        """Wait for the end, and say in words how it came."""
         status = self.read_number()
         if status is None:
             return "lost the process that supervised it"
         if status >= 0:
             return f"exited with status {status}"
-        hint = ", which is how the kernel ends a process that runs out of memory" if -status == signal.SIGKILL else ""
-        return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+        number = -status
+        words = f"was ended by signal {number} ({signal.strsignal(number)})"
+        if number == signal.SIGKILL:
+            words += ", which is how the kernel ends a process that runs out of memory"
+        return words
 
     def tail(self, count: int = _TAIL_LINES) -> list[str]:
         try:
             with self.log.open("rb") as file:
-                file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+                size = file.seek(0, os.SEEK_END)
+                file.seek(max(0, size - _TAIL_BYTES))
                 text = file.read().decode(errors="replace")
         except OSError:
             return []
@@ -64,14 +69,17 @@ class KeptProcess:
     def close_log(self) -> None:
         """End the log here, since a server may print the user's requests. The keeper writes on, to a removed file."""
         try:
-            if not (kept := self.log.read_bytes()).endswith(_LOG_CLOSED):
+            kept = self.log.read_bytes()
+            if not kept.endswith(_LOG_CLOSED):
                 write_whole(str(self.log), kept + _LOG_CLOSED, 0o600)
         except OSError:
             remove(str(self.log))
 
     def log_ending(self) -> str:
         lines = self.tail()
-        return "\n    ".join([f"The end of {self.log}:", *lines]) if lines else f"Its log, {self.log}, is empty."
+        if not lines:
+            return f"Its log, {self.log}, is empty."
+        return "\n    ".join([f"The end of {self.log}:", *lines])
 
 
 @dataclass
@@ -94,7 +102,8 @@ class Supervisor:
             keeper_command = [sys.executable, "-I", "-c", code]
             keeper = subprocess.Popen(keeper_command, stdin=theirs.fileno(), stdout=DEVNULL, start_new_session=True)
         log = self.logs / f"{slug(self.arm)}-{slug(name)}.log"
-        process = self.processes[name] = KeptProcess(f"{name} of the {self.arm} arm", log, keeper, connection)
+        process = KeptProcess(f"{name} of the {self.arm} arm", log, keeper, connection)
+        self.processes[name] = process
         job = {
             "command": list(command),
             "cleanup": list(cleanup),
@@ -111,7 +120,8 @@ class Supervisor:
     def write_scratch(self, name: str, text: str) -> Path:
         """Write a file into a new private folder, which goes when the processes do."""
         try:
-            path = Path(folder := tempfile.mkdtemp(prefix="numalaunch-bench-"), name)
+            folder = tempfile.mkdtemp(prefix="numalaunch-bench-")
+            path = Path(folder, name)
             self.start(folder, (), cleanup=[sys.executable, "-I", "-c", _REMOVE_FOLDER, folder])
             write_whole(str(path), text.encode(), 0o600)
         except OSError as error:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
@@ -17,11 +17,11 @@ from ...model.parsers import clean, natural
 from ...model.phrases import quoted
 from ...model.redact import redact_command
 from ...replicas.shares import as_words, replica_name
-from ..load import Load
+from ..load import Calls, Load
 from ..results.stored import HostFacts, read_stored
 from .layouts import Candidate, Space
 from .search import Search
-from .trials import LATENCIES, Goal, Score, Trial, TrialKind, measure_for
+from .trials import LATENCIES, Goal, Score, Trial, TrialKind, all_scores, measure_for
 
 SCHEMA = 1
 KIND = "numalaunch-autotune"
@@ -33,11 +33,13 @@ _START_OVER = "name another folder, or pass --force to start over"
 
 
 def settings_of(candidate: Candidate) -> dict[str, int | str]:
-    """A layout's settings, with the user's own options, since it was measured with them."""
+    """Return a layout's settings, with the user's own options, since it was measured with them."""
     names = [name for name in OPTIONS if name in candidate.flags and name not in _ABOUT_OUTPUT]
-    texts = {name: clean(candidate.flags[name].text) for name in names}
-    values = {name: text if natural(text) is None else int(text) for name, text in texts.items()}
-    return {"replicas": len(candidate.plans), **values}
+    settings: dict[str, int | str] = {"replicas": len(candidate.plans)}
+    for name in names:
+        text = clean(candidate.flags[name].text)
+        settings[name] = text if natural(text) is None else int(text)
+    return settings
 
 
 def settings_text(document: Mapping[str, Any]) -> str:
@@ -57,20 +59,23 @@ def describe(candidate: Candidate) -> Document:
 
 
 def outcome(search: Search, winner: Candidate | None) -> Document:
-    """The part of the JSON that the search fills in."""
-    goal, trials = search.runner.goal, search.runner.trials
+    """Return the part of the JSON that the search fills in."""
+    trials = search.runner.trials
     confirmation = None
     if trials and trials[-1].kind == "confirmation" and not trials[-1].failures:
-        confirmation = goal.confirmation(trials[-1])
+        confirmation = search.runner.goal.confirmation(trials[-1])
         confirmation["confirmed"] &= not trials[-1].disturbed
-    plans = {replica_name(index): plan_document(plan) for index, plan in enumerate(winner.plans if winner else ())}
+    chosen = None
+    if winner:
+        plans = {replica_name(index): plan_document(plan) for index, plan in enumerate(winner.plans)}
+        chosen = {**_measured(winner, search), "plans": plans}
     return {
-        "measure": measure_for([score for trial in trials for side in trial.scores.values() for score in side]),
+        "measure": measure_for(all_scores(trials)),
         "stopped_by": search.stopped_by,
         "starts": sum(trial.starts for trial in trials),
         "seconds": sum(trial.seconds for trial in trials),
         "plain": search.space.plain.name,
-        "winner": {**_measured(winner, search), "plans": plans} if winner else None,
+        "winner": chosen,
         "confirmation": confirmation,
         "layouts": [_measured(candidate, search) for candidate in search.tried],
         "dropped": dict(search.space.planner.dropped),
@@ -100,17 +105,45 @@ def fingerprint_of(space: Space, replicas: int | None, load: Load, goal: Goal, h
 
     Stored results hold it, so a new field of Load or Goal must stay out of it while it has its default.
     """
-    planner, plain = space.planner, space.plain
+    planner = space.planner
+    plain = space.plain
     options = as_words({name: given for name, given in planner.flags.items() if name not in _ABOUT_OUTPUT})
     unset = [name for name in ("api", "own", "max_latency") if getattr(load, name) == getattr(Load, name)]
     measured = {name: value for name, value in vars(load).items() if name not in ("stall_timeout", *unset)}
+    if load.own:
+        measured["own"] = _Gap()
     parts = [planner.command, options, replicas, measured, goal, host["cpus"], host["topology"]]
     parts += [plain.threads, plain.job.workload.cache.size, space.open_choices]
-    return hashlib.pbkdf2_hmac("sha256", ascii(parts).encode(), KIND.encode(), 100_000).hex()[:16]
+    before, gap, after = ascii(parts).partition(repr(_Gap()))
+    # PBKDF2 begins by replacing a password this long with its SHA-256, so the text can be hashed piece by piece.
+    password = hashlib.sha256(before.encode())
+    if gap:
+        for piece in _text_of(load.own):
+            password.update(piece.encode())
+    password.update(after.encode())
+    return hashlib.pbkdf2_hmac("sha256", password.digest(), KIND.encode(), 100_000).hex()[:16]
+
+
+class _Gap:
+    """Marks where the user's requests go in the text that is hashed. No other repr holds a bare NUL."""
+
+    def __repr__(self) -> str:
+        return "\0"
+
+
+def _text_of(calls: Calls) -> Iterator[str]:
+    """Yield the pieces of `ascii(tuple(calls))`, with each request's headers, without holding all at once."""
+    for index in range(len(calls)):
+        call = calls[index]
+        yield ", " if index else "("
+        yield ascii(call)
+        if call.headers:
+            yield ascii(call.headers)
+    yield ",)" if len(calls) == 1 else ")"
 
 
 def read_trials(path: Path, fingerprint: str) -> list[Trial]:
-    """The trials of an earlier run of the same search. None count if nothing ran: the cause may be fixed by now."""
+    """Read the trials of an earlier run of the same search. If nothing ran none count, as the cause may be gone."""
     origin = f"{quoted(str(path))} from --out"
     document = read_stored(path, origin, KIND, SCHEMA, _START_OVER)
     try:
@@ -142,7 +175,8 @@ def _trial_from(entry: Any) -> Trial:
         both_ran = trial.paired or trial.kind == "confirmation"
         sides = [trial.challenger, entry["holder"]] if both_ran else [trial.challenger]
         counts = {len(trial.scores[name]) for name in sides}
-        if 0 in counts or (trial.paired and len(counts) > 1):
+        pairs_are_uneven = trial.paired and len(counts) > 1
+        if 0 in counts or pairs_are_uneven:
             raise ValueError("a trial lacks rounds")
     return trial
 
@@ -151,6 +185,7 @@ def _score_from(entry: Any) -> Score:
     score = Score(**{name: float(value) for name, value in dict(entry).items()})
     if not all(0 <= value < math.inf for value in vars(score).values()):
         raise ValueError("a figure is out of range")
-    if not (score.tokens_per_second or score.requests_per_second) or not score.request_seconds:
+    has_rate = score.tokens_per_second or score.requests_per_second
+    if not (has_rate and score.request_seconds):
         raise ValueError("a round has no speed")
     return score

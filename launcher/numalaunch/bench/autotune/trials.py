@@ -19,7 +19,8 @@ _ROUNDS_ALONE = 2
 _LEAST_CONFIRMING_ROUNDS = 3
 _LEAST_GAIN = 0.02
 # Until rounds say otherwise, two equal arms differ by this much in a round. It counts as two rounds.
-_USUAL_NOISE, _USUAL_NOISE_WEIGHT = 0.12, 2
+_USUAL_NOISE = 0.12
+_USUAL_NOISE_WEIGHT = 2
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,13 @@ class Trial:
 
     @property
     def disturbed(self) -> bool:
-        """Whether other work took so much of either side's CPUs that the trial proves nothing."""
+        """Tell whether other work took so much of either side's CPUs that the trial proves nothing."""
         return any(is_disturbed(fmean(score.other_work for score in side)) for side in self.scores.values())
+
+
+def all_scores(trials: Sequence[Trial]) -> list[Score]:
+    """Return every round of these trials, of both sides."""
+    return [score for trial in trials for side in trial.scores.values() for score in side]
 
 
 class Confirmation(Comparison):
@@ -81,17 +87,19 @@ class Goal:
     request_latency: float | None = field(default=None, repr=False)
 
     def misses(self, scores: Sequence[Score]) -> bool:
+        """Tell whether these rounds are, on average, over a latency bound."""
         return fmean(map(self._overshoot, scores)) > 1
 
     def gains(self, ours: Sequence[Score], theirs: Sequence[Score], paired: bool) -> list[float]:
-        """The logarithm of our advantage in each round. While either misses a bound, it is that in latency."""
-        figure = self._headroom if self.misses(ours) or self.misses(theirs) else self._merit([*ours, *theirs])
+        """Return the logarithm of our advantage in each round. While either side misses a bound, latency decides."""
+        either_misses = self.misses(ours) or self.misses(theirs)
+        figure = self._headroom if either_misses else self._merit([*ours, *theirs])
         logs = [math.log(figure(score)) for score in theirs]
         references = logs if paired else [fmean(logs)] * len(ours)
         return [math.log(figure(score)) - reference for score, reference in zip(ours, references, strict=True)]
 
     def beats(self, ours: Sequence[Score], theirs: Sequence[Score], paired: bool, noise: float) -> bool:
-        """Whether our lead is enough to go on from. Only the confirmation asks for proof."""
+        """Tell whether our lead is enough to go on from. Only the confirmation asks for proof."""
         if self.misses(ours) != self.misses(theirs):
             return self.misses(theirs)
         return fmean(self.gains(ours, theirs, paired)) > max(_LEAST_GAIN, noise / math.sqrt(len(ours)))
@@ -99,28 +107,32 @@ class Goal:
     def confirmation(self, trial: Trial) -> Confirmation:
         """Compare the two sides of a trial, and say whether that proves the challenger better."""
         assert trial.holder
-        ours, theirs = trial.scores[trial.challenger], trial.scores[trial.holder]
-        figures = {"speed of a request" if self.at_fixed_rate else "throughput": self._merit([*ours, *theirs])}
-        if self.misses(ours):
-            figures.clear()
+        ours = trial.scores[trial.challenger]
+        theirs = trial.scores[trial.holder]
+        figures: dict[str, Callable[[Score], float]] = {}
+        if not self.misses(ours):
+            merit = "speed of a request" if self.at_fixed_rate else "throughput"
+            figures[merit] = self._merit([*ours, *theirs])
         if self.misses(ours) or self.misses(theirs):
             figures["speed in the bounded latency"] = self._headroom
         compare_rounds = compare_paired if trial.paired else compare
         for measure, figure in figures.items():
             found = compare_rounds(trial.challenger, list(map(figure, ours)), trial.holder, list(map(figure, theirs)))
             result: Confirmation = {**found, "measure": measure, "paired": trial.paired, "confirmed": False}
-            if found["within_noise"] is False and found["ratio"] > 1:
+            is_clear_gain = found["within_noise"] is False and found["ratio"] > 1
+            if is_clear_gain:
                 result["confirmed"] = self.misses(theirs) or not self.misses(ours)
                 break
         return result
 
     def _merit(self, scores: Sequence[Score]) -> Callable[[Score], float]:
-        """The figure that these rounds are compared by."""
+        """Return the figure that these rounds are compared by."""
         if self.at_fixed_rate:
             return lambda score: 1 / score.request_seconds
         return attrgetter(measure_for(scores))
 
     def _overshoot(self, score: Score) -> float:
+        """Return the round's worst latency as a multiple of its bound, or 0 if there is no bound."""
         pairs = ((getattr(score, name), getattr(self, name)) for name in LATENCIES)
         return max((latency / bound for latency, bound in pairs if bound), default=0)
 
@@ -133,16 +145,20 @@ def measure_for(scores: Sequence[Score]) -> Measure:
 
 
 def pooled_noise(series: Sequence[Sequence[float]]) -> float:
-    """The standard deviation of a round's gain, from all trials so far: one trial has too few rounds to tell."""
+    """Estimate the standard deviation of a round's gain from all trials so far, since one has too few rounds."""
     long_enough = [gains for gains in series if len(gains) > 1]
-    squares = _USUAL_NOISE_WEIGHT * _USUAL_NOISE**2 + sum(variance(gains) * (len(gains) - 1) for gains in long_enough)
-    return math.sqrt(squares / (_USUAL_NOISE_WEIGHT + sum(len(gains) - 1 for gains in long_enough)))
+    squares = sum(variance(gains) * (len(gains) - 1) for gains in long_enough)
+    freedom = sum(len(gains) - 1 for gains in long_enough)
+    usual_squares = _USUAL_NOISE_WEIGHT * _USUAL_NOISE**2
+    return math.sqrt((usual_squares + squares) / (_USUAL_NOISE_WEIGHT + freedom))
 
 
 def is_decided(gains: Sequence[float], noise: float) -> bool:
-    """Whether more rounds are needless. A weak layout can lose in one round, and a strong one needs two to win."""
+    """Tell whether more rounds are needless. A weak layout can lose in one round, but a win takes two."""
     margin = 2 * noise / math.sqrt(len(gains))
-    return fmean(gains) < -margin or (len(gains) > 1 and fmean(gains) > margin)
+    has_lost = fmean(gains) < -margin
+    has_won = len(gains) > 1 and fmean(gains) > margin
+    return has_lost or has_won
 
 
 class LayoutFailed(Exception):
@@ -163,15 +179,16 @@ class Servers(Protocol):
     starts: int
 
     def seconds(self) -> float:
-        """The time since this run began."""
+        """Return the time since this run began."""
 
-    def fit_together(self, first: Candidate, second: Candidate) -> bool: ...
+    def fit_together(self, first: Candidate, second: Candidate) -> bool:
+        """Tell whether both layouts can be loaded at once."""
 
     async def load(self, candidates: Sequence[Candidate], seconds: float) -> None:
         """Stop all others, and start these unless they run. Raises LayoutFailed, or OutOfTime after `seconds`."""
 
     async def measure(self, candidate: Candidate, batch: str, label: str) -> Score:
-        """One round, on the prompts of that batch. Raises LayoutFailed."""
+        """Run one round on the prompts of that batch, or raise LayoutFailed."""
 
 
 @dataclass
@@ -184,18 +201,23 @@ class TrialRunner:
     trials: list[Trial] = field(default_factory=list)
 
     async def run(self, kind: TrialKind, challenger: Candidate, holder: Candidate | None, deadline: float) -> Trial:
+        """Run one trial. A layout that fails is recorded in it, and ends it."""
         paired = holder is not None and self.servers.fit_together(holder, challenger)
         trial = Trial(kind, challenger.name, holder.name if holder else None, paired)
-        starts, began = self.servers.starts, self.servers.seconds()
+        starts_before = self.servers.starts
+        began = self.servers.seconds()
         try:
             if kind == "confirmation" and holder:
                 await self._confirm(trial, challenger, holder, deadline)
+            elif holder and paired:
+                await self._try(trial, [holder, challenger], deadline)
             else:
-                await self._try(trial, [holder, challenger] if holder and paired else [challenger], deadline)
+                await self._try(trial, [challenger], deadline)
         except LayoutFailed as failure:
             trial.failures[failure.candidate.name] = str(failure)
             trial.won = kind == "confirmation" and failure.candidate is holder
-        trial.starts, trial.seconds = self.servers.starts - starts, self.servers.seconds() - began
+        trial.starts = self.servers.starts - starts_before
+        trial.seconds = self.servers.seconds() - began
         return trial
 
     def scores_of(self, name: str) -> list[Score]:
@@ -206,12 +228,14 @@ class TrialRunner:
         await self.servers.load(loaded, deadline - self.servers.seconds())
         trial.won = trial.holder is None
         earlier = [self._gains(each) for each in self.trials if each.holder and not each.failures]
-        for number in range(self.rounds if trial.holder else min(self.rounds, _ROUNDS_ALONE)):
+        most_rounds = self.rounds if trial.holder else min(self.rounds, _ROUNDS_ALONE)
+        for number in range(most_rounds):
             await self._round(trial, loaded, number)
             if trial.holder:
                 gains = self._gains(trial)
                 noise = pooled_noise([*earlier, gains])
-                trial.won = self.goal.beats(trial.scores[trial.challenger], self._holders(trial), trial.paired, noise)
+                theirs = self._holder_scores(trial)
+                trial.won = self.goal.beats(trial.scores[trial.challenger], theirs, trial.paired, noise)
                 if is_decided(gains, noise):
                     return
             if self.servers.seconds() > deadline:
@@ -222,7 +246,9 @@ class TrialRunner:
         groups = [[winner, plain]] if trial.paired else [[winner], [plain]]
         for index, loaded in enumerate(groups):
             await self.servers.load(loaded, math.inf)
-            until = self.servers.seconds() + (deadline - self.servers.seconds()) / (len(groups) - index)
+            now = self.servers.seconds()
+            groups_left = len(groups) - index
+            until = now + (deadline - now) / groups_left
             for number in range(max(_LEAST_CONFIRMING_ROUNDS, 2 * self.rounds)):
                 if number >= _LEAST_CONFIRMING_ROUNDS and self.servers.seconds() > until:
                     break
@@ -236,9 +262,9 @@ class TrialRunner:
             score = await self.servers.measure(candidate, batch, f"{trial.kind} round {number + 1}")
             trial.scores.setdefault(candidate.name, []).append(score)
 
-    def _holders(self, trial: Trial) -> list[Score]:
+    def _holder_scores(self, trial: Trial) -> list[Score]:
         assert trial.holder
         return trial.scores.get(trial.holder) or self.scores_of(trial.holder)
 
     def _gains(self, trial: Trial) -> list[float]:
-        return self.goal.gains(trial.scores[trial.challenger], self._holders(trial), trial.paired)
+        return self.goal.gains(trial.scores[trial.challenger], self._holder_scores(trial), trial.paired)
