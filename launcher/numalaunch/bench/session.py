@@ -44,11 +44,16 @@ def measure(request: BenchRequest) -> int:
         raise failure
     judged = [arm for arm in found["arms"] if arm["name"] == PLANNED] or found["arms"]
     is_slow = wording.misses_bound(judged[0], request.load.max_latency)
-    return _SOME_FAILED if is_slow or any(arm["failures"] for arm in found["arms"]) else 0
+    has_failures = any(arm["failures"] for arm in found["arms"])
+    return _SOME_FAILED if is_slow or has_failures else 0
 
 
 def show_saved(path: str, out: str | None, force: bool, as_json: bool) -> int:
-    found = stored.read_result(Path(path) / RESULT if Path(path).is_dir() else Path(path))
+    """Show the result in a file or a folder, and draw its report again if `out` is given."""
+    file = Path(path)
+    if file.is_dir():
+        file /= RESULT
+    found = stored.read_result(file)
     try:
         stored.dumps(found)
         render_bench(found)
@@ -95,7 +100,9 @@ class _Bench:
     """Runs the arms, and saves the result after each round, so that what has finished is kept whatever happens."""
 
     def __init__(self, request: BenchRequest, arms: Sequence[Arm]) -> None:
-        self.request, self.arms, self.bed = request, arms, arms[0].bed
+        self.request = request
+        self.arms = arms
+        self.bed = arms[0].bed
         self.memory = FreeMemory.on(self.bed.machine) if self.bed.machine else None
         self.started = stored.now()
 
@@ -110,7 +117,8 @@ class _Bench:
 
     def _require_memory(self, arms: int) -> None:
         """Refuse to load arms that cannot fit. A command seldom tells all that it needs, but a loaded arm does."""
-        loaded, memory = self.bed.loaded, self.memory
+        loaded = self.bed.loaded
+        memory = self.memory
         held = [held_by(arm.pids.values()) for arm in loaded]
         needed = sum(held) + min(held) * (arms - len(loaded))
         if memory and len(loaded) < arms and needed > memory.size:
@@ -135,7 +143,8 @@ class _Bench:
         has_rounds = rounds >= self.request.load.rounds
         if not self.request.precision:
             return has_rounds
-        out_of_time = seconds + seconds / rounds > self.request.seconds_for_precision
+        after_another_round = seconds + seconds / rounds
+        out_of_time = after_another_round > self.request.seconds_for_precision
         return out_of_time or (has_rounds and is_precise(comparisons, rounds, self.request.precision))
 
     def result(self, status: Status, failure: LaunchError | None = None) -> Result:
@@ -166,8 +175,10 @@ class _Bench:
 
     def _comparisons(self, arms: Sequence[ArmResult], measure: stored.Measure) -> list[Comparison]:
         rates = {arm["name"]: [each[measure] for each in arm["rounds"]] for arm in arms}
-        if not (planned := rates.pop(PLANNED, None)):
+        planned = rates.pop(PLANNED, None)
+        if not planned:
             return []
         if self.request.takes_turns:
-            return [compare_paired(PLANNED, planned, *other, bool(self.request.precision)) for other in rates.items()]
-        return [compare(PLANNED, planned, *other) for other in rates.items()]
+            stops_early = bool(self.request.precision)
+            return [compare_paired(PLANNED, planned, name, theirs, stops_early) for name, theirs in rates.items()]
+        return [compare(PLANNED, planned, name, theirs) for name, theirs in rates.items()]

@@ -21,8 +21,8 @@ def run_to_end(job: Callable[[], Awaitable[None]]) -> LaunchError | None:
 
     async def run() -> None:
         for number in _STOP_SIGNALS:
-            # Under nohup a hang-up stays ignored.
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not is_under_nohup:
                 asyncio.get_running_loop().add_signal_handler(number, interrupt, asyncio.current_task(), number)
         await job()
 

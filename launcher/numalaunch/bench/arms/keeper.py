@@ -55,7 +55,10 @@ def _open_private(path: str, flags: int) -> int:
 
 
 def _keep(job: dict[str, Any], log: IO[str], bench: Connection) -> None:
-    command, env, secrets = job["command"], job["env"], job["secrets"]
+    """Run the job's command into its log until it ends or bench lets go, and then end all that it started."""
+    command = job["command"]
+    env = job["env"]
+    secrets = job["secrets"]
     if job["cpus"]:
         os.sched_setaffinity(0, job["cpus"])
     try:

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Literal
 
 from .layouts import Candidate, Space
-from .trials import OutOfTime, Trial, TrialKind, TrialRunner
+from .trials import OutOfTime, Trial, TrialKind, TrialRunner, all_scores
 
 StopReason = Literal["no-better-neighbour", "max-starts", "time-budget", "nothing-runs"]
 _GOLDEN_SECTION = 0.382
@@ -38,11 +38,12 @@ class Search:
     stopped_by: StopReason | None = None
 
     async def run(self) -> Candidate | None:
-        """The layout to use, or None if none runs."""
+        """Search, and return the layout to use, or None if none runs."""
         plain = self.space.plain
         while True:
             self.stopped_by = await self._explore()
-            if len(self.holders) < 2 or plain not in self.holders:
+            needs_confirming = len(self.holders) > 1 and plain in self.holders
+            if not needs_confirming:
                 return self.holders[-1] if self.holders else None
             trial = await self._trial("confirmation", self.holders[-1], plain, self.seconds)
             if not trial.failures:
@@ -62,8 +63,9 @@ class Search:
 
     async def _climb(self) -> None:
         """Walk each line from the best layout: first in long strides, then in single steps, as a peak may move."""
-        stride, lines = _GOLDEN_SECTION, self.space.lines
-        rounds = [score for trial in self.earlier for side in trial.scores.values() for score in side]
+        stride = _GOLDEN_SECTION
+        lines = self.space.lines
+        rounds = all_scores(self.earlier)
         if rounds and not rounds[0].peak_memory_bytes:  # a release that tried no allocators began this search
             lines = {name: line for name, line in lines.items() if name in self.space.open_choices}
         while True:
@@ -80,16 +82,18 @@ class Search:
         return self.holders[-1] if self.holders else self.space.plain
 
     def _settled(self) -> list[Candidate]:
-        """The layouts that need no more trials. One that lost to a layout that has failed since gets another chance."""
+        """Return the layouts that need no more trials. One whose better has failed since gets another chance."""
         trials = self.runner.trials
         failed = {name for trial in trials for name in trial.failures}
         names = failed | {trial.challenger for trial in trials if trial.holder not in failed}
         return [each for each in self.tried if each.name in names]
 
     async def _challenge(self, challenger: Candidate) -> None:
+        """Try a layout against the best so far, if that leaves the starts and the time for a confirmation."""
         # The confirmation starts the plain plan again, and the winner too if it had to make room.
-        confirming = 1 if all(trial.paired for trial in self.runner.trials if trial.holder) else 2
-        if self.tried and len(self.runner.trials) + 1 + confirming > self.most_starts:
+        always_paired = all(trial.paired for trial in self.runner.trials if trial.holder)
+        confirming_starts = 1 if always_paired else 2
+        if self.tried and len(self.runner.trials) + 1 + confirming_starts > self.most_starts:
             raise _Stop("max-starts")
         if not self.holders and len(self.tried) >= _MOST_FAILURES_WITHOUT_A_SUCCESS:
             raise _Stop("nothing-runs")
@@ -106,6 +110,7 @@ class Search:
     async def _trial(
         self, kind: TrialKind, challenger: Candidate, holder: Candidate | None, deadline: float, expected: float = 0
     ) -> Trial:
+        """Take the trial from the earlier run, or else run it, and record it. `expected` is the least it takes."""
         sides = kind, challenger.name, holder.name if holder else None
         trial = next((each for each in self.earlier if (each.kind, each.challenger, each.holder) == sides), None)
         if trial is None:
@@ -119,18 +124,19 @@ class Search:
 
 
 def pace_of(trials: Sequence[Trial]) -> tuple[float, float] | None:
-    """The seconds that a start and a round have taken, once there has been a round."""
-    rounds = [score.seconds for trial in trials for scores in trial.scores.values() for score in scores]
+    """Return the mean seconds of a start and of a round, once there has been a round."""
+    rounds = [score.seconds for score in all_scores(trials)]
     starts = sum(trial.starts for trial in trials)
     if not rounds or not starts:
         return None
-    return max(0, sum(trial.seconds for trial in trials) - sum(rounds)) / starts, fmean(rounds)
+    starting_seconds = max(0, sum(trial.seconds for trial in trials) - sum(rounds))
+    return starting_seconds / starts, fmean(rounds)
 
 
 def _next_on(
     line: Sequence[Candidate], best: Candidate, settled: Sequence[Candidate], stride: float
 ) -> Candidate | None:
-    """The next layout to try: in the wider of the two gaps between the best and what has lost on either side."""
+    """Return the next layout to try, from the wider of the two gaps between the best and what has lost beside it."""
     if best not in line:
         return None
     at = line.index(best)

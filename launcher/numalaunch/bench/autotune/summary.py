@@ -12,12 +12,13 @@ from ..load import Load
 from ..results import charts, wording
 from ..results.report import core_map, render_page
 from ..results.terminal import print_lines, print_table
-from ..results.wording import Row, RowKind
+from ..results.wording import Row
 from .result import Document, describe
 from .search import Search, StopReason, pace_of
 from .trials import LATENCIES, Trial
 
-_ASSUMED_START_SECONDS, _ASSUMED_TOKENS_PER_SECOND = 60, 100
+_ASSUMED_START_SECONDS = 60
+_ASSUMED_TOKENS_PER_SECOND = 100
 _MOST_LISTED = 24
 _CUT_SHORT: dict[StopReason, str] = {
     "time-budget": "The time budget ended the search early; run the same command again to go on.",
@@ -37,25 +38,31 @@ def trial_line(trial: Trial) -> str:
     if trial.kind == "confirmation" and trial.disturbed:
         return f"{trial.challenger} is not confirmed after {rounds}, which other work disturbed"
     if trial.kind == "confirmation":
-        return f"{trial.challenger} is {'' if trial.won else 'not '}confirmed after {rounds}"
+        verdict = "is confirmed" if trial.won else "is not confirmed"
+        return f"{trial.challenger} {verdict} after {rounds}"
     if not trial.holder:
         return f"{trial.challenger} runs"
-    return f"{trial.challenger} {'beats' if trial.won else 'does not beat'} {trial.holder} after {rounds}"
+    verdict = "beats" if trial.won else "does not beat"
+    return f"{trial.challenger} {verdict} {trial.holder} after {rounds}"
 
 
 def conclusions(result: Mapping[str, Any]) -> list[str]:
-    winner, confirmation = result["winner"], result["confirmation"]
+    """Return the sentences that tell the user which layout to use, and how sure that is."""
+    winner = result["winner"]
+    confirmation = result["confirmation"]
     if not winner:
         return []
     found = []
-    if winner["name"] == result["plain"]:
+    plain_won = winner["name"] == result["plain"]
+    if plain_won:
         found.append(f"Keep the plain plan, {winner['name']}: no layout was clearly better.")
+    elif confirmation:
+        found.append(f"Use {winner['name']}.")
     else:
-        doubt = "" if confirmation else " The plain plan fails, so nothing confirms it."
-        found.append(f"Use {winner['name']}.{doubt}")
+        found.append(f"Use {winner['name']}. The plain plan fails, so nothing confirms it.")
     if RANKS in result["target"] and "ranks" not in winner["settings"]:
         found.append(f"The settings cannot fill in {RANKS} here, so run: {shlex.join(winner['command'])}")
-    if confirmation and winner["name"] != result["plain"] and not confirmation["confirmed"]:
+    if confirmation and not plain_won and not confirmation["confirmed"]:
         gain = f"{confirmation['ratio']:.2f} times the {confirmation['measure']} of the plain plan"
         found.append(f"It is not confirmed: other work disturbed the rounds that gave {gain}. Repeat with --force.")
     elif confirmation:
@@ -71,10 +78,11 @@ def conclusions(result: Mapping[str, Any]) -> list[str]:
 
 
 def latencies(result: Mapping[str, Any]) -> list[str]:
-    """The latencies to show, those with a bound first. Streams have two, and other answers only a request's."""
+    """Return the latencies to show, those with a bound first. Streams have two, and other answers have one."""
     streams = any(layout["between_tokens"] for layout in result["layouts"])
     usual = ["first_token", "between_tokens"] if streams or "measure" not in result else ["request_latency"]
-    return list(dict.fromkeys([*filter(result["goal"].get, LATENCIES), *usual]))
+    bounded = [name for name in LATENCIES if result["goal"].get(name)]
+    return list(dict.fromkeys([*bounded, *usual]))
 
 
 def columns(result: Mapping[str, Any]) -> list[str]:
@@ -83,25 +91,33 @@ def columns(result: Mapping[str, Any]) -> list[str]:
 
 
 def rows(result: Mapping[str, Any]) -> list[Row]:
-    found = []
-    for number, layout in enumerate(result["layouts"], 1):
-        chosen = bool(result["winner"]) and layout["name"] == result["winner"]["name"]
-        marks = {
-            "chosen": chosen,
-            "plain plan": layout["name"] == result["plain"],
-            "failed": layout["error"],
-            "over the bound": layout["within_bounds"] is False,
-        }
-        figures = [""] * (1 + len(latencies(result)))
-        if layout["rounds"]:
-            times = (wording.duration(layout[name]) for name in latencies(result))
-            figures = [wording.rate(layout[wording.measure_of(result)]), *times]
-        figures.append(f"{peak >> 20:,} MiB" if (peak := layout.get("peak_memory_bytes")) else "")
-        cells = f"({number}) {layout['name']}", str(layout["threads"] or ""), *figures, str(layout["rounds"])
-        kind: RowKind = "arm" if chosen else "layout"
-        remarks = ", ".join(mark for mark, holds in marks.items() if holds)
-        found.append(Row("slow" if layout["error"] else kind, (*cells, remarks)))
-    return found
+    return [_row(number, layout, result) for number, layout in enumerate(result["layouts"], 1)]
+
+
+def _row(number: int, layout: Mapping[str, Any], result: Mapping[str, Any]) -> Row:
+    chosen = bool(result["winner"]) and layout["name"] == result["winner"]["name"]
+    marks = {
+        "chosen": chosen,
+        "plain plan": layout["name"] == result["plain"],
+        "failed": layout["error"],
+        "over the bound": layout["within_bounds"] is False,
+    }
+    figures = [""] * (1 + len(latencies(result)))
+    if layout["rounds"]:
+        times = (wording.duration(layout[name]) for name in latencies(result))
+        figures = [wording.rate(layout[wording.measure_of(result)]), *times]
+    peak = layout.get("peak_memory_bytes")
+    cells = (
+        f"({number}) {layout['name']}",
+        str(layout["threads"] or ""),
+        *figures,
+        f"{peak >> 20:,} MiB" if peak else "",
+        str(layout["rounds"]),
+        ", ".join(mark for mark, holds in marks.items() if holds),
+    )
+    if layout["error"]:
+        return Row("slow", cells)
+    return Row("arm" if chosen else "layout", cells)
 
 
 def print_search(result: Mapping[str, Any], stderr: bool) -> None:
@@ -130,14 +146,16 @@ def render_search(result: Mapping[str, Any]) -> str:
 def estimate(search: Search, load: Load) -> Document:
     """Estimate the work left, at the pace so far or an assumed one. A trial takes about half the rounds that it may."""
     layouts = sum(1 for _ in itertools.islice(search.space.every(), max(1, search.most_starts - 1)))
-    starts, rounds = layouts, 2 + (layouts - 1) * load.rounds
+    starts = layouts
+    rounds = 2 + (layouts - 1) * load.rounds
     if layouts > 1:  # the confirmation
         starts += 1
         rounds += 4 * load.rounds
     trials = max(search.runner.trials, search.earlier, key=len)
-    assumed = load.requests / (load.rate or _ASSUMED_TOKENS_PER_SECOND / fmean(load.output_tokens))
-    start, each_round = pace_of(trials) or (_ASSUMED_START_SECONDS, assumed)
-    left = max(0, starts * start + rounds * each_round - sum(trial.seconds for trial in trials))
+    assumed_rate = load.rate or _ASSUMED_TOKENS_PER_SECOND / fmean(load.output_tokens)
+    start, each_round = pace_of(trials) or (_ASSUMED_START_SECONDS, load.requests / assumed_rate)
+    spent = sum(trial.seconds for trial in trials)
+    left = max(0, starts * start + rounds * each_round - spent)
     return {
         "starts": starts,
         "rounds": rounds,
@@ -154,11 +172,13 @@ def estimate_line(found: Document) -> str:
     pace = f"{basis} {found['start_seconds']:.0f} s a start and {found['round_seconds']:.1f} s a round"
     work = f"up to {plural(found['starts'], 'start')} and about {plural(found['rounds'], 'round')}"
     line = f"About {minutes(found['seconds'])} to go: {work}, at {pace}."
-    over = found["seconds"] > found["time_budget"]
-    return line + (f" The time budget ends it after {minutes(found['time_budget'])}." if over else "")
+    if found["seconds"] > found["time_budget"]:
+        line += f" The time budget ends it after {minutes(found['time_budget'])}."
+    return line
 
 
 def forecast(search: Search, load: Load) -> Document:
+    """Return the part of the JSON that --dry-run fills in."""
     space = search.space
     listed = list(itertools.islice(space.every(), _MOST_LISTED + 1))
     return {

@@ -4,14 +4,21 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import wording
 from .stored import DEFAULT, PLANNED, ArmResult, Result
 from .wording import printable
 
-_WIDTH, _LEFT, _RIGHT = 760, 150, 640
-_INK, _FAINT, _GRID, _SLOW = "#1f2328", "#59636e", "#e3e7eb", "#cf222e"
+_WIDTH = 760
+# Where a bar begins, and where the longest ends.
+_LEFT = 150
+_RIGHT = 640
+
+_INK = "#1f2328"
+_FAINT = "#59636e"
+_GRID = "#e3e7eb"
+_SLOW = "#cf222e"
 _COLOURS = {DEFAULT: "#8c959f", PLANNED: "#0969da"}
 _OWN_ARM = "#bf8700"
 _TITLES = {
@@ -40,27 +47,45 @@ class _Bar:
         return max(self.value, self.reach, *self.marks)
 
 
+class _Style(NamedTuple):
+    height: int
+    font_size: int
+    opacity: float
+    ink: str
+
+
+_MAJOR = _Style(height=26, font_size=14, opacity=1, ink=_INK)
+_MINOR = _Style(height=14, font_size=12, opacity=0.45, ink=_FAINT)
+
+
 def throughput(result: Result) -> str:
-    bars, measure = [], wording.measure_of(result)
+    """Draw each arm's and each replica's rate as a bar, with a dot for each round."""
+    measure = wording.measure_of(result)
+    bars = []
     for arm in result["arms"]:
-        total, marks = arm[measure], [each[measure] for each in arm["rounds"]]
-        bars.append(_Bar(arm["name"], total, wording.rate(total), _colour(arm), marks=marks))
+        marks = [each[measure] for each in arm["rounds"]]
+        bars.append(_Bar(arm["name"], arm[measure], wording.rate(arm[measure]), _colour(arm), marks=marks))
         for replica in wording.shown_replicas(arm):
-            value, slow = replica[measure], replica["slow"]
-            text = wording.rate(value) + (" slow" if slow else "")
-            bars.append(_Bar(replica["name"], value, text, _SLOW if slow else _colour(arm), minor=True))
+            text = wording.rate(replica[measure])
+            colour = _colour(arm)
+            if replica["slow"]:
+                text += " slow"
+                colour = _SLOW
+            bars.append(_Bar(replica["name"], replica[measure], text, colour, minor=True))
     footer = [wording.load_line(result), wording.host_line(result["host"]), *wording.cautions(result["arms"])]
     return _chart(_TITLES[measure], "higher is better; each dot is a round", bars, "{:,g}".format, footer)
 
 
 def latency(result: Result, figure: wording.Latency) -> str:
+    """Draw the p50 of one latency as a bar for each arm and replica, with a whisker to its p99."""
     bars = []
     for arm in result["arms"]:
         for figures in (arm, *wording.shown_replicas(arm)):
             if times := figures[figure]:
                 text = wording.p50_and_p99(times)
                 colour = _SLOW if figures.get("slow") else _colour(arm)
-                bars.append(_Bar(figures["name"], times["p50"], text, colour, figures is not arm, reach=times["p99"]))
+                is_replica = figures is not arm
+                bars.append(_Bar(figures["name"], times["p50"], text, colour, minor=is_replica, reach=times["p99"]))
     return _chart(_TITLES[figure], "lower is better; the bar is p50 and the line p99", bars, _time_tick, [])
 
 
@@ -75,11 +100,12 @@ def _colour(arm: ArmResult) -> str:
 def _chart(title: str, hint: str, bars: Sequence[_Bar], tick: Callable[[float], str], footer: Sequence[str]) -> str:
     ticks = _ticks_to(max((bar.end for bar in bars), default=0) or 1)
     scale = (_RIGHT - _LEFT) / ticks[-1]
-    y, drawn = 42, []
+    y = 42
+    drawn = []
     for bar in bars:
         y += 3 if bar.minor else 14
         drawn += _draw(bar, y, scale)
-        y += 14 if bar.minor else 26
+        y += _style_of(bar).height
     grid = []
     for value in ticks:
         x = _LEFT + value * scale
@@ -105,10 +131,15 @@ def _frame(title: str, hint: str, height: int, parts: Sequence[str]) -> str:
     )
 
 
-def _draw(bar: _Bar, top: int, scale: float) -> list[str]:
-    height, size, opacity, ink = (14, 12, 0.45, _FAINT) if bar.minor else (26, 14, 1, _INK)
+def _style_of(bar: _Bar) -> _Style:
+    style = _MINOR if bar.minor else _MAJOR
     if bar.colour == _SLOW:
-        opacity, ink = 1, _SLOW
+        return style._replace(opacity=1, ink=_SLOW)
+    return style
+
+
+def _draw(bar: _Bar, top: int, scale: float) -> list[str]:
+    height, size, opacity, ink = _style_of(bar)
     middle = top + height / 2
     label = bar.label if len(bar.label) <= 16 else bar.label[:15] + "\N{HORIZONTAL ELLIPSIS}"
     parts = [
@@ -118,19 +149,22 @@ def _draw(bar: _Bar, top: int, scale: float) -> list[str]:
         _text_at(_LEFT + bar.end * scale + 9, middle + size * 0.35, bar.text, size - 1, ink, bold=not bar.minor),
     ]
     if bar.reach:
-        start, end = _LEFT + bar.value * scale, _LEFT + bar.reach * scale
+        start = _LEFT + bar.value * scale
+        end = _LEFT + bar.reach * scale
         parts.append(f'<path d="M{start:.1f} {middle}H{end:.1f}m0 -4v8" stroke="{bar.colour}" fill="none"/>')
     dot = f'cy="{middle}" r="3" fill="#fff" stroke="{_INK}"'
     return parts + [f'<circle cx="{_LEFT + mark * scale:.1f}" {dot}/>' for mark in bar.marks]
 
 
 def _text_at(x: float, y: float, text: str, size: int, ink: str, anchor: str = "start", bold: bool = False) -> str:
-    style = f'font-size="{size}" fill="{ink}" text-anchor="{anchor}"' + (' font-weight="600"' if bold else "")
+    style = f'font-size="{size}" fill="{ink}" text-anchor="{anchor}"'
+    if bold:
+        style += ' font-weight="600"'
     return f'<text x="{x:.1f}" y="{y:.1f}" {style}>{escape(printable(text))}</text>'
 
 
 def _ticks_to(top: float) -> list[float]:
-    """Round steps from 0 that reach `top`."""
+    """Return round steps from 0 that reach `top`."""
     power = 10.0 ** math.floor(math.log10(top / 6))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= top / 6)
     return [step * count for count in range(math.ceil(top / step) + 1)]
@@ -138,12 +172,14 @@ def _ticks_to(top: float) -> list[float]:
 
 def throughput_against_latency(result: Mapping[str, Any], figure: str, label: str) -> str:
     """Plot a search's layouts as numbered dots, against the latency `figure`."""
-    left, right, top, bottom = 70, 720, 60, 320
-    goal, measure = result["goal"], wording.measure_of(result)
+    left, right = 70, 720
+    top, bottom = 60, 320
+    measure = wording.measure_of(result)
     points = [(number, each) for number, each in enumerate(result["layouts"], 1) if each["rounds"]]
     slowest = max((each[figure] for _, each in points), default=0) or 1
-    # A bound far beyond every layout would squeeze them into a corner.
-    bound = goal[figure] if goal.get(figure) and goal[figure] < 3 * slowest else 0
+    bound = result["goal"].get(figure) or 0
+    if bound >= 3 * slowest:  # it would squeeze all layouts into a corner
+        bound = 0
     times = _ticks_to(1.05 * max(slowest, bound))
     rates = _ticks_to(1.05 * max((each[measure] for _, each in points), default=1))
 
@@ -166,7 +202,9 @@ def throughput_against_latency(result: Mapping[str, Any], figure: str, label: st
     winner = result["winner"]["name"] if result["winner"] else None
     for number, each in sorted(points, key=lambda point: point[1]["name"] == winner):
         x, y = x_of(each[figure]), y_of(each[measure])
-        colour = _SLOW if each["error"] else _COLOURS[PLANNED if each["name"] == winner else DEFAULT]
+        colour = _COLOURS[PLANNED if each["name"] == winner else DEFAULT]
+        if each["error"]:
+            colour = _SLOW
         parts.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="10" fill="{colour}" stroke="#fff"/>')
         parts.append(_text_at(x, y + 4, str(number), 11, "#fff", "middle", bold=True))
     return _frame(f"{_TITLES[measure]} against latency", "up and left is better; blue is chosen", bottom + 56, parts)

@@ -39,15 +39,16 @@ class CoreMap:
 
 
 def core_map(host: Mapping[str, Any] | None, arm: Mapping[str, Any]) -> CoreMap | None:
-    """A row for each node and a cell for each core (without a topology, each CPU). None if no CPUs are known."""
+    """Map an arm with a row for each node and a cell for each core, or return None if its CPUs are not known."""
     replicas = _replica_cpus(arm)
     if not host or not replicas:
         return None
     nodes = {f"node {each['node']}": each["cores"] for each in host.get("topology", ())}
+    if not nodes:  # an older result has no topology, so each CPU gets a cell
+        nodes = {"CPUs": CpuSet.parse(host["cpus"])}
     spare = CpuSet.parse(arm.get("load_cpus", ""))
     rows = {
-        label: [_cell(CpuSet.parse(str(core)), replicas, spare) for core in cores]
-        for label, cores in (nodes or {"CPUs": CpuSet.parse(host["cpus"])}).items()
+        label: [_cell(CpuSet.parse(str(core)), replicas, spare) for core in cores] for label, cores in nodes.items()
     }
     first: dict[CellKind, Cell] = {}
     for cell in chain.from_iterable(rows.values()):
@@ -56,10 +57,11 @@ def core_map(host: Mapping[str, Any] | None, arm: Mapping[str, Any]) -> CoreMap 
 
 
 def _replica_cpus(arm: Mapping[str, Any]) -> list[tuple[CpuSet, CpuSet]]:
-    """Where each replica computes, and where it may run. Only a plan knows that a mask alone holds the threads."""
+    """Return where each replica computes and where it may run. Only a plan knows that a mask holds the threads."""
     found = []
     for name in arm["commands"]:
-        seen, plan = arm.get("cpus", {}).get(name), arm["plans"].get(name)
+        seen = arm.get("cpus", {}).get(name)
+        plan = arm["plans"].get(name)
         if plan and plan["pinned"]:
             computes = union(CpuSet.parse(rank["cpus"]) for rank in plan["ranks"])
         else:
@@ -74,12 +76,22 @@ def _replica_cpus(arm: Mapping[str, Any]) -> list[tuple[CpuSet, CpuSet]]:
 def _cell(core: CpuSet, replicas: list[tuple[CpuSet, CpuSet]], spare: CpuSet) -> Cell:
     title = f"CPUs {core}" if len(core) > 1 else f"CPU {core}"
     computing = [index for index, (computes, _) in enumerate(replicas) if core & computes]
-    users = computing or [index for index, (_, allowed) in enumerate(replicas) if core & allowed]
-    if len(users) == 1:
-        return Cell("computes" if computing else "open", str(users[0]), _COLOURS[users[0] % len(_COLOURS)], title)
-    if users:
-        return Cell("contended", "!", title=title) if computing else Cell("shared", "*", title=title)
-    return Cell("load", "L", title=title) if core & spare else Cell("unused", title=title)
+    may_run = [index for index, (_, allowed) in enumerate(replicas) if core & allowed]
+    if len(computing) == 1:
+        return _cell_of_replica("computes", computing[0], title)
+    if computing:
+        return Cell("contended", "!", title=title)
+    if len(may_run) == 1:
+        return _cell_of_replica("open", may_run[0], title)
+    if may_run:
+        return Cell("shared", "*", title=title)
+    if core & spare:
+        return Cell("load", "L", title=title)
+    return Cell("unused", title=title)
+
+
+def _cell_of_replica(kind: CellKind, replica: int, title: str) -> Cell:
+    return Cell(kind, str(replica), _COLOURS[replica % len(_COLOURS)], title)
 
 
 def render_bench(result: Result) -> str:

@@ -10,6 +10,7 @@ from statistics import fmean, quantiles, variance
 from ..load import Round, Sample
 from .stored import Comparison, Figures, Measure, Percentiles, ReplicaFigures, RoundFigures, Totals
 
+# A replica is slow when both its rate and its streams' speed are below this part of the best replica's.
 _SLOW_BELOW = 0.85
 _MOST_ERRORS = 10
 # Student's t for a two-sided 95% interval, by degrees of freedom.
@@ -20,13 +21,14 @@ _WIDENING_ROUNDS = 6
 
 
 def summarize(rounds: Sequence[Round], expected: Sequence[str] = ()) -> Figures:
-    """The figures of an arm's rounds. The `expected` replicas show even if they served nothing."""
+    """Return the figures of an arm's rounds. The `expected` replicas show even if they served nothing."""
     samples = [sample for samples in rounds for sample in samples]
     served = {sample.replica for sample in samples if sample.replica and not sample.error}
     names = [*expected, *sorted(served - set(expected), key=lambda name: (len(name), name))]
     per_round = [_round(samples) for samples in rounds]
-    counted = all(each.counts_tokens or each.error for each in samples) and all(each["tokens"] for each in per_round)
-    measure: Measure = "tokens_per_second" if counted else "requests_per_second"
+    answers_count_tokens = all(sample.counts_tokens or sample.error for sample in samples)
+    rounds_have_tokens = all(each["tokens"] for each in per_round)
+    measure: Measure = "tokens_per_second" if answers_count_tokens and rounds_have_tokens else "requests_per_second"
     replicas = _replicas(names, rounds, measure)
     rates = [replica[measure] for replica in replicas]
     errors = Counter(sample.error for sample in samples if sample.error)
@@ -38,10 +40,17 @@ def summarize(rounds: Sequence[Round], expected: Sequence[str] = ()) -> Figures:
         "prompt_tokens": sum(sample.prompt_tokens for sample in samples),
         "short_answers": sum(sample.is_short and not sample.error for sample in samples),
         "errors": dict(errors.most_common(_MOST_ERRORS)),
-        "spread": 1 - min(rates) / max(rates) if len(rates) > 1 and max(rates) else None,
+        "spread": _spread(rates),
         "replicas": replicas,
         "rounds": per_round,
     }
+
+
+def _spread(rates: Sequence[float]) -> float | None:
+    """Return how far the slowest replica is below the fastest, or None if there is nothing to compare."""
+    if len(rates) < 2 or not max(rates):
+        return None
+    return 1 - min(rates) / max(rates)
 
 
 def _round(samples: Round) -> RoundFigures:
@@ -65,25 +74,32 @@ def _replicas(names: Sequence[str], rounds: Sequence[Round], measure: Measure) -
         name: _per(sum(work(each, math.inf) for each in samples), sum(each.ended - each.started for each in samples))
         for name, samples in served.items()
     }
+
+    def is_slow(name: str) -> bool:
+        # A replica that merely got smaller batches has a lower rate too, but its streams are no slower.
+        has_low_rate = rates[name] < _SLOW_BELOW * max(rates.values())
+        has_slow_streams = per_stream[name] < _SLOW_BELOW * max(per_stream.values())
+        return bool(served[name]) and has_low_rate and has_slow_streams
+
     return [
         {
             "name": name,
             "tokens_per_second": _rate_at_full_load(name, rounds, _tokens_until),
             "requests_per_second": _rate_at_full_load(name, rounds, _share_until),
             **_totals(samples),
-            # A replica that merely got smaller batches has a lower rate too, but its streams are no slower.
-            "slow": bool(samples) and all(by[name] < _SLOW_BELOW * max(by.values()) for by in (rates, per_stream)),
+            "slow": is_slow(name),
         }
         for name, samples in served.items()
     ]
 
 
 def _rate_at_full_load(replica: str, rounds: Sequence[Round], work: Callable[[Sample, float], float]) -> float:
-    """A replica's rate until it finishes a request that nothing replaces. After that, luck decides its load.
+    """Return a replica's rate until it finishes a request that nothing replaces. After that, luck decides its load.
 
     Without chunks nothing shows how far the open requests had come by then, so the whole round counts.
     """
-    done = seconds = 0.0
+    done = 0.0
+    seconds = 0.0
     for samples in rounds:
         mine = [sample for sample in samples if sample.replica == replica]
         last_sent = max(sample.started for sample in samples)
@@ -95,10 +111,12 @@ def _rate_at_full_load(replica: str, rounds: Sequence[Round], work: Callable[[Sa
 
 
 def _share_until(sample: Sample, until: float) -> float:
-    """The part of an answer that had come by then."""
+    """Return the part of an answer that had come by then."""
     if sample.error:
         return 0
-    return 1 if sample.ended <= until else _per(bisect_right(sample.chunk_times, until), len(sample.chunk_times))
+    if sample.ended <= until:
+        return 1
+    return _per(bisect_right(sample.chunk_times, until), len(sample.chunk_times))
 
 
 def _tokens_until(sample: Sample, until: float) -> float:
@@ -106,8 +124,9 @@ def _tokens_until(sample: Sample, until: float) -> float:
 
 
 def busy_seconds(samples: Iterable[Sample], until: float = math.inf) -> float:
-    """The time with at least one of these requests open."""
-    total, covered = 0.0, -math.inf
+    """Return the time during which at least one of these requests was open."""
+    total = 0.0
+    covered = -math.inf
     for sample in sorted(samples, key=lambda sample: sample.started):
         total += max(0, min(sample.ended, until) - max(sample.started, covered))
         covered = max(covered, sample.ended)
@@ -147,17 +166,22 @@ def _per(amount: float, divisor: float) -> float:
 
 
 def is_precise(comparisons: Sequence[Comparison], rounds: int, percent: float) -> bool:
-    """Whether every interval is within `percent` of its ratio. To stop on a good ratio would find false differences."""
+    """Tell whether every interval is within `percent` of its ratio.
+
+    The ratio itself has no say, since stopping on a good one would find false differences.
+    """
     return rounds >= _LEAST_ROUNDS and all(percent_of(each) <= percent for each in comparisons)
 
 
 def percent_of(comparison: Comparison) -> float:
-    """How far the interval reaches above the ratio. It reaches a little less far below."""
-    return 100 * (comparison["interval"][1] / comparison["ratio"] - 1) if comparison["interval"] else math.inf
+    """Return how far the interval reaches above the ratio, in percent. It reaches a little less far below."""
+    if not comparison["interval"]:
+        return math.inf
+    return 100 * (comparison["interval"][1] / comparison["ratio"] - 1)
 
 
 def compare(arm: str, rates: Sequence[float], baseline: str, baseline_rates: Sequence[float]) -> Comparison:
-    """The ratio of arms that ran one after another, with Welch's 95% interval. One round gives no interval."""
+    """Compare arms that ran one after another, with Welch's 95% interval. One round gives no interval."""
     groups = (rates, baseline_rates)
     ratio = fmean(rates) / fmean(baseline_rates)
     if min(map(len, groups)) < 2:
@@ -171,28 +195,32 @@ def compare(arm: str, rates: Sequence[float], baseline: str, baseline_rates: Seq
 def compare_paired(
     arm: str, rates: Sequence[float], baseline: str, baseline_rates: Sequence[float], stops_early: bool = False
 ) -> Comparison:
-    """The ratio of arms that took turns, over the rounds that both finished. What slowed both in a round cancels.
+    """Compare arms that took turns, over the rounds that both finished. What slowed both in a round cancels.
 
     A run that stops once its interval is narrow tends to stop when the rounds happen to agree. `stops_early` widens
     the interval by what that costs, which tests/bench/test_comparison.py establishes by simulation.
     """
     count = min(len(rates), len(baseline_rates))
-    mean, baseline_mean = fmean(rates[:count]), fmean(baseline_rates[:count])
+    mean = fmean(rates[:count])
+    baseline_mean = fmean(baseline_rates[:count])
     if count < 2:
         return _comparison(arm, baseline, mean / baseline_mean, None)
     differences = [ours / mean - theirs / baseline_mean for ours, theirs in zip(rates, baseline_rates, strict=False)]
     widening = math.sqrt(1 + _WIDENING_ROUNDS / count) if stops_early else 1
-    # The differences add up to 0.
-    margin = widening * _student(count - 1) * math.hypot(*differences) / math.sqrt(count * (count - 1))
+    # The differences add up to 0, so their mean need not be taken out.
+    standard_error = math.hypot(*differences) / math.sqrt(count * (count - 1))
+    margin = widening * _student(count - 1) * standard_error
     return _comparison(arm, baseline, mean / baseline_mean, margin)
 
 
 def _student(freedom: float) -> float:
+    """Return Student's t for the nearest tabled degrees of freedom below, which errs toward a wider interval."""
     return _T95[max(known for known in _T95 if known <= max(1, freedom + 1e-9))]
 
 
 def _comparison(arm: str, baseline: str, ratio: float, margin: float | None) -> Comparison:
     if margin is None:
         return {"arm": arm, "baseline": baseline, "ratio": ratio, "interval": None, "within_noise": None}
-    low, high = ratio / math.exp(margin), ratio * math.exp(margin)
+    low = ratio / math.exp(margin)
+    high = ratio * math.exp(margin)
     return {"arm": arm, "baseline": baseline, "ratio": ratio, "interval": [low, high], "within_noise": low <= 1 <= high}

@@ -25,9 +25,19 @@ from ..tasks import Interrupted
 
 SCHEMA = 1
 KIND = "numalaunch-bench"
-DEFAULT, PLANNED = "default", "planned"
-RESULT, REPORT, CHART, LOGS = "result.json", "report.html", "chart.svg", "logs"
-_PROBE, _PROBE_BYTES = "probe", 256 << 10
+
+# The names of the two built-in arms.
+DEFAULT = "default"
+PLANNED = "planned"
+
+# What a run's folder holds.
+RESULT = "result.json"
+REPORT = "report.html"
+CHART = "chart.svg"
+LOGS = "logs"
+
+_PROBE = "probe"
+_PROBE_BYTES = 256 << 10
 
 Status = Literal["running", "complete", "interrupted", "failed"]
 Mode = Literal["local", "compose", "url"]
@@ -205,6 +215,7 @@ class Output:
 
     @classmethod
     def at(cls, given: str | None, force: bool) -> Output:
+        """Return the folder that --out names, or a new name. An earlier result is overwritten only with `force`."""
         if given is None:
             stem = time.strftime("numalaunch-bench-%Y%m%d-%H%M%S")
             names = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))

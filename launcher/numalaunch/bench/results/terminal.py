@@ -83,7 +83,8 @@ class Step:
 
     def detail(self, text: str) -> None:
         self.progress.bars.update(self.task, detail=text)
-        if not self.progress.live and time.monotonic() - self.last_said > _HEARTBEAT_SECONDS:
+        has_been_silent = time.monotonic() - self.last_said > _HEARTBEAT_SECONDS
+        if has_been_silent and not self.progress.live:
             self.last_said = time.monotonic()
             self.progress.say(f"{self.label}: {text[:120] or 'waiting'}")
 
@@ -91,10 +92,13 @@ class Step:
 def print_table(columns: Sequence[str], rows: Iterable[Row], stderr: bool) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, title in enumerate(columns):
-        table.add_column(title.replace(" p", "\np", 1), justify="right" if index else "left", overflow="fold")
+        heading = title.replace(" p", "\np", 1)  # the percentiles go on a second line
+        table.add_column(heading, justify="right" if index else "left", overflow="fold")
     for row in rows:
         name, *figures = map(printable, row.cells)
-        table.add_row(Text(f"  {name}" if row.indented else name), *map(Text, figures), style=_STYLES.get(row.kind, ""))
+        if row.indented:
+            name = f"  {name}"
+        table.add_row(Text(name), *map(Text, figures), style=_STYLES.get(row.kind, ""))
     console = _console(stderr)
     console.print()
     console.print(table)

@@ -41,12 +41,16 @@ class Remark:
 
 
 def printable(text: str) -> str:
-    """A server's text without the codes that would steer a terminal, or that no encoding has."""
+    """Return a server's text without the codes that would steer a terminal, or that no encoding has."""
     return _CONTROL.sub("", text)
 
 
 def rate(value: float) -> str:
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.{1 if value >= 10 else 2}f}"
+    if value >= 1000:
+        return f"{value:,.0f}"
+    if value >= 10:
+        return f"{value:.1f}"
+    return f"{value:.2f}"
 
 
 def duration(seconds: float) -> str:
@@ -57,7 +61,7 @@ def duration(seconds: float) -> str:
 
 
 def shown_replicas(arm: ArmResult) -> list[ReplicaFigures]:
-    """The replicas that get a row of their own. A sole one would repeat its arm's."""
+    """Return the replicas that get a row of their own. A sole one would repeat its arm's."""
     return arm["replicas"] if len(arm["replicas"]) > 1 else []
 
 
@@ -67,7 +71,7 @@ def measure_of(result: Mapping[str, Any]) -> Measure:
 
 
 def latencies(result: Result) -> list[Latency]:
-    """The latencies to show: those of streams, and that of a whole request where it decides or is the only one."""
+    """Return the latencies to show: those of streams, and a whole request's where it decides or is the only one."""
     found = [name for name in _LATENCIES if any(arm.get(name) for arm in result["arms"])]
     streams_suffice = measure_of(result) == "tokens_per_second" and not result["load"].get("max_latency")
     return found[:2] if streams_suffice else found
@@ -79,7 +83,9 @@ def columns(result: Result) -> list[str]:
 
 
 def rows(result: Result) -> list[Row]:
-    measure, found = measure_of(result), []
+    """Return a row for each arm, followed by one for each of its replicas."""
+    measure = measure_of(result)
+    found = []
 
     def cells(figures: ArmResult | ReplicaFigures, span: str, spread: str) -> tuple[str, ...]:
         times = (p50_and_p99(figures[name]) for name in latencies(result))
@@ -89,9 +95,13 @@ def rows(result: Result) -> list[Row]:
     for arm in result["arms"]:
         rates = [each[measure] for each in arm["rounds"]]
         span = f"{rate(min(rates))}\N{EN DASH}{rate(max(rates))}" if len(rates) > 1 else ""
-        found.append(Row("arm", cells(arm, span, "" if arm["spread"] is None else f"{arm['spread']:.0%}")))
-        for each in shown_replicas(arm):
-            found.append(Row("slow" if each["slow"] else "replica", cells(each, "", "SLOW" * each["slow"]), True))
+        spread = "" if arm["spread"] is None else f"{arm['spread']:.0%}"
+        found.append(Row("arm", cells(arm, span, spread)))
+        for replica in shown_replicas(arm):
+            if replica["slow"]:
+                found.append(Row("slow", cells(replica, "", "SLOW"), indented=True))
+            else:
+                found.append(Row("replica", cells(replica, "", ""), indented=True))
     return found
 
 
@@ -100,12 +110,12 @@ def p50_and_p99(times: Percentiles | None) -> str:
 
 
 def headline(comparison: Comparison) -> str:
-    """The ratio for large type, if its interval excludes 1: anything less would claim too much."""
+    """Return the ratio for large type, if its interval excludes 1: anything less would claim too much."""
     return f"{comparison['ratio']:.2f}\N{MULTIPLICATION SIGN}" if comparison["within_noise"] is False else _UNCLEAR
 
 
 def ratio_cell(comparison: Comparison) -> str:
-    """The ratio and its interval for a table in Markdown, in bold when the interval excludes 1."""
+    """Return the ratio and its interval for a table in Markdown, in bold when the interval excludes 1."""
     bold = "**" if comparison["within_noise"] is False else ""
     interval = " ({:.2f}\N{EN DASH}{:.2f})".format(*comparison["interval"]) if comparison["interval"] else ""
     return f"{bold}{comparison['ratio']:.2f}{bold}{interval}"
@@ -117,17 +127,23 @@ def verdict(comparison: Comparison, measure: str = "throughput") -> str:
         return f"{text}; one round cannot tell that from noise."
     low, high = comparison["interval"]
     interval = f"the rounds' noise (95% interval {low:.2f} to {high:.2f})"
-    return f"{text}, within {interval}: {_UNCLEAR}." if comparison["within_noise"] else f"{text}, beyond {interval}."
+    if comparison["within_noise"]:
+        return f"{text}, within {interval}: {_UNCLEAR}."
+    return f"{text}, beyond {interval}."
 
 
 def verdicts(result: Result) -> list[str]:
-    load, comparisons = result["load"], result["comparisons"]
+    """Return a sentence for each comparison, and those that say how far to trust them."""
+    load = result["load"]
+    comparisons = result["comparisons"]
     found = [verdict(comparison) for comparison in comparisons]
     ratios = [each["ratio"] for each in comparisons if each["interval"] and not each["within_noise"]]
-    if not load["interleave"] and any(1 / _DRIFT < ratio < _DRIFT for ratio in ratios):
+    has_small_difference = any(1 / _DRIFT < ratio < _DRIFT for ratio in ratios)
+    if not load["interleave"] and has_small_difference:
         found.append("The arms ran one after another, so a small difference may be drift; --interleave cancels that.")
     wanted = load.get("precision")
-    if wanted and result["status"] == "complete" and any(percent_of(each) > wanted for each in comparisons):
+    is_imprecise = wanted and any(percent_of(each) > wanted for each in comparisons)
+    if is_imprecise and result["status"] == "complete":
         found.append(f"The time budget ended before a precision of {wanted:g}% was reached; raise --time-budget.")
     if load.get("rate"):
         found.append("At a fixed rate all arms that keep up have the same throughput, so judge them by latency.")
@@ -139,11 +155,14 @@ def is_disturbed(other_work: float) -> bool:
 
 
 def cautions(parts: Sequence[Mapping[str, Any]]) -> list[str]:
-    """What a reader must know before trusting the figures of these arms or layouts."""
-    other_work, repeated, short = (
-        max((part.get(name) or 0 for part in parts), default=0)
-        for name in ("other_work", "repeated_requests", "short_answers")
-    )
+    """Return what a reader must know before trusting the figures of these arms or layouts."""
+
+    def most(name: str) -> float:
+        return max((part.get(name) or 0 for part in parts), default=0)
+
+    other_work = most("other_work")
+    repeated = most("repeated_requests")
+    short = most("short_answers")
     found = []
     if is_disturbed(other_work):
         found.append(f"Other work took up to {other_work:.0%} of the CPUs, so measure again on a quiet host.")
@@ -159,6 +178,7 @@ def misses_bound(arm: ArmResult, bound: float | None) -> bool:
 
 
 def remarks(arm: ArmResult, bound: float | None) -> list[Remark]:
+    """Return what is said about an arm below the table: its slow replicas, its failures and what `check` found."""
     measure = measure_of(arm)
     fastest = max((replica[measure] for replica in arm["replicas"]), default=0)
     found = []
@@ -173,13 +193,20 @@ def remarks(arm: ArmResult, bound: float | None) -> list[Remark]:
             found.append(Remark(f"{replica['name']} answered no request.", warning=True))
     for error, count in arm["errors"].items():
         found.append(Remark(f"{plural(count, 'request')} failed: {error}", warning=True))
+    return [*found, *_check_remarks(arm)]
+
+
+def _check_remarks(arm: ArmResult) -> list[Remark]:
     if arm["findings"] is None:
-        return [*found, Remark(f"not checked: {arm['not_checked']}.")]
+        return [Remark(f"not checked: {arm['not_checked']}.")]
+    if not arm["findings"]:
+        return [Remark("check found nothing wrong under load.")]
+    found = []
     for finding in arm["findings"]:
         where = f" ({', '.join(finding['replicas'])})" if finding["replicas"] else ""
         text = f"{finding['code']}{where}: {finding['message'].rstrip('.')}. Remedy: {finding['remedy']}"
         found.append(Remark(text, finding["level"] == "warning"))
-    return found if arm["findings"] else [*found, Remark("check found nothing wrong under load.")]
+    return found
 
 
 def load_line(result: Result) -> str:
@@ -188,12 +215,17 @@ def load_line(result: Result) -> str:
 
 
 def round_line(load: Mapping[str, Any]) -> str:
+    """Describe a round, as in "48 requests, 32 at once, 32 words in and 32 to 96 tokens out"."""
     lengths = " to ".join(map(str, dict.fromkeys(load["output_tokens"])))
     arriving = f"{load['rate']:g} a second" if load.get("rate") else f"{load['concurrency']} at once"
     words = plural(load["prompt_words"], "word")
     kind = {"chat": "chat request", "embeddings": "embedding request"}.get(load.get("api", ""), "request")
-    sizes = f"{words} in" + ("" if load.get("api") == "embeddings" else f" and {lengths} tokens out")
-    content = f"from a file of {load['own_requests']}" if load.get("own_requests") else sizes
+    if load.get("own_requests"):
+        content = f"from a file of {load['own_requests']}"
+    elif load.get("api") == "embeddings":
+        content = f"{words} in"
+    else:
+        content = f"{words} in and {lengths} tokens out"
     return f"{plural(load['requests'], kind)}, {arriving}, {content}"
 
 
