@@ -7,9 +7,12 @@ from typing import Any
 
 import click
 
-from ..deploy.compose import COMPOSE, PLACEMENTS, ComposeRequest, compose_stack
+from ..deploy.compose import PLACEMENTS, ComposeRequest, compose_stack
+from ..deploy.compose_file import COMPOSE
 from ..deploy.replicated import Generated, Request
-from ..deploy.systemd import UnitsRequest, closed_folders, remove_surplus, unit_files, unit_name
+from ..deploy.systemd import UnitsRequest, remove_surplus, unit_files
+from ..deploy.unit_file import unit_name
+from ..deploy.unit_user import closed_folders
 from ..launch.process import say, true_environment
 from ..model.options import OPTIONS
 from ..model.parsers import choice
@@ -90,12 +93,17 @@ The units run COMMAND in this folder, and read their other files from DIR."""
 @_shared_options
 def systemd_units(out: str, force: bool, machine: str | None, **given: Any) -> None:
     """Write systemd units: replicas on their own cores, behind nginx."""
-    request, folder = UnitsRequest(**given), Path(out)
+    request = UnitsRequest(**given)
+    folder = Path(out)
     generated = unit_files(request, folder, true_environment(), open_machine(machine))
     _write(generated, folder, force)
     remove_surplus(folder, request.name, generated)
     generated = replace(generated, notes=[*generated.notes, *closed_folders(request.user, out)])
-    units, target = shlex.quote(str(folder.absolute() / request.name)), f"{request.name}.target"
-    steps = [f"cp {units}-*.service {units}.target /etc/systemd/system", "systemctl daemon-reload"]
-    start = " &&\n  ".join(f"sudo {step}" for step in (*steps, f"systemctl enable --now {target}"))
+    units = shlex.quote(str(folder.absolute() / request.name))
+    steps = [
+        f"cp {units}-*.service {units}.target /etc/systemd/system",
+        "systemctl daemon-reload",
+        f"systemctl enable --now {request.name}.target",
+    ]
+    start = " &&\n  ".join(f"sudo {step}" for step in steps)
     _report(generated, request, start)

@@ -12,7 +12,8 @@ from ..replicas.secrets import flag_value
 from ..replicas.values import port
 
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[?::1\]?")
-_BOTH = re.compile(r"(?:https?://)?(?P<host>\[[^]]*\]|[^:/]*)(?::(?P<port>[^/]*))?/?")
+_SHELL = re.compile(r"(.*/)?(ba|da|z|a)?sh")
+_HOST_AND_PORT = re.compile(r"(?:https?://)?(?P<host>\[[^]]*\]|[^:/]*)(?::(?P<port>[^/]*))?/?")
 
 
 def given_host(engine: Engine) -> Given | None:
@@ -38,18 +39,22 @@ def port_of(engine: Engine) -> int:
 
 
 def listening_on(engine: Engine, host: str, port: int, set_port: bool) -> tuple[list[str], dict[str, str]]:
-    """The arguments and variables that set a host, and perhaps a port. Empty where the command cannot be told."""
+    """Return the arguments and variables that set a host, and perhaps a port. Both are empty if nothing can."""
     serving = engine.serving
     if serving.port_variable and serving.port_variable == serving.host_variable:
         return [], {serving.port_variable: f"{host}:{port}"}
     is_plain_command = words_of(engine) == list(engine.program.typed) and engine.recognises(engine.program)
     can_add = is_plain_command and not serving.has_other_ports
     if shared_flags := [flag for flag in serving.host_flags if flag in serving.port_flags]:
-        return ([shared_flags[0], f"{host}:{port}"] if can_add else []), {}
+        if not can_add:
+            return [], {}
+        return [shared_flags[0], f"{host}:{port}"], {}
+
     wanted = [(serving.host_flags, serving.host_variable, host)]
     if set_port:
         wanted.append((serving.port_flags, serving.port_variable, str(port)))
-    words, variables = [], {}
+    words = []
+    variables = {}
     for flags, name, value in wanted:
         if name:
             variables[name] = value
@@ -59,25 +64,36 @@ def listening_on(engine: Engine, host: str, port: int, set_port: bool) -> tuple[
 
 
 def _given(engine: Engine, flags: Sequence[str], name: str, part: Literal["host", "port"]) -> Given | None:
-    words = words_of(engine)
-    typed = [(flag, text) for flag in flags if (text := flag_value(words, flag.replace("_", "-"))) is not None]
-    if typed:
-        flag, text = typed[0]
+    """Return the host or the port from the first of these flags that was typed, or else from the variable."""
+    serving = engine.serving
+    if typed := _first_typed(words_of(engine), flags):
+        flag, text = typed
         given = Given(text, f"the command's {flag}")
-        holds_both = flag in engine.serving.host_flags and flag in engine.serving.port_flags
+        holds_both = flag in serving.host_flags and flag in serving.port_flags
     elif found := variable(engine.env, name):
-        given, holds_both = found, engine.serving.host_variable == engine.serving.port_variable
+        given = found
+        holds_both = serving.host_variable == serving.port_variable
     else:
         return None
-    if holds_both and (parts := _BOTH.fullmatch(given.text)):
-        given = given._replace(text=parts[part] or ("0.0.0.0" if part == "host" else ""))
+    if holds_both and (match := _HOST_AND_PORT.fullmatch(given.text)):
+        parts = {"host": match["host"] or "0.0.0.0", "port": match["port"] or ""}
+        given = given._replace(text=parts[part])
     return given if given.text else None
 
 
+def _first_typed(words: Sequence[str], flags: Sequence[str]) -> tuple[str, str] | None:
+    for flag in flags:
+        text = flag_value(words, flag.replace("_", "-"))
+        if text is not None:
+            return flag, text
+    return None
+
+
 def words_of(engine: Engine) -> list[str]:
-    """The command's words, with those of a `sh -c` script among them."""
+    """Return the command's words, with those of a `sh -c` script among them."""
     command = engine.program.typed
-    if len(command) > 2 and re.fullmatch(r"(.*/)?(ba|da|z|a)?sh", command[0]) and command[1].endswith("c"):
+    is_shell_text = len(command) > 2 and _SHELL.fullmatch(command[0]) and command[1].endswith("c")
+    if is_shell_text:
         try:
             return shlex.split(command[2])
         except ValueError:

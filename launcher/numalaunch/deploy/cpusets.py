@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
@@ -14,7 +15,10 @@ from ..resolve.planning import Job, make_plan, refuse_if_strict
 from ..resolve.resolution import Subject
 from .replicated import Replicated, pinned_job
 
-# The cpuset stands for these.
+# Under `planned` a launcher plans again inside each cpuset. Under `static` the plan that is made here is final.
+Mode = Literal["planned", "static"]
+
+# A replica's cpuset takes the place of these options.
 _SPENT = ("replica", "cpus", "num-cpus", "pin")
 _MEMORY_FLAG = "--mem-fraction-static"
 _FORECAST = info(
@@ -61,22 +65,25 @@ class Division:
     variables: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[Note] = ()
 
+    @property
+    def summary(self) -> list[str]:
+        return [str(share) for share in self.shares]
 
-def divide(replicated: Replicated, static: bool = False) -> Division:
-    """Give each replica its share. `static` replicas have no launcher, and get their plan as it is made here."""
-    flags, subjects, first = replicated.flags, replicated.subjects, replicated.subjects[0]
-    if "pin" in flags and first.options.pin == "never":
-        raise LaunchError(f"{flags['pin']} leaves nothing to plan; remove it, or give compose --placement default")
+
+def divide(replicated: Replicated, mode: Mode) -> Division:
+    """Divide the host among the replicas, and plan each inside its cpuset."""
+    subjects = replicated.subjects
+    first = subjects[0]
+    if "pin" in replicated.flags and first.options.pin == "never":
+        given = replicated.flags["pin"]
+        raise LaunchError(f"{given} leaves nothing to plan; remove it, or give compose --placement default")
     outers = plan_replicas(replicated.machine, subjects, lambda subject: _job_on_host(replicated, subject))
-    # One size for all, since they share their variables.
+    # The caches have one size, since the replicas share their variables.
     cache_gib = min((plan.cache_gib for plan in outers if plan.cache_gib), default=0)
-    shares = []
-    for subject, outer in zip(subjects, outers, strict=True):
-        alone = subject.options._replace(replica=(0, 1), cpus=None, num_cpus=None)
-        job = pinned_job(subject.engine, alone, replicated.devices)
-        if cache_gib:
-            job = job._replace(workload=job.workload.with_cache(cache_gib))
-        shares.append(_share(replicated, job, outer, static))
+    shares = [
+        _share(replicated, _job_inside(replicated, subject, cache_gib), outer, mode)
+        for subject, outer in zip(subjects, outers, strict=True)
+    ]
     if overlap := overlap_of(share.cpuset for share in shares):
         raise LaunchError(
             f"two replicas would share CPUs {overlap.brief()}; remove the bind list from --env or the command"
@@ -85,24 +92,30 @@ def divide(replicated: Replicated, static: bool = False) -> Division:
     workload = pinned_job(first.engine, first.options, replicated.devices).workload
     planned = {name for plan in outers for name in plan.env}
     unmapping = {name: value for name, value in workload.memory.unmapping.items() if name in planned}
-    variables, notes = dict(unmapping), []
+    variables = dict(unmapping)
+    notes = []
     if cache_gib:
         variables[workload.cache.variable] = str(cache_gib)
         setting = f"{workload.cache.variable}={cache_gib}"
         notes.append(warning("cache-size", f"set {setting}, since the ranks share memory; --env changes that"))
-    notes += [*warnings_of(outers), *(note for share in shares for note in share.notes)]
+    notes += warnings_of(outers)
+    for share in shares:
+        notes += share.notes
     if outers[0].forecast:
-        notes.append(_FINAL_FORECAST if static or first.options.hook == "never" else _FORECAST)
+        is_planned_again = mode == "planned" and first.options.hook != "never"
+        notes.append(_FORECAST if is_planned_again else _FINAL_FORECAST)
     if unmapping:
         notes.append(_OWN_WEIGHTS)
-    return Division(shares, variables, list({note.message: note for note in notes}.values()))
+    distinct = {note.message: note for note in notes}
+    return Division(shares, variables, list(distinct.values()))
 
 
 def _job_on_host(replicated: Replicated, subject: Subject) -> Job:
     """Make the job with a device for each rank of each replica."""
     devices = replicated.devices
     job = pinned_job(subject.engine, subject.options, devices)
-    ranks, count = job.workload.ranks, subject.options.replica[1]
+    ranks = job.workload.ranks
+    _, count = subject.options.replica
     if 0 < len(devices) < count * ranks:
         raise LaunchError(
             f"{subject.options.given['device']} finds {plural(len(devices), 'device')} for "
@@ -111,35 +124,66 @@ def _job_on_host(replicated: Replicated, subject: Subject) -> Job:
     return job._replace(devices=tuple(devices[: count * ranks]))
 
 
-def _share(replicated: Replicated, job: Job, outer: Plan, static: bool) -> Share:
+def _job_inside(replicated: Replicated, subject: Subject, cache_gib: int) -> Job:
+    """Make the job that the launcher in a cpuset sees, which knows of no other replica."""
+    alone = subject.options._replace(replica=(0, 1), cpus=None, num_cpus=None)
+    job = pinned_job(subject.engine, alone, replicated.devices)
+    if cache_gib:
+        return job._replace(workload=job.workload.with_cache(cache_gib))
+    return job
+
+
+def _share(replicated: Replicated, job: Job, outer: Plan, mode: Mode) -> Share:
     """Make a share of `outer`, a replica's part of the host's plan. `job` is what its launcher will see."""
-    (index, count), ranks = outer.replica, len(outer.ranks)
+    index, count = outer.replica
     _require_pinned(outer, count)
-    name, cpuset = replica_name(index), _cpuset(outer, limited="num-cpus" in replicated.flags)
-    mine = range(index * ranks, (index + 1) * ranks) if replicated.devices else ()
-    job = job._replace(devices=tuple(replicated.devices[number] for number in mine))
+    name = replica_name(index)
+    # A sole replica's mask covers whole nodes, which is more than a budget allows.
+    cpuset = _used_cores(outer) if "num-cpus" in replicated.flags else outer.affinity
+    device_numbers = _device_numbers(replicated, outer)
+    job = job._replace(devices=tuple(replicated.devices[number] for number in device_numbers))
     container = replicated.machine._replace(allowed=cpuset)
     added, inner = _plan_inside(container, job, outer)
     refuse_if_strict(inner.notes, job.options)
+
     notes = []
     has_bind_list = job.workload.binding.pins_threads or inner.enforced_by == "engine"
-    if static and has_bind_list and outer.forecast and not job.options.ranks:
+    ranks_are_uncertain = outer.forecast and not job.options.ranks
+    if mode == "static" and has_bind_list and ranks_are_uncertain:
         inner = make_plan(container, job._replace(options=job.options._replace(pin="never")))
         notes.append(_NO_BIND_LIST)
         refuse_if_strict(notes, job.options)
     elif _layout(inner) != _layout(outer):
         message = f"inside its cpuset {name} uses other cores; see numalaunch plan --cpus {cpuset}"
         notes.append(warning("replanned", message))
+
     if isinstance(job.options.device, tuple):
         added["device"] = Given(",".join(device.name for device in job.devices), "--device")
     kept = {option: given for option, given in replicated.flags.items() if option not in _SPENT}
-    gpus = [str(number) for number in mine] if job.options.device == "cuda" else []
-    needs_devices = bool(mine and not gpus)
-    return Share(name, cpuset, as_words(kept | added), _memory_arguments(outer), gpus, needs_devices, inner, notes)
+    gpus = [str(number) for number in device_numbers] if job.options.device == "cuda" else []
+    return Share(
+        name=name,
+        cpuset=cpuset,
+        options=as_words(kept | added),
+        arguments=_memory_arguments(outer),
+        gpus=gpus,
+        needs_devices=bool(device_numbers) and not gpus,
+        plan=inner,
+        notes=notes,
+    )
+
+
+def _device_numbers(replicated: Replicated, outer: Plan) -> range:
+    """Return which of the host's devices are this replica's: one for each rank, in order."""
+    if not replicated.devices:
+        return range(0)
+    index, _ = outer.replica
+    ranks = len(outer.ranks)
+    return range(index * ranks, (index + 1) * ranks)
 
 
 def _plan_inside(container: Machine, job: Job, outer: Plan) -> tuple[dict[str, Given], Plan]:
-    """The options to add so that the plan inside the cpuset matches the host's, and that plan.
+    """Return the options to add so that the plan inside the cpuset matches the host's, and that plan.
 
     A cpuset has its own mix of fast and slow cores, so the host's choice between them may need saying.
     """
@@ -154,9 +198,12 @@ def _plan_inside(container: Machine, job: Job, outer: Plan) -> tuple[dict[str, G
 
 
 def _memory_arguments(outer: Plan) -> Sequence[str]:
-    """SGLang's memory fraction and its value, if the host's plan added them."""
+    """Return SGLang's memory fraction and its value, if the host's plan added them."""
     added = outer.command[len(outer.typed_command) :]
-    return added[added.index(_MEMORY_FLAG) :][:2] if _MEMORY_FLAG in added else ()
+    if _MEMORY_FLAG not in added:
+        return ()
+    start = added.index(_MEMORY_FLAG)
+    return added[start : start + 2]
 
 
 def _require_pinned(plan: Plan, count: int) -> None:
@@ -166,14 +213,13 @@ def _require_pinned(plan: Plan, count: int) -> None:
         raise LaunchError(f"cannot give {plural(count, 'replica')} a cpuset each; {remedy}: {'; '.join(reasons)}")
 
 
-def _cpuset(plan: Plan, limited: bool) -> CpuSet:
-    """The plan's mask, or under a budget only the cores that it uses: a sole replica's mask covers whole nodes."""
-    if not limited:
-        return plan.affinity
+def _used_cores(plan: Plan) -> CpuSet:
+    """Return the CPUs of each core that a rank uses."""
     used = {cpu for rank in plan.ranks for cpu in rank.cpus | rank.reserved | rank.store}
-    return CpuSet(cpu for core in plan.cores if used.intersection(core.cpus) for cpu in core.cpus)
+    cores = [core for core in plan.cores if used.intersection(core.cpus)]
+    return CpuSet(cpu for core in cores for cpu in core.cpus)
 
 
 def _layout(plan: Plan) -> list[tuple[CpuSet, int, CpuSet]]:
-    """What two plans must agree on. Which core is the reserve may differ, where a cpuset cuts an L3 group."""
+    """Return what two plans must agree on. Which core is the reserve may differ, where a cpuset cuts an L3 group."""
     return [(rank.cpus | rank.reserved | rank.store, len(rank.cpus), rank.nodes) for rank in plan.ranks]

@@ -78,20 +78,28 @@ def replicate(
     require_utf8(request.command)
     require_utf8(request.env)
     flags, count = read_flags_and_replicas(request.flags, own_env, request.replicas)
-    command, env = with_ranks(request.command, flags), _parse_env(request.env)
-    seen = dict(container_env or {})
-    seen |= {name: own_env.get(name, "") if value is None else value for name, value in env.items()}
+    command = with_ranks(request.command, flags)
+    env = _parse_env(request.env)
+    replicas_env = dict(container_env or {})
+    for name, value in env.items():
+        replicas_env[name] = own_env.get(name, "") if value is None else value
     # An image brings its own engine, so none that is installed here counts.
-    live = reader.live and container_env is None
-    subjects = read_replicas(flags, command, seen, 1 if count == "auto" else count, live, mounts)
-    engine, options, notes = subjects[0].engine, subjects[0].options, []
-    machine, devices = _read_host(reader, options)
+    runs_here = reader.live and container_env is None
+
+    def read(replicas: int) -> list[Subject]:
+        return read_replicas(flags, command, replicas_env, replicas, runs_here, mounts)
+
+    subjects = read(1 if count == "auto" else count)
+    first = subjects[0]
+    machine = _host(reader, first.options)
+    devices = _devices_to_grant(reader, first.options)
+    notes = []
     if count == "auto":
-        count, reason = automatic_count(machine, pinned_job(engine, options, devices), len(devices))
-        subjects, notes = read_replicas(flags, command, seen, count, live, mounts), [reason]
-    return Replicated(
-        command, flags, env, subjects, machine, devices, request.health_path or engine.serving.health_path, notes
-    )
+        count, reason = automatic_count(machine, pinned_job(first.engine, first.options, devices), len(devices))
+        subjects = read(count)
+        notes.append(reason)
+    health_path = request.health_path or first.engine.serving.health_path
+    return Replicated(command, flags, env, subjects, machine, devices, health_path, notes)
 
 
 def pinned_job(engine: Engine, options: Options, devices: Sequence[Device]) -> Job:
@@ -101,18 +109,22 @@ def pinned_job(engine: Engine, options: Options, devices: Sequence[Device]) -> J
     return job._replace(options=job.options._replace(pin="always", num_cpus=options.num_cpus))
 
 
-def _read_host(reader: Reader, options: Options) -> tuple[Machine, Sequence[Device]]:
-    # The limits on this process are not the replicas'.
-    machine = probe(reader, only=options.cpus)._replace(
+def _host(reader: Reader, options: Options) -> Machine:
+    """Return the machine without the limits on this process, which are not the replicas'."""
+    return probe(reader, only=options.cpus)._replace(
         quota=None,
         core_count=None,
         memory_limit=None,
         visible_memory_limit=None,
         in_shared_pool=False,
     )
-    # They get no accelerator unless one is asked for. Docker numbers devices in PCI order.
-    asked = options.device not in ("auto", "cpu")
-    return machine, find_devices(reader, options, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) if asked else []
+
+
+def _devices_to_grant(reader: Reader, options: Options) -> Sequence[Device]:
+    """Return the accelerators that were asked for, in PCI order, which is how Docker numbers them."""
+    if options.device in ("auto", "cpu"):
+        return []
+    return find_devices(reader, options, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
 
 
 def require_utf8(words: Sequence[str]) -> None:
@@ -124,9 +136,11 @@ def require_utf8(words: Sequence[str]) -> None:
 
 
 def _is_text(character: str) -> bool:
-    """Whether it is neither a surrogate, as which a stray byte arrives, nor a noncharacter, which systemd refuses."""
+    """Return whether a file may hold it. A stray byte arrives as a surrogate, and systemd refuses a noncharacter."""
     code = ord(character)
-    return not (0xD800 <= code < 0xE000 or 0xFDD0 <= code < 0xFDF0 or code & 0xFFFE == 0xFFFE)
+    is_surrogate = 0xD800 <= code < 0xE000
+    is_noncharacter = 0xFDD0 <= code < 0xFDF0 or code & 0xFFFE == 0xFFFE
+    return not is_surrogate and not is_noncharacter
 
 
 def _parse_env(assignments: Sequence[str]) -> dict[str, str | None]:

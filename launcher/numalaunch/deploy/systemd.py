@@ -1,11 +1,8 @@
 """Write systemd units that run replicas on their own cores, behind nginx, on a host without Docker."""
 
-import getpass
 import os
-import pwd
 import re
 import shutil
-import stat
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +19,7 @@ from ..replicas.values import LAST_PORT
 from ..resolve.resolution import read_job
 from ..system.files import remove
 from ..system.reader import Reader
-from . import address, unit_file
+from . import address, unit_file, unit_user
 from .bundle import ZIPAPP, build_zipapp
 from .cpusets import Share, divide
 from .replicated import Generated, Replicated, Request, replicate, require_utf8
@@ -36,53 +33,82 @@ class UnitsRequest(Request):
     user: str | None
 
 
-def unit_name(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_][\w.-]{0,63}", text, re.ASCII):
-        raise ValueError("write up to 64 letters, digits, dots and dashes")
-    return text
+@dataclass(frozen=True)
+class _Setup:
+    """What all the units of one folder have in common."""
+
+    name: str
+    user: str
+    out: str
+    working_folder: str
+    has_devices: bool
+
+    @property
+    def is_root(self) -> bool:
+        return self.user in ("root", "0")
 
 
 def unit_files(request: UnitsRequest, out: Path, own_env: Mapping[str, str], reader: Reader) -> Generated:
-    """The units and their files. They read from `out`, and run in this folder, as the command would."""
-    folder, working_folder = _absolute(str(out), "--out"), _absolute(".", "the current folder")
-    with_path = request.env if "PATH" not in own_env else ["PATH", *request.env]
-    replicated = replicate(replace(request, env=with_path), own_env, reader)
-    is_path_given = any(assignment.partition("=")[0] == "PATH" for assignment in request.env)
-    needed_path = {} if is_path_given else {"PATH": _needed_path(replicated.engine, own_env.get("PATH", ""))}
-    env = _stored({**replicated.env, **needed_path}, own_env)
-    division = divide(replicated)
-    name, user, host = request.name, request.user or _own_user(), _host_of(replicated.engine)
-    is_root = user in ("root", "0")
-    has_devices = bool(replicated.devices or read_job(replicated.subjects[0], reader).devices)
+    """Make the units and their files. They read from `out`, and run in this folder, as the command would."""
+    absolute_out = _absolute(str(out), "--out")
+    working_folder = _absolute(".", "the current folder")
+    replicated = replicate(_passing_path_on(request, own_env), own_env, reader)
+    env = _environment(request, replicated, own_env)
+    division = divide(replicated, "planned")
+    host = _host_of(replicated.engine)
+    setup = _Setup(
+        name=request.name,
+        user=request.user or unit_user.own_user(),
+        out=absolute_out,
+        working_folder=working_folder,
+        has_devices=bool(replicated.devices or read_job(replicated.subjects[0], reader).devices),
+    )
     proxy_port = int(request.publish.rpartition(":")[2])
     ports = _ports(request.server_port or proxy_port + 1, len(division.shares), proxy_port)
-    private, addresses = {}, {}
+
+    private: dict[str, str] = {}
+    addresses = {}
     for index, (share, port) in enumerate(zip(division.shares, ports, strict=True)):
-        added, port_env = _told_its_port(replicated, env, port)
-        own = dict(zip(env, fill(env.values(), index, port), strict=True)) | port_env | _visible_gpus(share)
-        # --cpus keeps the replicas apart where systemd ignores AllowedCPUs, as it does under cgroup v1.
-        launcher = [sys.executable, "-I", f"{folder}/{ZIPAPP}", *share.options, f"--cpus={share.cpuset}", "--"]
-        command = [*launcher, *fill(replicated.command, index, port), *added, *share.arguments]
-        unit = f"{name}-{share.name}"
-        settings = unit_file.replica_settings(share.cpuset, working_folder, f"{folder}/{unit}.env")
-        settings += unit_file.replica_sandbox(is_root, has_devices)
-        private[f"{unit}.env"] = unit_file.variables_file({**own, **division.variables})
-        private[f"{unit}.service"] = unit_file.service(name, share.name, user, command, settings)
+        port_arguments, port_variables = _told_its_port(replicated, env, port)
+        command = [*fill(replicated.command, index, port), *port_arguments, *share.arguments]
+        variables = dict(zip(env, fill(env.values(), index, port), strict=True))
+        variables |= {**port_variables, **_visible_gpus(share), **division.variables}
+        private |= _replica_files(setup, share, command, variables)
         addresses[share.name] = f"{host}:{port}"
-    program, unit = nginx.installed(), f"{name}-nginx"
-    script = ["/bin/sh", f"{folder}/{nginx.SCRIPT}", f"{folder}/{nginx.CONFIG}"]
-    command = [*script, f"/run/{unit}", replicated.health_path, program or "nginx"]
-    settings = unit_file.proxy_settings(unit, proxy_port, is_root)
-    private[f"{unit}.service"] = unit_file.service(name, "nginx", user, command, settings)
-    target = unit_file.target(name, [file for file in private if file.endswith(".service")])
-    files = {file: text.encode() for file, text in {**private, f"{name}.target": target}.items()}
-    files |= {**nginx.watched(addresses, replicated.engine, request.publish), ZIPAPP: build_zipapp()}
-    notes = [*replicated.notes, *division.notes, *_caveats(replicated, division.shares, has_devices)]
-    if is_root:
-        notes.append(warning("runs-as-root", "the replicas and nginx will run as root; name another user with --user"))
+    proxy = nginx.installed()
+    private |= _proxy_files(setup, proxy or "nginx", proxy_port, replicated.health_path)
+
+    services = [file for file in private if file.endswith(".service")]
+    files = {file: text.encode() for file, text in private.items()}
+    files[f"{setup.name}.target"] = unit_file.target(setup.name, services).encode()
+    files |= nginx.watched(addresses, replicated.engine, request.publish)
+    files[ZIPAPP] = build_zipapp()
+
+    notes = [*replicated.notes, *division.notes, *_caveats(replicated, division.shares, setup)]
     if reader.live:
-        notes += _missing(replicated.command[0], env, program, user)
-    return Generated(files, list(private), [*map(str, division.shares)], notes)
+        notes += _missing(replicated.command[0], env, proxy, setup.user)
+    return Generated(files, private=list(private), summary=division.summary, notes=notes)
+
+
+def _replica_files(setup: _Setup, share: Share, command: Sequence[str], variables: Mapping[str, str]) -> dict[str, str]:
+    unit = f"{setup.name}-{share.name}"
+    # --cpus keeps the replicas apart where systemd ignores AllowedCPUs, as it does under cgroup v1.
+    launcher = [sys.executable, "-I", f"{setup.out}/{ZIPAPP}", *share.options, f"--cpus={share.cpuset}", "--"]
+    settings = unit_file.replica_settings(share.cpuset, setup.working_folder, f"{setup.out}/{unit}.env")
+    settings += unit_file.replica_sandbox(setup.is_root, setup.has_devices)
+    return {
+        f"{unit}.env": unit_file.variables_file(variables),
+        f"{unit}.service": unit_file.service(setup.name, share.name, setup.user, [*launcher, *command], settings),
+    }
+
+
+def _proxy_files(setup: _Setup, program: str, port: int, health_path: str) -> dict[str, str]:
+    unit = f"{setup.name}-nginx"
+    script = f"{setup.out}/{nginx.SCRIPT}"
+    config = f"{setup.out}/{nginx.CONFIG}"
+    command = ["/bin/sh", script, config, f"/run/{unit}", health_path, program]
+    settings = unit_file.proxy_settings(unit, port, setup.is_root)
+    return {f"{unit}.service": unit_file.service(setup.name, "nginx", setup.user, command, settings)}
 
 
 def remove_surplus(out: Path, name: str, generated: Generated) -> None:
@@ -106,11 +132,20 @@ def _absolute(path: str, source: str) -> str:
     return absolute
 
 
-def _own_user() -> str:
-    try:
-        return unit_name(getpass.getuser())
-    except (KeyError, OSError, ValueError):
-        return str(os.getuid())
+def _passing_path_on(request: UnitsRequest, own_env: Mapping[str, str]) -> UnitsRequest:
+    """Return the request with this shell's PATH, on which the plan finds the engine that the units will run."""
+    if "PATH" not in own_env:
+        return request
+    return replace(request, env=["PATH", *request.env])
+
+
+def _environment(request: UnitsRequest, replicated: Replicated, own_env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables of every replica. Unless --env names PATH, it holds only the folders that they need."""
+    env = dict(replicated.env)
+    is_path_given = any(assignment.partition("=")[0] == "PATH" for assignment in request.env)
+    if not is_path_given:
+        env["PATH"] = _needed_path(replicated.engine, own_env.get("PATH", ""))
+    return _stored(env, own_env)
 
 
 def _stored(env: Mapping[str, str | None], own_env: Mapping[str, str]) -> dict[str, str]:
@@ -127,11 +162,12 @@ def _stored(env: Mapping[str, str | None], own_env: Mapping[str, str]) -> dict[s
 
 
 def _needed_path(engine: Engine, path: str) -> str:
-    """The folders of `path` that hold the command's programs, the engine's and Python, and then the system's."""
+    """Return the folders of `path` that hold the command's programs, the engine's and Python, and then the system's."""
     names = {word for word in (*address.words_of(engine), *engine.programs, "python3") if "/" not in word}
     holding = {os.path.dirname(found) for name in names if (found := shutil.which(name, path=path))}
     folders = [folder.rstrip("/") for folder in path.split(":") if folder.startswith("/")]
-    return ":".join(dict.fromkeys([*(folder for folder in folders if folder in holding), *_SYSTEM_PATH]))
+    needed = [folder for folder in folders if folder in holding]
+    return ":".join(dict.fromkeys([*needed, *_SYSTEM_PATH]))
 
 
 def _host_of(engine: Engine) -> str:
@@ -154,7 +190,7 @@ def _ports(first: int, count: int, proxy_port: int) -> range:
 
 
 def _told_its_port(replicated: Replicated, env: Mapping[str, str], port: int) -> tuple[list[str], dict[str, str]]:
-    """The arguments and variables to add. Replicas share one network, so each needs a port of its own."""
+    """Return the arguments and variables to add. Replicas share one network, so each needs a port of its own."""
     engine = replicated.engine
     if any("{port}" in word for word in (*replicated.command, *env.values())):
         return [], {}
@@ -162,38 +198,46 @@ def _told_its_port(replicated: Replicated, env: Mapping[str, str], port: int) ->
         raise LaunchError(f"{given} would be every replica's port; write {{port}} there, and nginx's with --publish")
     host = address.given_host(engine)
     words, variables = address.listening_on(engine, host.text if host else "127.0.0.1", port, set_port=True)
-    if not any(text.endswith(str(port)) for text in (*words, *variables.values())):
+    names_the_port = any(text.endswith(str(port)) for text in (*words, *variables.values()))
+    if not names_the_port:
         raise LaunchError("the command has no {port}; put it where each replica's port goes, as in --port {port}")
     return words, variables
 
 
 def _visible_gpus(share: Share) -> dict[str, str]:
-    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(share.gpus)} if share.gpus else {}
+    if not share.gpus:
+        return {}
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(share.gpus)}
 
 
-def _caveats(replicated: Replicated, shares: Sequence[Share], has_devices: bool) -> Iterator[Note]:
+def _caveats(replicated: Replicated, shares: Sequence[Share], setup: _Setup) -> Iterator[Note]:
     engine = replicated.engine
     if holds_secret(replicated.command):
         remedy = f"pass it with --env {next(iter(engine.serving.key_variables), 'NAME')}"
         yield warning("stored-secret", f"the command holds a key or another secret, which every user can see; {remedy}")
     if any(share.needs_devices for share in shares):
         yield warning("grant-devices", "only NVIDIA GPUs are given out; name each replica's own in its .env file")
-    elif has_devices and not replicated.devices:
+    elif setup.has_devices and not replicated.devices:
         message = (
             "every replica sees all accelerators; --device cuda gives each its own, and --device cpu plans for none"
         )
         yield warning("grant-devices", message)
-    host = address.given_host(engine)
-    if host:
-        is_open = not address.is_loopback(host.text)
-    else:
-        is_open = any("{port}" in word for word in replicated.command) and not engine.serving.listens_on_loopback
-    if is_open:
+    if _may_listen_openly(replicated):
         yield info("open-replicas", "other hosts may reach the replicas past nginx; have them listen on 127.0.0.1")
+    if setup.is_root:
+        yield warning("runs-as-root", "the replicas and nginx will run as root; name another user with --user")
+
+
+def _may_listen_openly(replicated: Replicated) -> bool:
+    """Return whether a replica may listen beyond loopback. One that we tell its port is told its host too."""
+    if host := address.given_host(replicated.engine):
+        return not address.is_loopback(host.text)
+    has_its_own_port = any("{port}" in word for word in replicated.command)
+    return has_its_own_port and not replicated.engine.serving.listens_on_loopback
 
 
 def _missing(program: str, env: Mapping[str, str], proxy: str | None, user: str) -> Iterator[Note]:
-    if not (user.isdigit() or _account(user)):
+    if not unit_user.exists(user):
         yield warning("user-has-no-access", f"there is no user {user}; add one with useradd --system --create-home")
     if "{replica}" not in program and not shutil.which(program, path=env.get("PATH")):
         yield warning("not-installed", f"{quoted_program(program)} is not on PATH; install it, or give its full path")
@@ -201,26 +245,3 @@ def _missing(program: str, env: Mapping[str, str], proxy: str | None, user: str)
         yield warning(
             "not-installed", "nginx is not installed; install it (apt install nginx-light, dnf install nginx)"
         )
-
-
-def _account(user: str) -> pwd.struct_passwd | None:
-    try:
-        return pwd.getpwuid(int(user)) if user.isdigit() else pwd.getpwnam(user)
-    except (KeyError, OverflowError):
-        return None
-
-
-def closed_folders(given_user: str | None, out: str) -> Iterator[Note]:
-    """Warn of each folder that the units need and their user may not enter. Call it once `out` is written."""
-    account = _account(user := given_user or _own_user())
-    uid = account.pw_uid if account else int(user) if user.isdigit() else None
-    groups = os.getgrouplist(account.pw_name, account.pw_gid) if account else []
-    resolved = [Path(os.path.realpath(path)) for path in (out, ".", sys.executable)]
-    for folder in sorted({each for path in resolved for each in (path, *path.parents) if os.path.isdir(each)}):
-        status = folder.stat()
-        bit = stat.S_IXUSR if status.st_uid == uid else stat.S_IXGRP if status.st_gid in groups else stat.S_IXOTH
-        if uid != 0 and not status.st_mode & bit:
-            remedy = "open it with chmod, or use a folder such as /opt"
-            yield warning(
-                "user-has-no-access", f"{user} may not enter {quoted(str(folder))}, which the units need; {remedy}"
-            )

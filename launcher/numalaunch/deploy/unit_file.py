@@ -59,6 +59,12 @@ RestrictRealtime=yes
 SystemCallFilter=@system-service"""
 
 
+def unit_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][\w.-]{0,63}", text, re.ASCII):
+        raise ValueError("write up to 64 letters, digits, dots and dashes")
+    return text
+
+
 def target(name: str, services: Sequence[str]) -> str:
     return _HEADING + _TARGET.format(name=name, services=" ".join(services))
 
@@ -82,17 +88,19 @@ def replica_settings(cpuset: CpuSet, folder: str, variables_path: str) -> list[s
 
 
 def replica_sandbox(is_root: bool, has_devices: bool) -> list[str]:
-    """Engines compile code, write caches and open devices. NVIDIA's driver may need a set-uid program to make those."""
+    """Return a sandbox in which an engine can still compile code, write caches and open devices."""
     settings = ["ProtectControlGroups=yes", "ProtectSystem=full", "ReadWritePaths=-/usr/local -/usr/share/ollama"]
     capabilities = "CAP_IPC_LOCK CAP_NET_BIND_SERVICE CAP_SYS_NICE"
-    if has_devices:
+    if has_devices:  # NVIDIA's driver may need a set-uid program, which runs as root, to make its devices
         return [*settings, _capabilities(f"{capabilities} CAP_MKNOD CAP_SYS_MODULE", is_root=True)]
     calls = "SystemCallFilter=~@clock @cpu-emulation @module @mount @obsolete @raw-io @reboot @swap"
     return [*settings, _SANDBOX, calls, _capabilities(capabilities, is_root)]
 
 
 def _capabilities(names: str, is_root: bool) -> str:
-    return f"CapabilityBoundingSet={names}{_ROOTS_CAPABILITIES if is_root else ''}"
+    if is_root:
+        names += _ROOTS_CAPABILITIES
+    return f"CapabilityBoundingSet={names}"
 
 
 def proxy_settings(runtime_folder: str, port: int, is_root: bool) -> list[str]:
@@ -104,7 +112,7 @@ def proxy_settings(runtime_folder: str, port: int, is_root: bool) -> list[str]:
 
 
 def variables_file(env: Mapping[str, str]) -> str:
-    """The text of an EnvironmentFile. In double quotes systemd keeps all but these four, even a line break."""
+    """Return the text of an EnvironmentFile. In double quotes systemd keeps all but these four, even a line break."""
     escaped = {name: re.sub(r'["\\`$]', r"\\\g<0>", value) for name, value in env.items()}
     return "".join(f'{name}="{value}"\n' for name, value in escaped.items())
 
@@ -121,4 +129,6 @@ def _character(character: str) -> str:
         return character * 2
     if character in '"\\':
         return "\\" + character
-    return character if character.isprintable() else "".join(f"\\x{byte:02x}" for byte in character.encode())
+    if character.isprintable():
+        return character
+    return "".join(f"\\x{byte:02x}" for byte in character.encode())

@@ -11,13 +11,15 @@ from ..model.plan import Note, Plan, Rank
 from ..model.redact import redact_command
 from .terminal import IDLE, Mark, draw_map, page, paragraph, rank_mark, styled, table
 
-_RESERVED, _STORE = Mark("+", "yellow"), Mark("=", "red")
-_OTHER_REPLICA, _SHARED = Mark("-", "dim"), Mark("~", "cyan")
+_RESERVED = Mark("+", "yellow")
+_STORE = Mark("=", "red")
+_OTHER_REPLICA = Mark("-", "dim")
+_SHARED = Mark("~", "cyan")
 _ENFORCEMENT = {"engine": "each rank pinned", "mask": "held by the process mask", "none": "not pinned"}
 
 
 def as_document(plan: Plan) -> dict[str, object]:
-    """What `plan --json` prints."""
+    """Return what `plan --json` prints."""
     return {
         **plan_document(plan),
         "command": redact_command(plan.command),
@@ -28,15 +30,16 @@ def as_document(plan: Plan) -> dict[str, object]:
 
 
 def explain(plan: Plan, machine: Machine, *, colour: bool = False) -> str:
-    """What `plan` prints."""
-    replica = f"replica {plan.replica[0]}/{plan.replica[1]}, " if plan.replica[1] > 1 else ""
+    """Return what `plan` prints."""
+    index, count = plan.replica
+    replica = f"replica {index}/{count}, " if count > 1 else ""
     sections = [
         [styled(f"{plan.engine}: {replica}{_describe_ranks(plan)}", "bold", colour)],
         _core_map(plan, machine, list(enumerate(plan.ranks)), "rank", colour),
         _rank_table([plan], colour),
         [f"process  CPUs {plan.affinity.brief()}", f"memory   {plan.memory}"],
         _limit_table(plan, colour),
-        [f"unset {name}" if value is None else f"{name}={shell_word(value)}" for name, value in plan.env.items()],
+        [_assignment(name, value) for name, value in plan.env.items()],
         _command(plan),
         _note_lines(plan.notes, colour),
     ]
@@ -44,7 +47,7 @@ def explain(plan: Plan, machine: Machine, *, colour: bool = False) -> str:
 
 
 def replicas_document(plans: Sequence[Plan], notes: Sequence[Note]) -> dict[str, object]:
-    """What `plan --replicas N --json` prints."""
+    """Return what `plan --replicas N --json` prints."""
     return {
         "schema": SCHEMA,
         "replicas": list(map(as_document, plans)),
@@ -53,28 +56,37 @@ def replicas_document(plans: Sequence[Plan], notes: Sequence[Note]) -> dict[str,
 
 
 def explain_replicas(plans: Sequence[Plan], machine: Machine, notes: Sequence[Note], *, colour: bool = False) -> str:
-    """What `plan --replicas N` prints."""
+    """Return what `plan --replicas N` prints."""
     first = plans[0]
     numbered = [(plan.replica[0], rank) for plan in plans for rank in plan.ranks]
-    all_notes = {note.message: note for note in (*notes, *(note for plan in plans for note in plan.notes))}
-    heading = f"{first.engine}: {plural(len(plans), 'replica')}{' of' if first.ranks else ','} {_describe_ranks(first)}"
+    plans_notes = [note for plan in plans for note in plan.notes]
+    distinct_notes = {note.message: note for note in (*notes, *plans_notes)}
+    joint = " of" if first.ranks else ","
+    heading = f"{first.engine}: {plural(len(plans), 'replica')}{joint} {_describe_ranks(first)}"
     sections = [
         [styled(heading, "bold", colour)],
         _core_map(first, machine, numbered, "replica", colour),
         _rank_table(plans, colour),
         _limit_table(first, colour),
         [f"Start replica I, from 0, with: numalaunch --replica I/{len(plans)} -- COMMAND"],
-        _note_lines(all_notes.values(), colour),
+        _note_lines(distinct_notes.values(), colour),
     ]
     return page(sections)
 
 
 def shell_word(word: str) -> str:
-    """Quoted for a shell, with control characters and stray bytes spelt out so that they cannot act on a terminal."""
+    """Quote a word for a shell. Control characters and stray bytes are spelt out, so they cannot act on a terminal."""
     if word.isprintable():
         return shlex.quote(word)
+    # The leading " makes repr use single quotes, and so escape those in the word. It is cut off again with the b'.
     spelt = repr(b'"' + word.encode(errors="surrogateescape"))[3:-1]
     return f"$'{spelt}'"
+
+
+def _assignment(name: str, value: str | None) -> str:
+    if value is None:
+        return f"unset {name}"
+    return f"{name}={shell_word(value)}"
 
 
 def _describe_ranks(plan: Plan) -> str:
@@ -85,17 +97,21 @@ def _describe_ranks(plan: Plan) -> str:
 
 
 def _core_map(plan: Plan, machine: Machine, numbered: Sequence[tuple[int, Rank]], noun: str, colour: bool) -> list[str]:
-    """The plan's cores, with each of these ranks drawn as its number, which counts a `noun`."""
+    """Return the plan's cores, with each of these ranks drawn as its number, which counts a `noun`."""
     marks = {cpu: _OTHER_REPLICA for rank in plan.shares for cpu in (*rank.cpus, *rank.store, *rank.reserved)}
     for index, rank in numbered:
-        for cpus, mark in ((rank.reserved, _RESERVED), (rank.store, _STORE), (rank.cpus, rank_mark(index))):
-            marks.update(dict.fromkeys(cpus, mark))
+        marks |= dict.fromkeys(rank.reserved, _RESERVED)
+        marks |= dict.fromkeys(rank.store, _STORE)
+        marks |= dict.fromkeys(rank.cpus, rank_mark(index))
 
     def mark_of(core: Core) -> Mark:
-        return next((marks[cpu] for cpu in core.cpus if cpu in marks), IDLE) if plan.pinned else _SHARED
+        if not plan.pinned:
+            return _SHARED
+        return next((marks[cpu] for cpu in core.cpus if cpu in marks), IDLE)
 
+    has_others = any(index > 0 for index, _ in numbered)
     legend = [
-        (rank_mark(0), f"{noun} 0, and so on" if any(index for index, _ in numbered) else f"{noun} 0"),
+        (rank_mark(0), f"{noun} 0, and so on" if has_others else f"{noun} 0"),
         (_STORE, "store"),
         (_RESERVED, "reserved"),
         (_OTHER_REPLICA, "another replica"),
@@ -106,24 +122,29 @@ def _core_map(plan: Plan, machine: Machine, numbered: Sequence[tuple[int, Rank]]
 
 
 def _rank_table(plans: Sequence[Plan], colour: bool) -> list[str]:
-    """A row for each rank, without empty columns. A sole replica's number and policy stand elsewhere."""
-    several = len(plans) > 1
-    rows = [
-        (
-            str(plan.replica[0]) if several else "",
-            str(index),
-            str(rank.threads),
-            *map(CpuSet.brief, (rank.cpus, rank.store, rank.reserved, rank.nodes)),
-            str(plan.memory) if several else "",
-            rank.device,
-        )
-        for plan in plans
-        for index, rank in enumerate(plan.ranks)
-    ]
-    header = ("replica", "rank", "threads", "computes on", "store", "reserved", "nodes", "memory", "device")
-    used = [column for column in range(len(header)) if any(row[column] for row in rows)]
-    shown = [[row[column] for column in used] for row in (header, *rows)]
-    return table(shown[0], shown[1:], colour) if rows else []
+    """Return a row for each rank, without empty columns. A sole replica's number and policy stand elsewhere."""
+    rows = [_rank_row(plan, index) for plan in plans for index in range(len(plan.ranks))]
+    if not rows:
+        return []
+    header = [column for column in rows[0] if any(row[column] for row in rows)]
+    if len(plans) == 1:
+        header = [column for column in header if column not in ("replica", "memory")]
+    return table(header, [[row[column] for column in header] for row in rows], colour)
+
+
+def _rank_row(plan: Plan, index: int) -> dict[str, str]:
+    rank = plan.ranks[index]
+    return {
+        "replica": str(plan.replica[0]),
+        "rank": str(index),
+        "threads": str(rank.threads),
+        "computes on": rank.cpus.brief(),
+        "store": rank.store.brief(),
+        "reserved": rank.reserved.brief(),
+        "nodes": rank.nodes.brief(),
+        "memory": str(plan.memory),
+        "device": rank.device,
+    }
 
 
 def _limit_table(plan: Plan, colour: bool) -> list[str]:
@@ -139,10 +160,15 @@ def _brief(value: str) -> str:
 
 
 def _command(plan: Plan) -> list[str]:
-    typed, started = (" ".join(map(shell_word, redact_command(words))) for words in (plan.typed_command, plan.command))
-    if plan.command == plan.typed_command:
-        return [f"exec {started}"] if started else []
-    return [f"typed  {typed}", f"exec   {started}", *(f"writes {shell_word(path)}" for path in plan.files)]
+    started = _command_line(plan.command)
+    if plan.command != plan.typed_command:
+        written = [f"writes {shell_word(path)}" for path in plan.files]
+        return [f"typed  {_command_line(plan.typed_command)}", f"exec   {started}", *written]
+    return [f"exec {started}"] if started else []
+
+
+def _command_line(words: Sequence[str]) -> str:
+    return " ".join(map(shell_word, redact_command(words)))
 
 
 def _note_lines(notes: Iterable[Note], colour: bool) -> list[str]:

@@ -2,15 +2,18 @@
 
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from ..model.machine import UNKNOWN_NODE, Core, Node, cpus_of
 from ..model.phrases import plural
 
+_Item = TypeVar("_Item")
+
 WIDTH = 100
 Style = Literal["bold", "dim", "red", "green", "yellow", "blue", "magenta", "cyan"]
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
-_GROUP, _ROW = 8, 32
+_CORES_IN_A_GROUP = 8
+_CORES_IN_A_ROW = 32
 _SYMBOLS = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 _RANK_STYLES: tuple[Style, ...] = ("green", "cyan", "magenta", "blue")
 
@@ -33,8 +36,11 @@ def page(sections: Sequence[Sequence[str]]) -> str:
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], colour: bool, indent: str = "") -> list[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    first, *rest = (indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
-    return [styled(first, "dim", colour), *rest]
+
+    def line(row: Sequence[str]) -> str:
+        return indent + "  ".join(map(str.ljust, row, widths)).rstrip()
+
+    return [styled(line(header), "dim", colour), *map(line, rows)]
 
 
 class Mark(NamedTuple):
@@ -59,29 +65,48 @@ def draw_map(
     *,
     colour: bool = False,
 ) -> list[str]:
-    """Rows of each node's cores with their CPUs beside them, then the entries of the legend that occur."""
-    by_node: dict[int, list[tuple[Core, Mark]]] = {node: [] for node in nodes}
+    """Draw each node's cores in rows, with their CPUs beside them, and then the entries of the legend that occur."""
+    cores_by_node: dict[int, list[Core]] = {node: [] for node in nodes}
     for core in cores:
-        by_node.setdefault(core.node, []).append((core, mark(core)))
-    labels = {node: "node ?" if node == UNKNOWN_NODE else f"node {node}" for node in by_node}
-    label_width = max(map(len, labels.values()))
-    row_width = _width(min(_ROW, max(map(len, by_node.values()))))
+        cores_by_node.setdefault(core.node, []).append(core)
+    label_width = max(len(_label(node)) for node in cores_by_node)
+    longest_row = min(_CORES_IN_A_ROW, max(map(len, cores_by_node.values())))
+
     lines = []
-    for node, cells in by_node.items():
-        if not cells:
-            absent = f"{plural(len(nodes[node].cpus), 'CPU')}, none allowed" if nodes[node].cpus else "memory only"
-            lines.append(f"{labels[node]:<{label_width}}  {styled(absent, 'dim', colour)}")
-        for start in range(0, len(cells), _ROW):
-            row = cells[start : start + _ROW]
-            symbols = [styled(cell.symbol, cell.style, colour) for _, cell in row]
-            drawn = " ".join("".join(symbols[at : at + _GROUP]) for at in range(0, len(row), _GROUP))
-            cpus = styled(f"CPUs {cpus_of(core for core, _ in row).brief()}", "dim", colour)
-            padding = " " * (row_width - _width(len(row)))
-            lines.append(f"{'' if start else labels[node]:<{label_width}}  {drawn}{padding}  {cpus}")
-    used = {cell for cells in by_node.values() for _, cell in cells}
+    for node, own_cores in cores_by_node.items():
+        rows = [_draw_row(row, mark, longest_row, colour) for row in _pieces(own_cores, _CORES_IN_A_ROW)]
+        label = _label(node)
+        for row in rows or [styled(_why_no_cores(nodes[node]), "dim", colour)]:
+            lines.append(f"{label:<{label_width}}  {row}")
+            label = ""  # only a node's first row has it
+
+    used = set(map(mark, cores))
     entries = [f"{styled(cell.symbol, cell.style, colour)} {meaning}" for cell, meaning in legend if cell in used]
     return [*lines, " " * label_width + "  each character is a core: " + "  ".join(entries)]
 
 
-def _width(cells: int) -> int:
-    return cells + (cells - 1) // _GROUP
+def _label(node: int) -> str:
+    return "node ?" if node == UNKNOWN_NODE else f"node {node}"
+
+
+def _why_no_cores(node: Node) -> str:
+    if not node.cpus:
+        return "memory only"
+    return f"{plural(len(node.cpus), 'CPU')}, none allowed"
+
+
+def _draw_row(cores: Sequence[Core], mark: Callable[[Core], Mark], longest_row: int, colour: bool) -> str:
+    symbols = [styled(cell.symbol, cell.style, colour) for cell in map(mark, cores)]
+    drawn = " ".join("".join(group) for group in _pieces(symbols, _CORES_IN_A_GROUP))
+    padding = " " * (_width(longest_row) - _width(len(cores)))
+    cpus = styled(f"CPUs {cpus_of(cores).brief()}", "dim", colour)
+    return f"{drawn}{padding}  {cpus}"
+
+
+def _pieces(items: Sequence[_Item], size: int) -> list[Sequence[_Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _width(cores: int) -> int:
+    """Return the columns that a row takes, with the spaces between its groups."""
+    return cores + (cores - 1) // _CORES_IN_A_GROUP

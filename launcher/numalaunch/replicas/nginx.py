@@ -10,7 +10,8 @@ from ..engines.base import Engine
 REPLICA_HEADER = "X-Replica"
 CONTAINER_PORT = 8080
 WORKERS = 2
-CONFIG, SCRIPT = "nginx.conf", "start-nginx.sh"
+CONFIG = "nginx.conf"
+SCRIPT = "start-nginx.sh"
 
 # Its paths are relative to the prefix that nginx is started with.
 _CONFIG = """\
@@ -96,7 +97,7 @@ _NO_REUSE = """
 
 
 def watched(addresses: Mapping[str, str], engine: Engine, listen: str) -> dict[str, bytes]:
-    """The configuration, and the script that keeps it to the replicas that answer."""
+    """Return the configuration, and the script that keeps it to the replicas that answer."""
     return {
         CONFIG: config(addresses, engine, listen, WORKERS).encode(),
         SCRIPT: (resources.files(__package__) / SCRIPT).read_bytes(),
@@ -108,6 +109,7 @@ def installed() -> str | None:
 
 
 def config(addresses: Mapping[str, str], engine: Engine, listen: str, workers: int) -> str:
+    """Return the text of nginx.conf. `addresses` holds the HOST:PORT of each replica, by its name."""
     names = [f"{address} {name};" for name, address in addresses.items()]
     servers = [f"server {address} max_fails=3 fail_timeout=2s;" for address in addresses.values()]
     on_loopback = all(address.startswith("127.") for address in addresses.values())

@@ -7,6 +7,8 @@ from urllib.parse import unquote
 
 from ..model.redact import HIDDEN, Redactor
 
+_SHORTEST_SECRET = 4
+_SHORTEST_UNKNOWN = 8
 # A server may print only a part of a value: the token of a header, the password of a URL, one line of several.
 _PART = re.compile(r"""[^\s"'\\,;:=&?#@/(){}\[\]]{6,}""")
 _ORDINARY = re.compile(r"[A-Za-z][a-z._-]{,10}(-\d{1,3})?")
@@ -22,7 +24,7 @@ _LABELLED = re.compile(
 
 
 def secrets_in(commands: Sequence[Sequence[str]], env: Mapping[str, str]) -> list[str]:
-    """All that is not known to be harmless, and its parts, longest first.
+    """Return all that is not known to be harmless, and its parts, longest first.
 
     What reads as an ordinary short word counts only if it was named as a secret, since hiding it would garble a log.
     """
@@ -32,10 +34,15 @@ def secrets_in(commands: Sequence[Sequence[str]], env: Mapping[str, str]) -> lis
     for name, value in env.items():
         if not _OF_THE_SESSION.fullmatch(name):
             redactor.value(name, value)
-    found = {text for value in redactor.secrets for text in (value, *_parts(value)) if len(text) >= 4}
-    found |= {value for value in redactor.hidden if len(value) >= 8 and not _is_path(value)}
-    parts = (part for value in redactor.hidden if not _is_path(value) for part in _parts(value))
-    found |= {part for part in parts if not _ORDINARY.fullmatch(part)}
+    found: set[str] = set()
+    for secret in redactor.secrets:
+        found.update(text for text in (secret, *_parts(secret)) if len(text) >= _SHORTEST_SECRET)
+    for unknown in redactor.hidden:
+        if _is_path(unknown):
+            continue
+        if len(unknown) >= _SHORTEST_UNKNOWN:
+            found.add(unknown)
+        found.update(part for part in _parts(unknown) if not _ORDINARY.fullmatch(part))
     return sorted(found, key=len, reverse=True)
 
 
@@ -61,7 +68,7 @@ def scrub(text: str, secrets: Sequence[str]) -> str:
 
 
 def flag_value(words: Sequence[str], flag: str) -> str | None:
-    """The last value of a flag, in any of the spellings that the engines take."""
+    """Return the last value of a flag, in any of the spellings that the engines take."""
     found = None
     for word, following in zip(words, [*words[1:], None], strict=False):
         name, equals, value = word.partition("=")

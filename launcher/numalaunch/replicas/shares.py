@@ -83,7 +83,7 @@ def read_replicas(
     live: bool,
     mounts: Mapping[str, str] | None = None,
 ) -> list[Subject]:
-    """Each replica's engine and options. No plan depends on a port, so `{port}` stays, and only `{replica}` differs."""
+    """Read each replica's engine and options. `{replica}` is filled in, but not `{port}`, on which no plan depends."""
     flags = {**flags, "replica": Given(f"0/{count}", "--replicas")}
 
     def read(index: int) -> Subject:
@@ -102,28 +102,29 @@ def read_replicas(
 
 
 def plan_replicas(machine: Machine, subjects: Sequence[Subject], job_of: Callable[[Subject], Job]) -> list[Plan]:
-    """Each replica's plan. Replicas of one subject share one division of the machine."""
+    """Return each replica's plan. Replicas of one subject share one division of the machine."""
     plans = []
-    for subject, indices in itertools.groupby(range(len(subjects)), subjects.__getitem__):
+    for subject, indices in itertools.groupby(range(len(subjects)), key=lambda index: subjects[index]):
         job = job_of(subject)
         for plan in make_plans(machine, job, indices):
-            plans.append(plan._replace(notes=(*subject.notes, *plan.notes)))
-            refuse_if_strict(plans[-1].notes, job.options)
+            notes = (*subject.notes, *plan.notes)
+            refuse_if_strict(notes, job.options)
+            plans.append(plan._replace(notes=notes))
     return plans
 
 
 def overlap_of(cpusets: Iterable[CpuSet]) -> CpuSet:
-    """The CPUs that are in more than one of these."""
+    """Return the CPUs that are in more than one of these."""
     uses = Counter(cpu for cpuset in cpusets for cpu in cpuset)
     return CpuSet(cpu for cpu, count in uses.items() if count > 1)
 
 
 def as_words(flags: Mapping[str, Given]) -> list[str]:
-    """Launch options as `run` takes them."""
+    """Return launch options as `run` takes them."""
     return [f"--{name}={flags[name].text}" for name in OPTIONS if name in flags]
 
 
 def warnings_of(plans: Iterable[Plan]) -> list[Note]:
-    """Each warning once, however many replicas have it."""
+    """Return each warning once, however many replicas have it."""
     notes = {note.message: note for plan in plans for note in plan.notes if note.level == "warning"}
     return list(notes.values())

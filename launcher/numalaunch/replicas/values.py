@@ -32,16 +32,20 @@ def size(text: str) -> str:
 
 
 def published(text: str) -> str:
-    """ADDRESS:PORT, on loopback unless an address is given."""
+    """Return ADDRESS:PORT, on loopback unless an address is given."""
     host, _, number = text.rpartition(":")
+    if host in ("", "localhost"):
+        host = "127.0.0.1"
     try:
-        address = ipaddress.ip_address("127.0.0.1" if host in ("", "localhost") else host.strip("[]"))
-        text = f"{f'[{address}]' if address.version == 6 else address}:{port(number)}"
+        address = ipaddress.ip_address(host.strip("[]"))
+        port_number = port(number)
     except ValueError:
         raise ValueError("write PORT, or ADDRESS:PORT such as 0.0.0.0:8000 to serve other hosts") from None
-    if "%" in text:
+    if "%" in str(address):
         raise ValueError("write an IPv6 address without a %scope, which nginx and Docker do not take, or [::]")
-    return text
+    if address.version == 6:
+        return f"[{address}]:{port_number}"
+    return f"{address}:{port_number}"
 
 
 def host_folder(text: str) -> str:
@@ -63,4 +67,6 @@ def volume(text: str) -> str:
         raise ValueError("write SOURCE:TARGET or SOURCE:TARGET:ro, such as ./models:/models:ro")
     source, rest = match.groups()
     is_name = re.fullmatch(r"[A-Za-z0-9][\w.-]+", source, re.ASCII)
-    return (source if is_name else host_folder(source)) + rest
+    if is_name:
+        return source + rest
+    return host_folder(source) + rest

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 import yaml
 
-from ...deploy.compose import COMPOSE, MARK, SCHEMA, Document, dump
+from ...deploy.compose_file import COMPOSE, MARK, SCHEMA, Document, dump
 from ...live.views import cgroups_of
 from ...model.errors import LaunchError
 from ...model.phrases import quoted
