@@ -25,7 +25,7 @@ _PACKAGE = Path(__file__).parents[1]
 _DEBIAN_PACKAGES = Path("/usr/lib/python3/dist-packages")
 # Every Python below a launch reads the archive's whole index to find the hook, so each member costs them all time.
 _LEFT_OUT = (".pyc", ".so", ".orig", ".rej", "~", "py.typed", "click/testing.py", "click/_winconsole.py")
-_OTHER_LAYERS = ("cli", "bench", "deploy", "replicas", "live")
+_OTHER_LAYERS = ("api", "cli", "bench", "deploy", "replicas", "live")
 _NOT_IN_A_LAUNCH = (*LIBRARIES, *(f"numalaunch/{layer}/" for layer in _OTHER_LAYERS))
 
 
