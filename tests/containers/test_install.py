@@ -11,10 +11,13 @@ import pytest
 from numalaunch import __version__
 from support.lab import ROOT
 
-# Prints the count that a container on one CPU gets, under each runtime.
+# `count` prints the thread count that a container on one CPU gets.
 SCRIPT_HEAD = """
     tar -C /bin -c busybox | docker import - tiny >/dev/null
-    count() { docker run --rm --network none --cpuset-cpus 0 "$@" tiny /busybox sh -c 'echo ${OMP_NUM_THREADS:-none}'; }
+    count() {
+        variables=$(docker run --rm --network none --cpuset-cpus 0 "$@" tiny /busybox env)
+        grep ^OMP_NUM_THREADS <<<"$variables" || echo none
+    }
     has_ours() { docker info --format '{{.Runtimes}}' | grep -q numalaunch; }
     install() { "$FOLDER/numalaunch" install-runtime docker --config "$DAEMON_JSON" --into "$INTO" "$@" >&2; }
 """
@@ -39,7 +42,8 @@ def on_a_new_engine(private_engine, standalone):
         def run(script):
             command = [ROOT / "scripts" / "with-docker", "bash", "-euc", SCRIPT_HEAD + script]
             done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
-            assert done.returncode == 0, done.stderr
+            print(done.stderr)
+            assert done.returncode == 0
             return done.stdout.split()
 
         yield run
@@ -53,8 +57,8 @@ def test_a_stock_engine_runs_plain_and_placed_containers_and_plain_ones_after_re
         until has_ours; do sleep 0.2; done
         count; count --runtime numalaunch
     """
-    assert on_a_new_engine(reloaded) == ["stock", "none", "1"]
-    assert on_a_new_engine("count; count --runtime numalaunch; install --remove") == ["none", "1"]
+    assert on_a_new_engine(reloaded) == ["stock", "none", "OMP_NUM_THREADS=1"]
+    assert on_a_new_engine("count; count --runtime numalaunch; install --remove") == ["none", "OMP_NUM_THREADS=1"]
     assert on_a_new_engine("count; has_ours || echo stock") == ["none", "stock"]
 
 

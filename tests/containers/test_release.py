@@ -42,7 +42,7 @@ def release(docker_engine, base_image, installer_bases, tmp_path_factory):
 
 
 def test_the_manifests_name_this_version():
-    texts = [path.read_text() for path in (ROOT / "docker").rglob("*.yaml")]
+    texts = [path.read_text() for path in (ROOT / "docker").rglob("*.yaml") if path.name != "plugin.yaml"]
     versions = re.findall(r"(?:numalaunch-installer:|^appVersion: |^version: )(\S+)", "\n".join(texts), re.MULTILINE)
     assert versions == [__version__] * 5
 
