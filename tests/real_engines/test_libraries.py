@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from numalaunch.engines.libraries import variables_of_loaded
 from support import library_work
 from support.lab import NUMALAUNCH, need_path
 from support.placed import on_two_cpus, printed, two_cpus
@@ -88,6 +89,13 @@ def test_ranks_divides_the_counts_among_supervisords_programs(servers, tmp_path)
     assert "pass --ranks 2" in refused.stderr
     with serve([*launch, "--ranks=2", "supervisord", "-c", "supervisord.conf"], servers.env, wait=False) as server:
         assert list(Pool(server, tmp_path).workers(1).values()) == [ONE_EACH]
+
+
+def test_checks_remedies_know_each_by_the_files_that_it_really_maps(servers):
+    code = "import cv2, polars, tokenizers; print(open('/proc/self/maps').read())"
+    maps = subprocess.check_output(["python", "-c", code], env=servers.env, text=True)
+    expected = {"OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM", "POLARS_MAX_THREADS", "RAYON_NUM_THREADS"}
+    assert set(variables_of_loaded(maps)) == expected
 
 
 def in_servers(servers, folder, code):
