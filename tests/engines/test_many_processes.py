@@ -58,11 +58,17 @@ def test_celerys_counts_are_divided_by_its_processes(line, env, count, warns):
 
 
 @pytest.mark.parametrize(
-    ("flags", "count"), [("", None), ("-P solo", None), ("-c 1", None), ("-c 4", "8"), ("--autoscale 16", "2")]
+    ("flags", "count"), [("", None), ("-P solo", None), ("-c 1", None), ("-c 3", "10"), ("--autoscale 16", "2")]
 )
 def test_without_a_limit_only_a_sized_pool_is_divided(flags, count):
     got = plan(TWO_NODES, f"celery -A tasks worker {flags}")
     assert (got["env"].get("OMP_NUM_THREADS"), got["affinity"], got.warnings) == (count, "0-31", [])
+
+
+@pytest.mark.parametrize("options", ["--replica 0/2", "--cores 16"])
+def test_a_share_of_the_host_is_still_held_by_the_mask(options):
+    got = plan(TWO_NODES, f"{options} celery -A tasks worker -c 2")
+    assert (got["env"]["OMP_NUM_THREADS"], got["affinity"]) == ("8", "0-15")
 
 
 def test_celery_counts_the_hosts_cpus_also_in_a_cpuset():

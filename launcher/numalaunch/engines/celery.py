@@ -9,7 +9,7 @@ from functools import cached_property
 
 from ..command.program import Program
 from ..model.machine import Machine
-from ..model.options import Options
+from ..model.options import Given, Options
 from ..model.phrases import plural
 from ..model.plan import Note, Placement, Translation, Workload, info, warning
 from .celery_flags import CELERY, Unnumbered, WorkerPool, starts_a_worker
@@ -45,8 +45,13 @@ class Celery(Generic):
         if self.pool.size is Unnumbered.COMPUTED_BY_THE_APP:
             message = "celery's app computes the size of its pool; set --ranks to that number to divide the counts"
             return workload._replace(notes=(info("workers-unknown", message, logged=True),))
-        is_sized = self.pool.size not in (1, Unnumbered.EACH_CPU_OF_THE_HOST)
-        return workload._replace(kind="counted" if is_sized else workload.kind, independent=True, notes=())
+        workload = workload._replace(independent=True, notes=())
+        if self.pool.size in (1, Unnumbered.EACH_CPU_OF_THE_HOST):
+            return workload
+        # Nothing holds a process to a share, so shares that end at a node's border would only lower the counts.
+        needs_a_mask = options.replica[1] > 1 or options.cores is not None
+        implied = {} if needs_a_mask else {"pin": Given("never", "celery's pool")}
+        return workload._replace(kind="counted", implied=implied)
 
     def on_machine(self, workload: Workload, machine: Machine) -> Workload:
         """Count the processes, unless --ranks has. They share one mask, so that is never narrowed to one's cores."""
