@@ -7,6 +7,7 @@ from .documents import MERGE_KEY, Fields, entries, field
 from .pods import Pod, is_rewritten_by_ray, why_no_init_container
 from .quantities import amount
 
+# The runtime leaves a container alone below the same two limits.
 _LEAST_MEMORY = "32Mi"
 _LEAST_CPU = "200m"  # below it, the launcher's own start takes seconds
 _LEAST_STORAGE = "128Mi"  # the copy of the launcher counts against a pod's limit, which evicts it
