@@ -79,6 +79,7 @@ def run(*arguments, launcher=NUMALAUNCH, stdin=PLAIN, **env):
     return subprocess.run(command, input=stdin, env=clean_env(**env), capture_output=True, encoding="utf-8")
 
 
+@pytest.mark.engine
 def test_every_value_means_to_kubectl_what_it_did():
     injected = inject(AWKWARD).text
     before = as_kubectl_reads(AWKWARD)
@@ -88,6 +89,7 @@ def test_every_value_means_to_kubectl_what_it_did():
     assert as_kubectl_reads(remove(injected).text) == before
 
 
+@pytest.mark.engine
 def test_containers_that_share_an_anchor_are_changed_one_by_one():
     *wrapped, last = as_kubectl_reads(inject(AWKWARD).text)["spec"]["template"]["spec"]["containers"]
     assert [(each["command"], len(each["volumeMounts"])) for each in wrapped] == [([*LAUNCHER, "serve"], 2)] * 3
@@ -170,6 +172,7 @@ def test_the_zipapp_and_the_standalone_launcher_give_the_same_in_any_locale(zipa
         assert (done.stdout, done.stderr.count("\n")) == (inject(AWKWARD).text, 4)
 
 
+@pytest.mark.engine
 def test_it_is_helms_post_renderer(tmp_path):
     chart = tmp_path / "chart"
     (chart / "templates").mkdir(parents=True)
