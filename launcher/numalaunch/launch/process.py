@@ -10,7 +10,6 @@ from typing import NoReturn
 
 from ..model.errors import CANNOT_RUN, NOT_FOUND, LaunchError
 from ..model.phrases import quoted_program
-from .signals import restore_signals
 
 # The folder of the standalone launcher, if this is one. Its front end puts a ~ before every other variable's name.
 STANDALONE = os.environ.get("_NUMALAUNCH_STANDALONE", "")
@@ -73,6 +72,8 @@ def say(line: str) -> None:
 
 def execute(command: Sequence[str], env: Mapping[str, str], search_path: str | None = None) -> NoReturn:
     """Replace this process with the command. `search_path` replaces PATH for finding the program."""
+    from .signals import restore_signals  # this module loads before stop_on_signals, so its own imports stay few
+
     restore_signals(is_standalone=bool(STANDALONE))
     if "/" in command[0]:
         failure = _try_program(command[0], command, env)
