@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from live.samples import pinned, process, server
+from numalaunch.live.check import judge
 from numalaunch.system.probe import probe
 from numalaunch.system.snapshot import open_machine, take_snapshot
 from support.machines import CGROUP, Shape, ids
@@ -32,6 +34,31 @@ def partitioned(own, parent="member"):
 )
 def test_a_core_is_on_the_first_usable_node_that_lists_it(shape, nodes):
     assert {core.node for core in probe(shape.reader()).cores} == nodes
+
+
+@pytest.mark.parametrize(
+    ("shape", "line", "memory", "nodes"),
+    [
+        (FAKE_NODES, "llama-server -m m.gguf", "none", "0-7"),
+        (FAKE_NODES, "--replica 1/2 llama-server -m m.gguf", "none", "0-7"),
+        (FAKE_NODES, "vllm serve m", "none", "0-7"),
+        (FAKE_NODES.but(mems="5-6"), "llama-server -m m.gguf", "none", "5-6"),
+        (FAKE_NODES, "--mem-policy bind ./solver", "bind:0-7", "0-7"),
+        (FAKE_NODES, "--mem-policy bind --mem-nodes 3 ./solver", "bind:3", "3"),
+        (TWO_FAKE_SOCKETS, "--replica 1/2 --mem-policy bind llama-server -m m.gguf", "bind:2-3", "2-3"),
+        (TWO_FAKE_SOCKETS, "vllm serve m -tp 2", "bind:0-3", "0-1|2-3"),
+    ],
+)
+def test_the_fake_nodes_of_a_socket_are_all_local(shape, line, memory, nodes):
+    got = plan(shape, line)
+    assert (got.memory, got.each("nodes")) == (memory, nodes)
+    assert "remote-memory" not in got.warnings
+
+
+@pytest.mark.parametrize(("node", "codes"), [(1, []), (3, ["remote-pages"])])
+def test_pages_on_another_fake_node_of_the_same_socket_are_not_remote(node, codes):
+    sample = server(TWO_FAKE_SOCKETS, process(pinned("0-7"), mib={node: 500}))
+    assert [finding.code for finding in judge([sample])] == codes
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from ..system.tasks import lineage, read_stat
 
 
 def overlap_with(record: LaunchRecord, others: Iterable[int]) -> Note | None:
-    """An ancestor is no neighbour: this server is a part of it."""
+    """Warn of the first of these servers that computes on the same CPUs. An ancestor is no neighbour."""
     reader = LiveReader()
     for pid in sorted(set(others).difference(lineage(reader, record.pid))):
         try:
@@ -23,13 +23,23 @@ def overlap_with(record: LaunchRecord, others: Iterable[int]) -> Note | None:
             return warning(
                 "replicas-overlap",
                 f"the {other.plan.engine} server with PID {pid} already computes on CPUs {shared.brief()}; "
-                "start each through numalaunch --replica I/N, or give each its own --cpus",
+                f"start each through numalaunch {_way_to_part()}, or give each its own --cpus",
             )
     return None
 
 
+def _way_to_part() -> str:
+    """Return the option that gives servers separate cores here. Inside a container, `--cores` sees no neighbour."""
+    from ..system.lease_holders import sees_every_process  # a launch without this warning does not load it
+
+    return "--cores N" if sees_every_process() else "--replica I/N"
+
+
 def _computing(record: LaunchRecord) -> CpuSet:
-    """An unknown program or a sole web worker may be no server, and one with an accelerator hardly uses its cores."""
+    """Return the CPUs that a server keeps busy.
+
+    An unknown program or a sole web worker may be no server, and one with an accelerator hardly uses its cores.
+    """
     workload = record.workload
     if record.plan.engine == "generic" or workload.accelerated or (workload.independent and workload.ranks == 1):
         return NO_CPUS

@@ -110,6 +110,18 @@ class Machine(NamedTuple):
             return False
         return self.in_shared_pool or (self.is_wrapped and self.has_every_cpu)
 
+    def parts_of(self, node: int) -> CpuSet:
+        """Return the nodes that are the same hardware as this one: itself, or with `numa=fake=N` all with its CPUs."""
+        cpus = self.nodes[node].cpus if node in self.nodes else NO_CPUS
+        if not cpus:
+            return CpuSet([node])
+        return CpuSet(other.id for other in self.nodes.values() if other.cpus == cpus)
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all memory is equally near to every CPU, however many nodes the kernel shows."""
+        return len({node.cpus for node in self.nodes.values()}) <= 1
+
     def reachable(self, nodes: Iterable[int]) -> CpuSet:
         """The CPUs that a thread gets when it asks for whole nodes: only the cpuset limits it, not its mask."""
         cpus = union(self.nodes[node].cpus for node in nodes if node in self.nodes)
@@ -118,7 +130,8 @@ class Machine(NamedTuple):
     def nearest(self, origin: int, candidates: Iterable[int]) -> CpuSet:
         """All the candidates at the least distance from a node; all of them when distances are unknown."""
         known = (self.nodes[origin].distances if origin in self.nodes else None) or {}
-        distances = {node: 0 if node == origin else known.get(node, 255) for node in candidates}
+        local = self.parts_of(origin)
+        distances = {node: 0 if node in local else known.get(node, 255) for node in candidates}
         least = min(distances.values(), default=0)
         return CpuSet(node for node, distance in distances.items() if distance == least)
 

@@ -82,7 +82,7 @@ def _memory_near(home: int, question: Question) -> CpuSet:
         return machine.nearest(home, question.options.mem_nodes)
     usable = machine.usable_nodes
     if home in usable:
-        return CpuSet([home])
+        return machine.parts_of(home) & usable
     return machine.nearest(home, [node for node in usable if machine.nodes[node].cpus] or usable)
 
 
@@ -107,6 +107,8 @@ def _fastest_policy(placement: Placement, question: Question, homes: CpuSet) -> 
     if len(question.machine.nodes) == 1:
         return "none"
     if not question.options.mem_nodes:
+        if question.machine.is_uniform:
+            return "none"
         if not _is_held(placement, question) or UNKNOWN_NODE in homes or workload.memory.follows_threads:
             return "none"
         if workload.accelerated:
