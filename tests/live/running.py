@@ -40,6 +40,8 @@ def stand_in(*args):
 
 
 def launched(options, command):
+    """Return the command behind the launcher. With no option it asks for counts, or it would leave no record."""
+    options = options or "--engine generic"
     return [*NUMALAUNCH, *options.split(), "--quiet", "--", *command]
 
 

@@ -11,6 +11,8 @@ from support.machines import ids
 from support.planning import resolved
 
 MIB = 1 << 20
+# An unknown program that gets counts, and so a launch record, even where it has no limit.
+COUNTED = "--engine generic app"
 _TIDS = itertools.count(1000)
 
 
@@ -47,6 +49,7 @@ def worker(*groups, **fields):
 def record(shape, line, env=None):
     """What launching `numalaunch LINE` on that machine would record."""
     found = resolved(shape, line, env)
+    assert not found.job.workload.is_untouched, "this launch would leave no record"
     return record_of(found.plan, found)._replace(pid=1)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from live.repinned import Repinned
-from live.samples import asleep, pinned, process, record, server, stack, threads, worker
+from live.samples import COUNTED, asleep, pinned, process, record, server, stack, threads, worker
 from numalaunch.live.check import judge, notes_on
 from numalaunch.live.findings import Report
 from numalaunch.live.observation import Identity
@@ -46,7 +46,9 @@ def store_thread(mask, run=0.0):
 
 # fmt: off
 ADVICE = {
-    "with `OMP_NUM_THREADS=8`, or through numalaunch with": server(LAPTOP, crowd()),
+    "with `OMP_NUM_THREADS=8`, or through `numalaunch --engine generic` with": server(LAPTOP, crowd()),
+    "with `OMP_NUM_THREADS=4`, or through numalaunch with": server(LAPTOP.but(quota=4), crowd()),
+    "with `OMP_NUM_THREADS=6`, or through numalaunch with": server(LAPTOP, crowd("0-5")),
     "with `OMP_NUM_THREADS=2`,": server(SMT_VM.but(cpuset="0-3"), crowd("0-3")),
     "with `OMP_NUM_THREADS=3`,": server(LAPTOP.but(quota=3.5), crowd()),
     "`OMP_NUM_THREADS=8 ORT_INTRA_OP_NUM_THREADS=8`": server(
@@ -74,13 +76,13 @@ ADVICE = {
     "`OMP_NUM_THREADS=2` for each of its 3 workers, or through `numalaunch --ranks 3`": server(
         LAPTOP, *started_from_python(process(asleep("0-7"), kind=1, resident=10))),
     "3 workers, or through `numalaunch --ranks 3`": server(
-        LAPTOP, *started_from_python(), launch=record(LAPTOP, "app")),
+        LAPTOP, *started_from_python(), launch=record(LAPTOP, COUNTED)),
     "3 workers, or with no": server(LAPTOP, *started_from_python(), launch=record(LAPTOP, "--engine openmp app")),
     "3 workers, or through numalaunch with": server(LAPTOP, *started_from_python(), command=typed("uvicorn a:b")),
     "`OMP_NUM_THREADS=1` and at most 2 workers": server(
         PAIR, *(process(threads("0-1", 1, 0.25, 0.75)) for _ in range(8))),
     "it does not follow OMP_NUM_THREADS=8, so restart with its own thread count set to 8": server(
-        LAPTOP, crowd(), launch=record(LAPTOP, "app")),
+        LAPTOP, crowd(), launch=record(LAPTOP, COUNTED)),
     "restart with `-t 2`": server(
         LAPTOP.but(quota=4), crowd(), launch=record(LAPTOP.but(quota=4), "--replica 0/2 llama-server -t 32"),
         command=typed("llama-server -t 32")),
@@ -122,7 +124,7 @@ def test_repin_is_not_advised_where_it_would_not_help(words):
     [
         (server(FORTY, process(threads("0-39", 4))), "4 of its 40 cores; if it should use more, restart with `OMP_"),
         (server(FORTY, process(threads("0-39", 4)), command=typed("whisper-server")), "`-t "),
-        (server(FORTY, process(threads("0-39", 4)), launch=record(FORTY, "app", {"OMP_NUM_THREADS": "4"})), "S=40`"),
+        (server(FORTY, process(threads("0-39", 4)), launch=record(FORTY, COUNTED, {"OMP_NUM_THREADS": "4"})), "S=40`"),
         (server(FORTY, process(threads("0-39", 20))), ""),
         (server(FORTY, process(threads("0-3", 4))), ""),
         (server(FORTY, process(threads("0-39", 4, run=0.4))), ""),
@@ -143,7 +145,16 @@ def test_any_finding_has_a_remedy_and_an_advised_repin_ends_it(seed):
     dice = random.Random(seed)
     shape = dice.choice([SMT_VM, TWO_NODES]).but(quota=dice.choice([0, 0, 3]))
     now = dice.choice([list(shape.online), dice.sample(list(shape.online), dice.randint(1, 12))])
-    lines = ["", "app", "--engine openmp app", "--replica 1/2 app", "torchrun a.py", "gunicorn -w 2 a:b", VLLM, SGLANG]
+    lines = [
+        "",
+        COUNTED,
+        "--engine openmp app",
+        "--replica 1/2 app",
+        "torchrun a.py",
+        "gunicorn -w 2 a:b",
+        VLLM,
+        SGLANG,
+    ]
     line = dice.choice([*lines, f"{VLLM} -tp 2"])
 
     def team():

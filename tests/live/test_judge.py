@@ -2,7 +2,7 @@
 
 import pytest
 
-from live.samples import MIB, asleep, pinned, process, record, server, stack, threads, worker
+from live.samples import COUNTED, MIB, asleep, pinned, process, record, server, stack, threads, worker
 from numalaunch.live.check import judge, notes_on
 from numalaunch.live.findings import Report
 from numalaunch.live.observation import Pages, Throttling
@@ -45,7 +45,7 @@ HEALTHY = {
     "one thread in a small cpuset": server(LAPTOP.but(cpuset="0-2"), process(threads("0-2"))),
     "one thread under taskset on a bare host": server(LAPTOP, process(threads("3"))),
     "one thread was asked for": server(
-        LAPTOP, process(threads("0-7")), launch=record(LAPTOP, "app", {"OMP_NUM_THREADS": "1"})),
+        LAPTOP, process(threads("0-7")), launch=record(LAPTOP, COUNTED, {"OMP_NUM_THREADS": "1"})),
     "one thread drives a GPU": server(NODE_0, process(threads("0-15"), accelerated=True)),
     "one thread under a quota": server(SHARED, process(threads("0-7"))),
     "one thread, and neighbours on the rest": server(LAPTOP, process(threads("0-7")), neighbours="1-7"),
@@ -61,7 +61,8 @@ HEALTHY = {
     "HBM by policy": server(WITH_HBM, process(pinned("0-7"), pages=Pages({2: 900 * MIB}, policy_nodes=ids("2")))),
     "nodes named at launch": server(
         NODE_0, process(pinned("0-15"), mib={1: 900}), launch=record(NODE_0, "--mem-nodes 1 app")),
-    "a shared pool is resized": server(SHARED.but(cpuset="2-7"), process(asleep("2-7")), launch=record(SHARED, "app")),
+    "a shared pool is resized": server(SHARED.but(cpuset="2-7"), process(asleep("2-7")),
+        launch=record(SHARED, COUNTED)),
     "a sleeper outside the plan": server(LAPTOP, process(asleep("7")), launch=record(LAPTOP, "--cpus 0-3 app")),
     "a GPU worker's threads roam its node": server(
         GPU_HOST, worker(threads("0-15", 2)), launch=record(GPU_HOST, VLLM)),
@@ -91,11 +92,13 @@ FAULTY = {
     "an engine that ignored its list": (
         server(TWO_NODES, worker(pinned("0-14")), worker(threads("0-31", 15)),
                launch=record(TWO_NODES, f"{VLLM} -tp 2")), "outside-plan"),
-    "a cpuset that grew": (server(TWO_NODES, process(asleep("0-15")), launch=record(NODE_0, "app")), "cpuset-changed"),
+    "a cpuset that grew": (server(TWO_NODES, process(asleep("0-15")),
+        launch=record(NODE_0, COUNTED)), "cpuset-changed"),
     "a memory node that was taken": (
-        server(NODE_0.but(mems="1"), process(asleep("0-15")), launch=record(NODE_0, "app")), "cpuset-changed"),
+        server(NODE_0.but(mems="1"), process(asleep("0-15")), launch=record(NODE_0, "--mem-policy bind app")),
+        "cpuset-changed"),
     "a shared pool below the thread count": (
-        server(SHARED.but(cpuset="7"), process(asleep("7")), launch=record(SHARED, "app")), "cpuset-changed"),
+        server(SHARED.but(cpuset="7"), process(asleep("7")), launch=record(SHARED, COUNTED)), "cpuset-changed"),
 }
 # fmt: on
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from live.repinned import Repinned
-from live.samples import asleep, pinned, process, record, server, stack, threads, worker
+from live.samples import COUNTED, asleep, pinned, process, record, server, stack, threads, worker
 from numalaunch.live.check import judge, notes_on
 from numalaunch.live.moves import Status
 from numalaunch.live.observation import Identity
@@ -69,7 +69,7 @@ def test_a_worker_inside_engine_core_is_healthy_and_left_floating():
     assert Repinned(PAIR, *tree, launch=launch).moves.masks == {}
 
 
-@pytest.mark.parametrize("how", [{"launch": record(LAPTOP, "app")}, {"record_seen": False}])
+@pytest.mark.parametrize("how", [{"launch": record(LAPTOP, COUNTED)}, {"record_seen": False}])
 @pytest.mark.parametrize("team", [stack("0", 2), stack("0-7", 16), threads("0-7")])
 def test_the_launcher_is_not_advised_to_a_server_that_may_have_used_it(team, how):
     shape = LAPTOP.but(cpuset="0-7", nodes={0: "0-15"})

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from live.repinned import Repinned
-from live.samples import MIB, asleep, pinned, process, record, stack, threads, worker
+from live.samples import COUNTED, MIB, asleep, pinned, process, record, stack, threads, worker
 from numalaunch.live.moves import Status
 from numalaunch.live.observation import Pages
 from numalaunch.model.cpuset import CpuSet
@@ -44,7 +44,7 @@ def test_surplus_threads_that_already_roam_are_left_alone():
 
 def test_threads_bound_to_whole_cores_stay():
     team = [thread for core in ("0-1", "2-3", "4-5") for thread in threads(core)]
-    assert Repinned(SMT_VM, process(team), launch=record(SMT_VM, "app")).moves.masks == {}
+    assert Repinned(SMT_VM, process(team), launch=record(SMT_VM, COUNTED)).moves.masks == {}
 
 
 def test_a_server_under_numactl_keeps_to_its_node():
@@ -117,7 +117,7 @@ def test_a_mask_from_before_the_launch_holds():
 
 
 def test_a_cpuset_that_grew_once_is_not_mistaken_for_a_mask_from_before_the_launch():
-    grown = Repinned(TWO_NODES, process(asleep("0-15")), launch=record(NODE_0, "app"))
+    grown = Repinned(TWO_NODES, process(asleep("0-15")), launch=record(NODE_0, COUNTED))
     shrunk = Repinned(TWO_NODES.but(cpuset="8-31"), process(asleep("8-15")), launch=grown.record)
     assert str(shrunk.plan.affinity) == "8-31"
 
@@ -174,7 +174,7 @@ def test_any_server_stays_in_its_cpuset_and_settles_at_once(seed):
     dice = random.Random(seed)
     shape = dice.choice([SMT_VM, TWO_NODES])
     now = dice.sample(list(shape.online), dice.randint(4, 12))
-    line = dice.choice(["", "app", "--engine openmp app", "--replica 1/2 app", VLLM, f"{VLLM} -tp 2"])
+    line = dice.choice(["", COUNTED, "--engine openmp app", "--replica 1/2 app", VLLM, f"{VLLM} -tp 2"])
 
     def team():
         masks = [CpuSet(dice.sample(now, dice.choice([1, 1, 2, len(now)]))) for _ in range(dice.randint(1, 3))]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from live.samples import record
+from live.samples import COUNTED, record
 from numalaunch.live.check import check, check_all
 from numalaunch.live.discovery import sole_tree
 from numalaunch.model.codec import MemoryBudget
@@ -19,7 +19,7 @@ from numalaunch.system.reader import LiveReader
 from support.machines import LAPTOP
 
 USER, STRANGER = 2001, 2002
-LAUNCH = record(LAPTOP, "app")
+LAUNCH = record(LAPTOP, COUNTED)
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 

@@ -1,6 +1,6 @@
 """Do to a real process what `check` prints, and check again. Those that need nodes or a quota are in tests/kernel."""
 
-import contextlib
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -8,9 +8,22 @@ from pathlib import Path
 import pytest
 
 from kernel import test_live
-from live.running import check, check_briefly, follows_remedy, launched, masks, repin_briefly, running, stand_in, until
+from live.running import (
+    check,
+    check_briefly,
+    follows_remedy,
+    launched,
+    masks,
+    own_cpuset,
+    repin_briefly,
+    running,
+    stand_in,
+    until,
+)
 from numalaunch.live.findings import CODES
+from numalaunch.system import launch_record
 from support.lab import NUMALAUNCH, need_cpus, need_program
+from support.leases import host_without_leases
 
 
 @pytest.fixture
@@ -21,6 +34,12 @@ def cpus():
 @pytest.fixture
 def within(cpus):
     return ["taskset", "-c", f"{cpus[0]},{cpus[1]}"]
+
+
+@pytest.fixture
+def host():
+    with host_without_leases() as fresh:
+        yield fresh
 
 
 def found(code, *pids):
@@ -35,7 +54,7 @@ def is_cured(*pids):
 
 def test_every_finding_has_a_test_that_follows_its_remedy():
     tests = [*globals().values(), *vars(test_live).values()]
-    assert {code for test in tests for code in getattr(test, "remedies", ())} == set(CODES)
+    assert {code for test in tests for code in getattr(test, "remedies", ())} == {*CODES, "waits-for-neighbour"}
 
 
 @follows_remedy("threads-stacked")
@@ -90,17 +109,72 @@ def test_a_pool_that_the_launcher_could_not_count(cpus):
         assert is_cured(pid)
 
 
+@follows_remedy("too-many-threads")
+def test_an_unknown_program_with_no_limit_gets_counts_only_as_advised():
+    command = stand_in("--team")
+    with running(command, OMP_NUM_THREADS=str(4 * os.cpu_count())) as pid:
+        _, (_, *options) = found("too-many-threads", pid).quoted("too-many-threads")
+    with running([*NUMALAUNCH, *options, "--", *command]) as pid:
+        assert is_cured(pid)
+
+
 @follows_remedy("replicas-overlap")
-def test_replicas_that_overlap(within):
+def test_replicas_that_overlap(host):
     command = stand_in("--team")
     with (
-        running([*within, *command], OMP_NUM_THREADS="2") as one,
-        running([*within, *command], OMP_NUM_THREADS="2") as two,
+        running([*host.prefix, *command], OMP_NUM_THREADS="2") as one,
+        running([*host.prefix, *command], OMP_NUM_THREADS="2") as two,
     ):
         ((_, *options),) = found("replicas-overlap", one, two).quoted("replicas-overlap")
-    with contextlib.ExitStack() as held:
-        replicas = ([*NUMALAUNCH, *(word.replace("I", index) for word in options), "--", *command] for index in "01")
-        assert is_cured(*(held.enter_context(running([*within, *each], OMP_NUM_THREADS="2")) for each in replicas))
+    assert options == ["--cores", "1/2"]
+    advised = [*host.prefix, *NUMALAUNCH, *options, "--", *command]
+    with running(advised) as one, running(advised) as two:
+        assert is_cured(one, two)
+        holders = check_briefly("--all", prefix=host.prefix)["host"]["holders"]
+    leased = {(holder["pid"], holder["cpus"]) for holder in holders if holder["by"] == "lease"}
+    assert leased >= {(one, str(host.cpus[0])), (two, str(host.cpus[1]))}
+
+
+@follows_remedy("waits-for-neighbour")
+def test_a_server_that_waits_for_a_neighbour(host):
+    def advice(pid):
+        return [note["message"] for note in check(pid)["notes"] if note["code"] == "waits-for-neighbour"]
+
+    command = stand_in("--team")
+    with (
+        running([*host.prefix, *command], OMP_NUM_THREADS="2") as pid,
+        running([*host.prefix, *command], OMP_NUM_THREADS="2"),
+    ):
+        (message,) = until(lambda: advice(pid), 30)
+    options = re.search("`numalaunch (.*?)`", message)[1].split()
+    advised = [*host.prefix, *NUMALAUNCH, *options, "--", *command]
+    with running(advised) as pid, running(advised) as neighbour:
+        assert set(os.sched_getaffinity(pid)).isdisjoint(os.sched_getaffinity(neighbour))
+        until(lambda: not advice(pid), 30)
+
+
+@pytest.mark.parametrize("by", ["repin", "the watcher"])
+def test_a_lease_holds_when_its_cpuset_grows(host, by):
+    first, second = host.cpus
+    options = f"--cores 1 --watch {'never' if by == 'repin' else 'repin'}"
+    with own_cpuset([first]) as group:
+        enter = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', group.path / "cgroup.procs"]
+        with running([*enter, *host.prefix, *launched(options, stand_in("--spin", "any", "any"))]) as pid:
+            for tid in masks(pid):  # as a kernel before 6.2 leaves them after the resize
+                os.sched_setaffinity(tid, host.cpus)
+            group.set(cpus=f"{first},{second}")
+            if by == "repin":
+                repin_briefly(pid)
+            until(lambda: launch_record.find(pid).cpuset == {first, second}, 30)
+            assert list(masks(pid).values()) == [[first]] * 3
+
+
+def test_a_process_without_a_record_is_repinned_within_its_lease(host):
+    first, _ = host.cpus
+    with running([*host.prefix, *launched("--cores 1", stand_in("--spin", "any", "any"))]) as pid:
+        os.unlink(launch_record.find(pid).path)
+        repin_briefly(pid, prefix=host.prefix)
+        assert list(masks(pid).values()) == [[first]] * 3
 
 
 @follows_remedy("outside-plan")

@@ -1,6 +1,6 @@
 """The text stays readable from 2 CPUs to 512."""
 
-from live.samples import asleep, pinned, process, record, server, stack, threads, worker
+from live.samples import COUNTED, asleep, pinned, process, record, server, stack, threads, worker
 from numalaunch.live.check import judge
 from numalaunch.live.findings import Report
 from numalaunch.live.report_text import as_text
@@ -26,7 +26,7 @@ def test_the_map_marks_each_core():
 
 
 def test_the_first_line_carries_the_whole_finding():
-    resized = server(HUGE.but(cpuset="3-90,300-380"), process(asleep("3")), launch=record(HUGE, "app"))
+    resized = server(HUGE.but(cpuset="3-90,300-380"), process(asleep("3")), launch=record(HUGE, COUNTED))
     first = text_of(server(LAPTOP, process(pinned("0"))), resized).splitlines()[0]
     assert first.startswith(f"warning: server {resized.pid}: ") and first.endswith("3-90,300-380 [cpuset-changed]")
 

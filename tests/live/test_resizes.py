@@ -3,7 +3,7 @@
 import pytest
 
 from live.repinned import Repinned
-from live.samples import asleep, pinned, process, record, server, stack, threads, worker
+from live.samples import COUNTED, asleep, pinned, process, record, server, stack, threads, worker
 from numalaunch.live.check import judge
 from numalaunch.live.moves import Status
 from support.machines import LAPTOP, TWO_NODES
@@ -26,7 +26,7 @@ def masks_of(done):
     [
         (4, 2, "app", "the quota went from 4 CPUs to 2 CPUs"),
         (2, 1, VLLM, "the quota went from 2 CPUs to 1 CPU"),
-        (0, 2, "app", "the quota went from none to 2 CPUs"),
+        (0, 2, COUNTED, "the quota went from none to 2 CPUs"),
         (2, 4, "app", None),
         (2.5, 2, "app", None),
         (0.5, 0.5, "app", None),
@@ -48,7 +48,7 @@ def test_a_quota_counts_once_it_is_below_the_threads_and_a_repin_does_not_hide_i
         (VLLM, [process(asleep("0-7")), worker(pinned("0-6"))], False),
         (VLLM, [process(threads("0-7"))], False),  # still loading
         (VLLM, [worker(threads("0-7", 8))], False),  # it never followed its list
-        ("app", [process(threads("0-7", 8))], False),
+        (COUNTED, [process(threads("0-7", 8))], False),
         ("sglang serve m --device cpu", [process(threads("0-7"), name="sglang::schedul")], False),  # it never bound
     ],
 )
@@ -57,20 +57,20 @@ def test_masks_that_a_shrink_and_a_regrowth_wiped_are_found(line, tree, found):
 
 
 def test_an_unpinned_pod_stays_so_in_a_pool_of_its_own_size():
-    done = Repinned(POD.but(cpuset="6-7"), process(threads("6-7", 2)), launch=record(POD, "app"))
+    done = Repinned(POD.but(cpuset="6-7"), process(threads("6-7", 2)), launch=record(POD, COUNTED))
     assert (done.plan.pinned, done.moves.masks) == (False, {})
 
 
 def test_threads_on_two_cpus_are_not_said_to_compete_for_one():
     for shape in (POD, LAPTOP):
-        shrunk = Repinned(shape.but(cpuset="7"), process(stack("7", 2)), launch=record(shape, "app")).record
+        shrunk = Repinned(shape.but(cpuset="7"), process(stack("7", 2)), launch=record(shape, COUNTED)).record
         grown = server(shape, process(threads("0-7", 2, 0.7, 0.3)), launch=shrunk)
         assert judge([grown], ["too-many-threads"]) == ()
 
 
 @pytest.mark.parametrize("shape", [POD, LAPTOP])
 def test_masks_that_outlast_a_regrowth_are_found_and_widened(shape):
-    launch = record(shape, "app")
+    launch = record(shape, COUNTED)
     shrunk = Repinned(shape.but(cpuset="7"), process(asleep("7", 3)), launch=launch, unattended=True)
     assert probe(shape, *shrunk.processes, launch=shrunk.record)
     grown = Repinned(shape, *shrunk.processes, launch=shrunk.record, unattended=True)

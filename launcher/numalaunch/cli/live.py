@@ -6,7 +6,7 @@ import click
 
 from ..launch.process import say
 from ..live import repin, repin_text, report_text, watcher
-from ..live.check import check, check_all
+from ..live.check import check, check_all, with_host_map
 from ..live.discovery import pids_of_containers
 from ..live.exporter import serve
 from ..live.findings import CODES, Code
@@ -109,6 +109,8 @@ def check_command(
     if listen is not None:
         serve(listen, lambda: check_all(interval, chosen), say)
     report = check_all(interval, chosen) if every else check(numbers, interval, chosen)
+    if every and not prometheus:
+        report = with_host_map(report)
     if as_json:
         text = json.dumps(as_document(report), indent=2)
     elif prometheus:

@@ -9,6 +9,7 @@ from ..model.phrases import plural
 from . import contention, drift
 from .discovery import ProcessTree, all_trees, find_trees
 from .findings import CODES, Code, Finding, Remark, Report
+from .host_map import read_host_map
 from .idle_stacks import stacked_while_idle
 from .observation import Server
 from .remedies import fitting_plan, remedy_for, restart_advice
@@ -46,6 +47,11 @@ def check_all(interval: float, only: Collection[Code] = CODES) -> Report:
     reader = OneLook()
     unseen: dict[int, str] = {}
     return _report(reader, all_trees(reader, unseen), interval, only, unseen)
+
+
+def with_host_map(report: Report) -> Report:
+    """Add who holds each of the host's cores, and the containers' names, for which an engine's client may be run."""
+    return replace(report, host=read_host_map(OneLook(), report.servers))
 
 
 def _report(

@@ -11,6 +11,7 @@ from ..model.phrases import plural
 from .findings import Finding, Remark
 from .formatting import cpus_named
 from .observation import Server, Thread, grouped, masks_of
+from .own_cores_advice import part_from_neighbours, part_servers
 
 # Threads crowd N CPUs when they ask for this many CPUs more than N, and wait for this many in all.
 CROWDED_BY = 0.25
@@ -271,10 +272,12 @@ def waits_for_neighbour(server: Server) -> Iterator[Remark]:
     used_by_server = sum(thread.run for thread in server.threads if not cpus.isdisjoint(thread.mask))
     others = used_by_all - used_by_server
     if others >= max(CROWDED_BY, min(wait, len(cpus)) / 2):
+        cores_left = len(server.cores_in(cpus)) - math.ceil(others)
+        advice = part_from_neighbours(server, max(1, min(len(threads), cores_left)))
         yield Remark(
             "waits-for-neighbour",
             f"its computing threads wait {_mean_wait(threads)} of the time while other processes take {others:.1f} of"
-            f" {cpus_named(cpus)}; give it CPUs of its own",
+            f" {cpus_named(cpus)}; {advice}",
             is_gap=False,
         )
 
@@ -297,7 +300,7 @@ def replicas_overlap(servers: Sequence[Server]) -> Iterator[Finding]:
             f"servers {', '.join(map(str, pids))} compute on the same {cpus_named(shared)},"
             f" where {len(threads)} busy threads wait {_mean_wait(threads)} of the time",
             {"cpus": str(shared), **_wait_evidence(threads)},
-            f"restart each through `numalaunch --replica I/{len(pids)}`, or give each a cpuset of its own",
+            part_servers([server for server in servers if server.pid in pids]),
         )
 
 

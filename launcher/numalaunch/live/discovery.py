@@ -19,7 +19,7 @@ from .observation import Identity
 from .recognition import recognised
 from .views import cgroups_of
 
-_HOST_PID_NAMESPACE = 4026531836  # fixed in the kernel's ABI
+HOST_PID_NAMESPACE = 4026531836  # fixed in the kernel's ABI
 
 Children = Mapping[int, Sequence[int]]
 # What the unusually large launch records of one look may take together.
@@ -133,7 +133,7 @@ def _require_proc(reader: Reader) -> None:
 
 
 def _in_container() -> bool:
-    return launch_record.pid_namespace(os.getpid()) not in (None, _HOST_PID_NAMESPACE)
+    return launch_record.pid_namespace(os.getpid()) not in (None, HOST_PID_NAMESPACE)
 
 
 def _own_servers(reader: Reader) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from .host_map import HostMap
 from .observation import Server
 
 # Causes stand before their effects, which is the order of a report.
@@ -60,6 +61,13 @@ class Report:
     notes: tuple[tuple[int, Remark], ...] = ()
     # Why a server has no row, by its PID.
     unseen: Mapping[int, str] = field(default_factory=dict)
+    # Only in a report of all servers that is printed as text or JSON.
+    host: HostMap | None = None
+
+    def container_of(self, server: Server) -> str:
+        """Return the name of a server's container, or its short id, or nothing."""
+        named = self.host.container_names.get(server.pid) if self.host else None
+        return named or server.container
 
     @property
     def all_notes(self) -> list[tuple[int, Remark]]:

@@ -12,7 +12,7 @@ from ..model.cpuset import CpuSet
 from ..model.plan import Plan
 from .contention import stacked_threads, too_many_threads
 from .drift import home_nodes
-from .formatting import nodes_named
+from .formatting import cpus_named, nodes_named
 from .observation import Process, Server, Thread, grouped, masks_of, store_of
 from .rank_masks import RankThreads, area_of, count_limits, masks_by_rank, threads_by_rank
 from .replan import ENGINES_WITH_HELPERS, compute_threads, have_own_cores
@@ -84,6 +84,11 @@ def plan_moves(server: Server, plan: Plan, caller: Caller = Caller.USER) -> Move
     limits += layout.limits
     if layout.status is Status.AWAITS_LOAD and server.launch:
         limits.append("its computing threads get their cores once they are at work")
+    if server.lost_its_lease:
+        limits.append(
+            f"its cpuset no longer has {cpus_named(server.lease)} of its lease, so it runs on cores that others may"
+            " hold; restart it for a new lease"
+        )
     pages = []
     for process in server.processes:
         page_move, page_limits = _follow_threads(server, process, changed)

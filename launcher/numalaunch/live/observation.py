@@ -10,7 +10,9 @@ from ..engines.registry import all_engines
 from ..model.cpuset import NO_CPUS, CpuSet, union
 from ..model.machine import Core, Machine, cpus_of
 from ..model.plan import Plan
+from ..placement.leases import LEASE_LIMIT, inside_lease
 from ..system.launch_record import LaunchRecord
+from ..system.reader import parse_ids
 from ..system.tasks import NAME_BYTES
 
 K = TypeVar("K")
@@ -199,6 +201,10 @@ class Server:
     ports: tuple[int, ...] | None = None
     # The first engine that a command or title in its tree shows.
     command: Identity | None = None
+    # The CPUs of its lease in the host's store. They are read only if it has no record, which would name them.
+    stored_lease: CpuSet = NO_CPUS
+    # Its PID namespace, or None for the host's.
+    pid_namespace: int | None = None
 
     @property
     def labels(self) -> dict[str, str]:
@@ -317,9 +323,28 @@ class Server:
         return planned or any(process.accelerated for process in self.processes)
 
     @cached_property
+    def lease(self) -> CpuSet:
+        """Return the CPUs of the lease that it runs in, if any."""
+        limits = self.plan.limits if self.plan else ()
+        recorded = (parse_ids(limit.value) for limit in limits if limit.name == LEASE_LIMIT)
+        return self.stored_lease or next(recorded, None) or NO_CPUS
+
+    @property
+    def lost_its_lease(self) -> bool:
+        """Tell whether its cpuset has been moved off every CPU of its lease."""
+        return bool(self.lease) and self.lease.isdisjoint(self.machine.allowed)
+
+    @cached_property
+    def within_lease(self) -> Machine:
+        """Return the machine to plan on: its cpuset, but no more of that than its lease, however the cpuset grows."""
+        if not self.lease or self.lost_its_lease:
+            return self.machine
+        return inside_lease(self.machine, self.lease)
+
+    @cached_property
     def own_cpus(self) -> CpuSet:
         """Return the CPUs that are this server's to use."""
-        allowed = self.machine.allowed
+        allowed = self.within_lease.allowed
         if not self.launch:
             return allowed
         plan = self.launch.plan

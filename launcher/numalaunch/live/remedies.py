@@ -46,20 +46,28 @@ def _repin_if_it_helps(finding: Finding, server: Server) -> str:
     repin = _repin_advice(finding, server)
     threads_fit = moves.status is not Status.TOO_FEW_CPUS
     if finding.code == "remote-pages":
-        how = "" if server.may_be_launched else " through numalaunch"
-        return f"{repin}, or restart the server{how}"
+        return f"{repin}, or restart the server{_with_a_policy(server)}"
     if finding.code == "cpuset-changed":
         if threads_fit and not quota_shrank(server):
             return f"{repin}, or restart the server, which also fits its thread count"
         return _recount_advice(server, plan)
     moves_what_was_found = not finding.tids.isdisjoint(moves.masks)
     if server.is_idle or moves_what_was_found:
-        if server.may_be_launched:
+        # The launcher gives an unknown program only counts, which would not undo a stack.
+        if server.may_be_launched or _engine_of(server) is Generic:
             return f"{repin}; if it comes back, look for what else sets the server's affinity"
         return f"{repin}; to prevent it, start the server through numalaunch"
     if threads_fit:
         return "give each of these threads a CPU of its own with `taskset -pc CPU THREAD`"
     return _recount_advice(server, plan)
+
+
+def _with_a_policy(server: Server) -> str:
+    """Return the words that say how to start the server so that its memory stays near it, if any are needed."""
+    has_a_policy = server.plan is not None and server.plan.memory.policy != "none"
+    if _engine_of(server) is Generic and not has_a_policy:  # an unknown program gets one only on request
+        return " through `numalaunch --mem-policy preferred`"
+    return "" if server.may_be_launched else " through numalaunch"
 
 
 def _repin_advice(finding: Finding, server: Server) -> str:
@@ -122,6 +130,10 @@ def _through_the_launcher(server: Server, engine: type[Engine], workers: int) ->
     # The launcher cannot count the workers that a program starts by itself, as uvicorn.run and LitServe do.
     if engine is Generic and workers > planned_ranks:
         return f" through `numalaunch --ranks {workers}`"
+    # With no limit, an unknown program starts untouched unless the counts are asked for.
+    has_a_limit = server.machine.is_limited or given_cpus(server) != server.machine.allowed
+    if engine is Generic and not has_a_limit and not server.launch:
+        return " through `numalaunch --engine generic`"
     return "" if server.may_be_launched else " through numalaunch"
 
 
@@ -134,7 +146,7 @@ def fitting_plan(server: Server) -> Plan:
     options = Options(cpus=cpus, reserve=reserve, pin="always" if engine.name == "sglang" else "auto")
     if server.launch and not server.launch.plan.pinned:  # only its options tell its part of the shared CPUs
         options = options_of(server.launch)._replace(cpus=cpus, replica=server.launch.plan.replica, pin="never")
-    return make_plan(server.machine, Job(engine.plain_workload(server.worker_count), options))
+    return make_plan(server.within_lease, Job(engine.plain_workload(server.worker_count), options))
 
 
 def _engine_of(server: Server) -> type[Engine]:

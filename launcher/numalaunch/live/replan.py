@@ -30,7 +30,7 @@ def replan(server: Server) -> Plan:
     if launch is None:
         return _first_plan(server)
     for record in (launch, launch.original):
-        if _still_holds(record, server.machine):
+        if _still_holds(record, server.within_lease):
             return record.plan  # the planner would say the same again
     first = launch.original.plan
     new = _plan_for_what_is_left(server, launch)
@@ -51,13 +51,13 @@ def _plan_for_what_is_left(server: Server, launch: LaunchRecord) -> Plan:
     threads = _most_threads(server, first.engine, len(first.ranks))
     if first.engine != "generic":  # an idle engine has as many threads as it was told to start
         threads = max([threads, *(rank.threads for rank in first.ranks)])
-    job = job_of(launch.original, server.machine)
+    job = job_of(launch.original, server.within_lease)
     options = _keeping_its_kind_of_place(server, launch, job.options)
     try:
-        return _plan_for_threads(server.machine, job._replace(options=options), threads)
+        return _plan_for_threads(server.within_lease, job._replace(options=options), threads)
     except LaunchError:  # what is left cannot give what the user set aside, and the server must go somewhere
         modest = options._replace(reserve=0, store_cores=0, mem_nodes=None)
-        return _plan_for_threads(server.machine, job._replace(options=modest), threads)
+        return _plan_for_threads(server.within_lease, job._replace(options=modest), threads)
 
 
 def _keeping_its_kind_of_place(server: Server, launch: LaunchRecord, options: Options) -> Options:
@@ -70,7 +70,7 @@ def _keeping_its_kind_of_place(server: Server, launch: LaunchRecord, options: Op
     if options.pin == "node" and replicas == 1:
         # Its pages are on the node that it chose, so it stays while that has a core for each thread.
         nodes = nodes_of(server.cores_in(launch.plan.affinity))
-        home = server.machine.reachable(nodes) & (options.cpus or server.machine.allowed)
+        home = server.machine.reachable(nodes) & (options.cpus or server.within_lease.allowed)
         threads = max(1, sum(rank.threads for rank in first.ranks))
         if len(server.cores_in(home)) >= threads:
             return options._replace(cpus=home)
@@ -138,7 +138,7 @@ def _first_plan(server: Server) -> Plan:
     ranks = max(1, len(server.titled_workers))
     threads = [thread for group in rank_processes(server, engine.name, ranks) for thread in compute_threads(group)]
     stacked = stacked_threads(server)
-    cpus = server.machine.allowed
+    cpus = server.within_lease.allowed
     if not stacked:
         cpus = (cpus & masks_of(server.threads)) or cpus
     as_it_is = Plan(False, cpus, cpus, ranks=(), engine=engine.name)
@@ -146,7 +146,7 @@ def _first_plan(server: Server) -> Plan:
     if server.accelerated or not threads or have_own_cores(server, threads):
         return as_it_is
     most = _most_threads(server, engine.name, ranks)
-    plan = _plan_for_threads(server.machine, Job(engine.plain_workload(ranks), Options(cpus=cpus)), most)
+    plan = _plan_for_threads(server.within_lease, Job(engine.plain_workload(ranks), Options(cpus=cpus)), most)
     if plan.pinned and not stacked and not fits(plan, most):
         return as_it_is
     return plan._replace(engine=engine.name, memory=Memory())
@@ -225,7 +225,7 @@ def recount(server: Server, plan: Plan) -> Recount | None:
     if not server.launch or not plan.ranks:
         return None
     launch = server.launch.original
-    machine = server.machine
+    machine = server.within_lease
     if machine.cpuset == launch.cpuset and machine.quota == launch.quota:
         return None
     job = job_of(launch, machine)._replace(workload=launch.workload)

@@ -8,7 +8,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ..model.codec import plan_document
-from .findings import STATUSES, Finding, Report, Status
+from ..model.cpuset import union
+from ..model.machine import cpus_of
+from .findings import STATUSES, Finding, Report
+from .host_map import HostMap
 from .observation import Pages, Process, Server, Thread
 
 SCHEMA = 1
@@ -30,7 +33,7 @@ _HELP = {
 
 def as_document(report: Report) -> dict[str, object]:
     """Return the report as the object that `--json` prints."""
-    return {
+    document: dict[str, object] = {
         "schema": SCHEMA,
         "status": report.status,
         "interval": report.interval,
@@ -38,7 +41,28 @@ def as_document(report: Report) -> dict[str, object]:
         "notes": [
             {"code": note.code, "level": "info", "message": note.message, "pid": pid} for pid, note in report.all_notes
         ],
-        "servers": [_server(server, report.status_of(server)) for server in report.servers],
+        "servers": [_server(report, server) for server in report.servers],
+    }
+    if report.host:
+        document["host"] = _host(report.host)
+    return document
+
+
+def _host(host: HostMap) -> dict[str, object]:
+    held = union(holder.cpus for holder in host.holders)
+    return {
+        "cpus": str(cpus_of(host.cores)),
+        "free_cpus": str(cpus_of(core for core in host.cores if held.isdisjoint(core.cpus))),
+        "holders": [
+            {
+                "pid": holder.pid,
+                "name": holder.name,
+                "container_name": host.container_names.get(holder.pid, ""),
+                "cpus": str(holder.cpus),
+                "by": holder.by,
+            }
+            for holder in host.holders
+        ],
     }
 
 
@@ -53,15 +77,18 @@ def _finding(finding: Finding) -> dict[str, object]:
     }
 
 
-def _server(server: Server, status: Status) -> dict[str, object]:
+def _server(report: Report, server: Server) -> dict[str, object]:
     plan = plan_document(server.plan) if server.plan else {}
-    found_by_all = {**server.labels, "ports": server.ports} if server.identity else {}
+    found_by_all = {}
+    if server.identity:
+        found_by_all = {**server.labels, "container_name": report.container_of(server), "ports": server.ports}
     return {
         "pid": server.pid,
         "name": server.name,
         **found_by_all,
-        "status": status,
+        "status": report.status_of(server),
         "cpuset": str(server.machine.allowed),
+        "lease": str(server.lease) or None,
         "quota": server.machine.quota,
         "plan": {name: value for name, value in plan.items() if name in _PLAN_FIELDS} or None,
         "processes": [_process(server, process) for process in server.processes],

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from ..model.cpuset import NO_CPUS
 from ..model.machine import Core
 from ..model.phrases import plural
-from ..render.terminal import IDLE, WIDTH, Mark, Style, draw_map, page, paragraph, styled, table
+from ..render.terminal import IDLE, WIDTH, Mark, Style, draw_map, page, paragraph, rank_mark, styled, table
 from .findings import Code, Finding, Report
 from .formatting import cpus_named, plan_line, size
+from .host_map import HostMap
 from .observation import Pages, Process, Server, Thread, store_of
 
 # A process with more working threads gets a grid of them, and rows only for those that waited notably.
@@ -47,7 +48,7 @@ def _framed(report: Report, sections: list[list[str]], strict: bool, colour: boo
 
     Each finding is one line, since a Kubernetes event shows only a probe's first.
     """
-    names = {server.pid: server.container for server in report.servers if server.container}
+    names = {server.pid: name for server in report.servers if (name := report.container_of(server))}
     findings = [
         [styled(_headline(finding, names), "yellow", colour), _wrapped(f"remedy: {finding.remedy}", "  ")]
         for finding in report.findings
@@ -103,7 +104,9 @@ def _server(report: Report, server: Server, colour: bool) -> Iterator[list[str]]
 
 def _summary(server: Server, interval: float) -> str:
     quota = f", with a quota of {server.machine.quota:g}" if server.machine.quota else ""
-    return f"used {server.used:.2f} CPUs over {interval:g} s; may use {cpus_named(server.machine.allowed)}{quota}"
+    lease = f"; has a lease of {cpus_named(server.lease)}" if server.lease else ""
+    allowed = cpus_named(server.machine.allowed)
+    return f"used {server.used:.2f} CPUs over {interval:g} s; may use {allowed}{quota}{lease}"
 
 
 def _map(report: Report, server: Server, colour: bool) -> list[str]:
@@ -174,7 +177,33 @@ def as_overview(report: Report, *, strict: bool = False, colour: bool = False) -
     """Return the report with one row for each server."""
     rows = [_overview_row(report, server) for server in report.servers]
     title = f"{plural(len(rows), 'inference server')} in sight"
-    return _framed(report, [[title, *table(_OVERVIEW_HEADER, rows, colour, "  ")]] if rows else [], strict, colour)
+    sections = []
+    if rows:
+        sections.append([title, *table(_OVERVIEW_HEADER, rows, colour, "  ")])
+    if report.host and (rows or report.host.holders):
+        sections += _host_map(report.host, colour)
+    return _framed(report, sections, strict, colour)
+
+
+def _host_map(host: HostMap, colour: bool) -> Iterator[list[str]]:
+    """Yield a map of the host's cores, each marked with its holder, and then a table of the holders."""
+    marks = [rank_mark(index) for index in range(len(host.holders))]
+
+    def mark(core: Core) -> Mark:
+        held = [mark for mark, holder in zip(marks, host.holders, strict=True) if holder.cpus.intersection(core.cpus)]
+        if len(held) > 1:
+            return _STACKED
+        return held[0] if held else IDLE
+
+    legend = ((_STACKED, "several holders"), (IDLE, "no holder"))
+    *cores, key = draw_map(host.nodes, host.cores, mark, legend, colour=colour)
+    yield ["who holds the host's cores", *cores, key.rstrip(": ")]
+    rows = []
+    for own, holder in zip(marks, host.holders, strict=True):
+        name = host.container_names.get(holder.pid, holder.name)
+        rows.append((own.symbol, name, str(holder.pid), holder.cpus.brief(), holder.by))
+    if rows:
+        yield table(("mark", "holder", "PID", "CPUs", "held by"), rows, colour, "  ")
 
 
 def _overview_row(report: Report, server: Server) -> tuple[str, ...]:
@@ -184,7 +213,7 @@ def _overview_row(report: Report, server: Server) -> tuple[str, ...]:
     return (
         str(server.pid),
         server.identity.engine if server.identity else "",
-        server.container or "-",
+        report.container_of(server) or "-",
         _ports(server),
         "yes" if server.launch else no_record,
         server.machine.allowed.brief() + quota,

@@ -12,11 +12,14 @@ from ..engines.libraries import variables_of_loaded
 from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.errors import LaunchError
 from ..model.machine import Machine
+from ..system.launch_record import pid_namespace
+from ..system.lease_holders import sees_every_process
+from ..system.leases import LeaseStore
 from ..system.probe import probe, read_cpu_times
 from ..system.reader import Reader
 from ..system.tasks import Stat, children_by_parent, listening_ports, read_command
 from ..system.topology import CPU_DIR, NODE_DIR
-from .discovery import ProcessTree, noting
+from .discovery import HOST_PID_NAMESPACE, ProcessTree, noting
 from .observation import Process, Server, Thread, grouped, masks_of
 from .pages import read_pages
 from .readings import Reading, idle_between, take_reading, threads_between, throttling_between
@@ -89,8 +92,21 @@ def read_server(
         strays=last.strays,
         identity=tree.identity,
         ports=_ports(processes) if tree.identity else None,
+        stored_lease=NO_CPUS if tree.record else _stored_lease(tree.pid),
+        pid_namespace=_container_namespace(tree.pid),
         command=next(filter(None, identities), None),
     )
+
+
+def _stored_lease(pid: int) -> CpuSet:
+    """Return the CPUs of a process's lease. A cpuset that was given by hand is in the store too, and may change."""
+    lease = LeaseStore().lease_of(pid) if sees_every_process() else None
+    return lease.cpus if lease and lease.kind != "cpuset" else NO_CPUS
+
+
+def _container_namespace(pid: int) -> int | None:
+    namespace = pid_namespace(pid)
+    return None if namespace == HOST_PID_NAMESPACE else namespace
 
 
 def _ports(processes: Sequence[Process]) -> tuple[int, ...] | None:
