@@ -42,12 +42,12 @@ class Request:
 
     @property
     def server_env(self) -> dict[str, str]:
-        """The servers' environment. It lacks the settings, which go as flags since their file may be a pipe."""
+        """Return the servers' environment. The settings go as flags instead, since their file may be a pipe."""
         return {name: value for name, value in self.env.items() if name != OPTIONS["settings"].variable}
 
     @property
     def description(self) -> str:
-        """What is measured, without its secrets."""
+        """Say what is measured, without its secrets."""
         return shlex.join(redact_command(self.command))
 
     def check_command(self) -> None:
@@ -70,7 +70,7 @@ class Request:
             _allow_connections(load.concurrency, "--concurrency")
 
     def key_for(self, command: Sequence[str], env: Mapping[str, str]) -> str | None:
-        """The API key to send: the user's, or else the one that a server started like this will ask for."""
+        """Return the API key to send: the user's, or else the one that a server started like this will ask for."""
         program = see_through(command, env, is_engine)
         its_own_first = sorted(all_engines(), key=lambda engine: not engine.recognises(program))
         variables = (env.get(name) for engine in its_own_first for name in engine.serving.key_variables)
@@ -123,7 +123,9 @@ class BenchRequest(Request):
     def description(self) -> str:
         if self.url is not None:
             return redact_text(base_url(self.url).removesuffix("/v1"))
-        return super().description if self.compose is None else self.compose
+        if self.compose is not None:
+            return self.compose
+        return super().description
 
     def check(self) -> None:
         self._require_one_target()
@@ -149,19 +151,21 @@ class BenchRequest(Request):
             "--precision": self.precision,
         }
         if self.url is not None:
-            chosen, others = "--url", {**for_local, **for_started}
+            _refuse_beside("--url", {**for_local, **for_started})
         elif self.compose is not None:
-            chosen, others = "--compose", for_local
-        elif self.replicas or self.command:
-            return
-        else:
+            _refuse_beside("--compose", for_local)
+        elif not (self.replicas or self.command):
             raise LaunchError("say what to measure: --replicas N -- COMMAND, --compose DIR or --url URL")
-        if extra := [name for name, value in others.items() if value]:
-            raise LaunchError(f"{chosen} does not go with {' or '.join(extra)}; leave one of them out")
+
+
+def _refuse_beside(chosen: str, others: Mapping[str, object]) -> None:
+    """Raise if any of the other options has a value."""
+    if given := [name for name, value in others.items() if value]:
+        raise LaunchError(f"{chosen} does not go with {' or '.join(given)}; leave one of them out")
 
 
 def base_url(text: str) -> str:
-    """The URL from --url, with a scheme and without a closing slash."""
+    """Return the URL from --url, with a scheme and without a closing slash."""
     try:
         parts = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query
@@ -183,7 +187,8 @@ def find_nginx(given: str | None) -> str:
 
 
 def require_program(word: str, source: str) -> None:
-    if "{replica}" not in word and not shutil.which(word):
+    differs_by_replica = "{replica}" in word
+    if not differs_by_replica and not shutil.which(word):
         raise LaunchError(
             f"{quoted(word)} from {source} is not a program on PATH; install it or fix the name", NOT_FOUND
         )

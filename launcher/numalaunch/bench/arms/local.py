@@ -36,12 +36,14 @@ class LocalArm(Arm):
     def __init__(
         self, bed: Testbed, name: str, engine: Engine, commands: Sequence[Sequence[str]], ports: Sequence[int]
     ) -> None:
-        self.engine, self.port = engine, ports[0]
+        self.engine = engine
+        self.port = ports[0]
         self.replica_ports = {replica_name(index): port for index, port in enumerate(ports[1:])}
         env = bed.request.server_env
         if not (engine.serving.listens_on_loopback or address.given_host(engine)):
             added, variables = address.listening_on(engine, "127.0.0.1", engine.serving.port, set_port=False)
-            commands, env = [[*words, *added] for words in commands], env | variables
+            commands = [[*words, *added] for words in commands]
+            env |= variables
         filled = {replica_name(index): fill(words, index, ports[1 + index]) for index, words in enumerate(commands)}
         super().__init__(bed, name, loopback(self.port), filled, env)
         self.health_paths = (
@@ -60,11 +62,15 @@ class LocalArm(Arm):
         await self.wait_until(NGINX, partial(self.healthy, self.url))
         if isinstance(self.engine, Pool):  # it answers once its first worker has loaded
             await until_idle(self.pids.values(), _LONGEST_WAIT_FOR_WORKERS)
-        listening = [each.laddr for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
-        if any(at and at.port in self.replica_ports.values() and not address.is_loopback(at.ip) for at in listening):
+        if self._is_reachable_from_outside():
             self.bed.progress.warn(
                 f"other hosts can reach the {self.name} arm's replicas; have them listen on 127.0.0.1"
             )
+
+    def _is_reachable_from_outside(self) -> bool:
+        listening = [each.laddr for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
+        hosts = [at.ip for at in listening if at and at.port in self.replica_ports.values()]
+        return not all(map(address.is_loopback, hosts))
 
     def _nginx_command(self) -> list[str]:
         addresses = {name: f"127.0.0.1:{port}" for name, port in self.replica_ports.items()}
@@ -84,8 +90,11 @@ def local_arms(request: BenchRequest, output: Output) -> list[Arm]:
     reader = LiveReader()
     host = plan_host(flags, request.command, request.env, wanted, reader)
     count = len(host.plans)
-    prefixes: dict[str, list[list[str]]] = {} if request.without_default else {DEFAULT: [[]] * count}
-    prefixes |= {PLANNED: launcher_prefixes(flags, count), **_own_prefixes(request.own_arms, count)}
+    prefixes: dict[str, list[list[str]]] = {}
+    if not request.without_default:
+        prefixes[DEFAULT] = [[]] * count
+    prefixes[PLANNED] = launcher_prefixes(flags, count)
+    prefixes |= _own_prefixes(request.own_arms, count)
     # --cpus narrows every arm, or the default would have more of the machine than the plan.
     confined = host.plans[0].allowed if "cpus" in flags else NO_CPUS
     bed = Testbed(request, output, request.key_for(request.command, request.env), host.machine, confined)
@@ -93,7 +102,8 @@ def local_arms(request: BenchRequest, output: Output) -> list[Arm]:
         tell = bed.progress.warn if note.level == "warning" else bed.progress.say
         tell(f"{note.message} [{note.code}]")
     need = MemoryNeed.of(read_job(subject, reader) for subject in host.subjects)
-    _require_memory(FreeMemory.on(host.machine), need, count, len(prefixes) if request.takes_turns else 1)
+    arms_at_once = len(prefixes) if request.takes_turns else 1
+    _require_memory(FreeMemory.on(host.machine), need, count, arms_at_once)
     command = with_ranks(request.command, flags)
     arms: list[Arm] = []
     for name, ports in zip(prefixes, ports_for_arms(request, len(prefixes), 1 + count), strict=True):
@@ -114,12 +124,13 @@ def _require_memory(memory: FreeMemory, need: MemoryNeed, replicas: int, arms: i
 
 
 def launcher_prefixes(flags: Mapping[str, Given], replicas: int) -> list[list[str]]:
-    """The words that go before each replica's command, so that numalaunch places it."""
+    """Return the words that go before each replica's command, so that numalaunch places it."""
     launcher = [*self_command(), "run", *as_words(flags)]
     return [[*launcher, "--replica", f"{index}/{replicas}", "--"] for index in range(replicas)]
 
 
 def _own_prefixes(texts: Sequence[str], replicas: int) -> dict[str, list[list[str]]]:
+    """Return the words that go before each replica's command, for each arm that --arm names."""
     found: dict[str, list[list[str]]] = {}
     for text in texts:
         name, words = _parse_arm(text)
@@ -137,7 +148,8 @@ def _own_prefixes(texts: Sequence[str], replicas: int) -> dict[str, list[list[st
 
 def _parse_arm(text: str) -> tuple[str, list[str]]:
     name, equals, prefix = (part.strip() for part in text.partition("="))
-    if not (equals and slug(name) and name.isprintable() and len(name) <= 40):
+    is_usable_name = slug(name) and name.isprintable() and len(name) <= 40
+    if not (equals and is_usable_name):
         raise LaunchError(
             "--arm needs NAME=PREFIX with a name of up to 40 characters, as in 'by hand=taskset -c {replica}'"
         )
@@ -145,7 +157,8 @@ def _parse_arm(text: str) -> tuple[str, list[str]]:
         words = shlex.split(prefix)
     except ValueError as error:
         raise LaunchError(f"the prefix of {quoted(name)} from --arm is not valid: {error}; quote as in sh") from None
-    if words and "=" in words[0]:
+    starts_with_a_variable = words and "=" in words[0]
+    if starts_with_a_variable:
         words.insert(0, "env")
     if words:
         require_program(words[0], "--arm")

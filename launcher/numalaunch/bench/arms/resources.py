@@ -25,7 +25,9 @@ from ..results.stored import ReplicaCpus
 
 # vLLM polls for a second after its last request. A server that polls for ever slows every round alike.
 _LONGEST_IDLE_WAIT = 2
-_WINDOW_SECONDS, _IDLE_CPU_SECONDS = 0.1, 0.015
+# A process is idle if it takes less than this much CPU time in a window.
+_IDLE_CPU_SECONDS = 0.015
+_WINDOW_SECONDS = 0.1
 _COUNTING_ERROR_SECONDS = 0.03
 
 
@@ -39,7 +41,7 @@ class MemoryNeed:
 
     @classmethod
     def of(cls, jobs: Iterable[Job]) -> MemoryNeed:
-        """The need of several servers, from one job for each."""
+        """Return the need of several servers, from one job for each."""
         needs = []
         for job in jobs:
             load = job.workload
@@ -51,7 +53,11 @@ class MemoryNeed:
     @classmethod
     def together(cls, needs: Sequence[MemoryNeed]) -> MemoryNeed:
         """Add needs up. Servers that map the same weights share one copy."""
-        return cls(sum(n.private for n in needs), max(n.mapped for n in needs), sum(n.nodes for n in needs))
+        return cls(
+            private=sum(need.private for need in needs),
+            mapped=max(need.mapped for need in needs),
+            nodes=sum(need.nodes for need in needs),
+        )
 
 
 @dataclass(frozen=True)
@@ -61,13 +67,15 @@ class FreeMemory:
 
     @classmethod
     def on(cls, machine: Machine) -> FreeMemory:
-        """What this machine has free or can reclaim now, within the cgroup's limit and the allowed nodes."""
+        """Return what this machine has free or can reclaim now, within the cgroup's limit and the allowed nodes."""
         totals = [machine.nodes[node].total or 0 for node in machine.usable_nodes]
         bounds = (psutil.virtual_memory().available, machine.memory_limit, sum(totals))
         return cls(min(bound for bound in bounds if bound), max(1, len(totals)))
 
     def shortage(self, need: MemoryNeed) -> str | None:
-        if (size := need.private + need.mapped) > self.size:
+        """Say why the need does not fit, or return None if it does."""
+        size = need.private + need.mapped
+        if size > self.size:
             return f"weights and caches take at least {gibibytes(size)}, and {gibibytes(self.size)} is free"
         if need.nodes > self.nodes:
             return f"with no cache size set, the servers take {need.nodes / self.nodes:.0%} of it"
@@ -75,12 +83,12 @@ class FreeMemory:
 
 
 def held_by(pids: Iterable[int]) -> int:
-    """The memory of these process trees that a copy of them would need again."""
+    """Return the memory of these process trees that a copy of them would need again."""
     return sum(sizes.get("RssAnon", 0) for sizes in _memory_sizes(pids))
 
 
 def peak_memory(pids: Iterable[int]) -> int:
-    """The sum of each process's most resident memory in these trees. Their mapped files count once."""
+    """Add up each process's most resident memory in these trees. Their mapped files count once."""
     processes = list(_memory_sizes(pids))
     files = [sizes.get("RssFile", 0) for sizes in processes]
     return sum(sizes.get("VmHWM", 0) for sizes in processes) - sum(files) + max(files, default=0)
@@ -102,7 +110,7 @@ def _trees_of(pids: Iterable[int]) -> list[psutil.Process]:
 
 
 def replica_cpus(pids: Mapping[str, int], cores: Sequence[Core]) -> dict[str, ReplicaCpus]:
-    """Each replica's CPUs, from its threads' masks, so that it also holds for an arm that numalaunch did not place."""
+    """Read each replica's CPUs from its threads' masks, which also works for an arm that numalaunch did not place."""
     siblings = {cpu: core.cpus for core in cores for cpu in core.cpus}
     found: dict[str, ReplicaCpus] = {}
     for name, pid in pids.items():
@@ -113,9 +121,11 @@ def replica_cpus(pids: Mapping[str, int], cores: Sequence[Core]) -> dict[str, Re
 
 
 def spare_cpus(replicas: Iterable[ReplicaCpus], cores: Sequence[Core]) -> CpuSet:
-    """The CPUs of the cores that no replica uses. Only whole cores count, since an SMT sibling takes from its core."""
+    """Return the CPUs of the whole cores that no replica uses. A spare SMT sibling would take from its core."""
     used = union(CpuSet.parse(replica["allowed"]) for replica in replicas)
-    return cpus_of(core for core in cores if used.isdisjoint(core.cpus)) if used else NO_CPUS
+    if not used:
+        return NO_CPUS
+    return cpus_of(core for core in cores if used.isdisjoint(core.cpus))
 
 
 def move_to_cpus(pids: Iterable[int], cpus: CpuSet) -> None:
@@ -137,7 +147,9 @@ def running_on(cpus: CpuSet) -> Iterator[None]:
 
 
 def _thread_masks(pid: int) -> Iterator[CpuSet]:
-    for process in _trees_of([pid]) if hasattr(os, "sched_getaffinity") else ():
+    if not hasattr(os, "sched_getaffinity"):
+        return
+    for process in _trees_of([pid]):
         with contextlib.suppress(psutil.Error):
             for thread in process.threads():
                 with contextlib.suppress(OSError):
@@ -156,23 +168,35 @@ async def until_idle(pids: Iterable[int], seconds: float = _LONGEST_IDLE_WAIT) -
 
 
 class OtherWork:
-    """Measures, from its making on, what all but these process trees take of some CPUs."""
+    """Measures how much of some CPUs goes to anything but the given process trees, from the moment it is made."""
 
     def __init__(self, cpus: Iterable[int], pids: Iterable[int]) -> None:
-        self.cpus, self.pids = {f"cpu{cpu}" for cpu in cpus}, list(pids)
-        self.ours = sum(_cpu_seconds(_trees_of(self.pids)).values())
-        self.busy, self.began = self._busy_seconds(), time.monotonic()
+        self.cpus = {f"cpu{cpu}" for cpu in cpus}
+        self.pids = list(pids)
+        self.ours = self._our_seconds()
+        self.busy = self._busy_seconds()
+        self.began = time.monotonic()
 
     def share(self) -> float:
-        """Their part of the CPUs' time so far. The kernel counts in ticks, so a few of those are no evidence."""
-        busy, seconds = self._busy_seconds() - self.busy, time.monotonic() - self.began
-        ours = sum(_cpu_seconds(_trees_of(self.pids)).values()) - self.ours
-        return min(1, max(0, busy - ours - _COUNTING_ERROR_SECONDS) / (seconds * len(self.cpus)))
+        """Return the others' part of the CPUs' time so far. The kernel counts in ticks, so a few are no evidence."""
+        busy = self._busy_seconds() - self.busy
+        seconds = time.monotonic() - self.began
+        ours = self._our_seconds() - self.ours
+        theirs = max(0, busy - ours - _COUNTING_ERROR_SECONDS)
+        return min(1, theirs / (seconds * len(self.cpus)))
+
+    def _our_seconds(self) -> float:
+        return sum(_cpu_seconds(_trees_of(self.pids)).values())
 
     def _busy_seconds(self) -> float:
-        """The time in programs, and that which a hypervisor gave to other guests. Interrupts may be the load's own."""
-        rows = (line.split() for line in (LiveReader().text("/proc/stat") or "").splitlines())
-        ticks = sum(int(count) for row in rows if row and row[0] in self.cpus for count in (*row[1:4], *row[8:9]))
+        """Return the time spent in programs or in a hypervisor's other guests. Interrupts may be the load's own."""
+        ticks = 0
+        for line in (LiveReader().text("/proc/stat") or "").splitlines():
+            row = line.split()
+            if row and row[0] in self.cpus:
+                user_nice_system = row[1:4]
+                stolen = row[8:9]
+                ticks += sum(map(int, user_nice_system + stolen))
         return ticks / os.sysconf("SC_CLK_TCK")
 
 
@@ -194,7 +218,7 @@ def ports_for_arms(request: BenchRequest, arms: int, each: int) -> list[list[int
 
 
 def choose_ports(count: int, first: int | None) -> list[int]:
-    """Consecutive ports from `first`, or any that are free."""
+    """Return consecutive ports from `first`, or any that are free."""
     if first is not None and first + count - 1 > LAST_PORT:
         raise LaunchError(f"{first} from --port leaves no room for {count} ports below {LAST_PORT}; choose a lower one")
     with contextlib.ExitStack() as held:

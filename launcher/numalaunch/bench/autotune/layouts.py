@@ -1,7 +1,7 @@
 """The layouts that are worth trying: each is one way to divide the host, planned, and dropped if it cannot work."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -35,7 +35,7 @@ class Layout:
     switches: tuple[tuple[str, str], ...] = ()
 
     def options(self) -> dict[str, str]:
-        """The launch options for the choices that it makes, apart from the counts and the switches."""
+        """Return the launch options for the choices that it makes, apart from the counts and the switches."""
         names = ("threads_per_core", "reserve", "span", "allocator")
         return {name.replace("_", "-"): str(getattr(self, name)) for name in names if getattr(self, name) is not None}
 
@@ -61,7 +61,7 @@ class Candidate:
 
     @property
     def threads(self) -> int:
-        """The threads of each rank."""
+        """Return the threads of each rank."""
         return min((rank.threads for rank in self.plans[0].ranks), default=0)
 
 
@@ -86,13 +86,14 @@ class LayoutPlanner:
         self._by_effect = {_effect(self.plain): self.plain}
 
     def candidate(self, layout: Layout) -> Candidate | None:
+        """Return the candidate for a layout, or None if it cannot work."""
         if layout not in self._by_layout:
             self._by_layout[layout] = self._candidate(layout)
         return self._by_layout[layout]
 
     def _candidate(self, layout: Layout) -> Candidate | None:
         reserve = layout.reserve
-        if reserve and reserve < 1:
+        if reserve and reserve < 1:  # a part of each rank, which becomes a count of cores
             whole = self.candidate(replace(layout, reserve=0))
             reserve = int(reserve * _cores_of_a_rank(whole)) if whole else 0
             if not reserve:
@@ -177,7 +178,7 @@ def _cores_of_a_rank(candidate: Candidate) -> int:
 
 
 def _effect(candidate: Candidate) -> str:
-    """All that the servers would notice. The shares are equal, so the first and the last tell those between."""
+    """Describe all that the servers would notice. The shares are equal, so the first and the last stand for all."""
     engine = candidate.job.engine
     defaults = {name: values[0] for name, values in engine.switches.items()} if engine else {}
     plans = [
@@ -194,8 +195,11 @@ class Space:
     """The lines of a search, the weightiest first. Each varies one choice, in order, unless the user has made it."""
 
     def __init__(self, planner: LayoutPlanner, fixed_replicas: bool) -> None:
-        self.planner, self.plain, self._fixed_replicas = planner, planner.plain, fixed_replicas
-        job, cores = self.plain.job, self.plain.plans[0].cores
+        self.planner = planner
+        self.plain = planner.plain
+        self._fixed_replicas = fixed_replicas
+        job = self.plain.job
+        cores = self.plain.plans[0].cores
         given = job.options.filled_from(job.workload.implied).given
         self._nodes = len(nodes_of(cores)) if self.plain.plans[0].pinned else 1
         limit = job.options.num_cpus or planner.machine.quota or len(cores)
@@ -205,8 +209,22 @@ class Space:
         if planner.varies_ranks and "ranks" not in planner.flags:
             self._ranks = sorted({*_USUAL_RANKS, self._nodes})
         self.lines: dict[str, Line] = {}
+        self._add_placement_lines(given)
+        # What the command and the options leave open, as the fingerprints of stored searches hold it.
+        self.open_choices = list(self.lines)
+        is_pool_on_cpus = job.workload.independent and not job.workload.accelerated
+        if "ranks" in self.lines and is_pool_on_cpus:
+            # A pool's workers do what replicas would, and need no proxy.
+            self._ranks = self._worker_counts()
+            self._fixed_replicas = True
+            self.lines.pop("replicas", None)
+        if "allocator" not in given:
+            self._add_allocator_lines()
+
+    def _add_placement_lines(self, given: Container[str]) -> None:
+        job = self.plain.job
         # Replicas of a server on accelerators would all use the same devices.
-        if not fixed_replicas and not job.workload.accelerated:
+        if not self._fixed_replicas and not job.workload.accelerated:
             self.lines["replicas"] = self._sizes
         if len(self._ranks) > 1:
             self.lines["ranks"] = self._splits
@@ -220,26 +238,24 @@ class Space:
                     self.lines[name] = partial(_switched, name, values)
         if self._nodes > 1 and "span" not in given:
             self.lines["span"] = lambda layout: (replace(layout, span=span) for span in (None, "all"))
-        # What the command and the options leave open, as the fingerprints of stored searches hold it.
-        self.open_choices = list(self.lines)
-        if "ranks" in self.lines and job.workload.independent and not job.workload.accelerated:
-            # A pool's workers do what replicas would, and need no proxy.
-            self._ranks, self._fixed_replicas = self._worker_counts(), True
-            self.lines.pop("replicas", None)
-        for allocator in () if "allocator" in given else _ALLOCATORS:
-            # Each is a line of its own, since one may win where the other has lost.
-            if planner.candidate(replace(self.plain.layout, allocator=allocator)) not in (None, self.plain):
+
+    def _add_allocator_lines(self) -> None:
+        """Give each allocator that would change something a line of its own, since one may win where the other lost."""
+        for allocator in _ALLOCATORS:
+            candidate = self.planner.candidate(replace(self.plain.layout, allocator=allocator))
+            if candidate not in (None, self.plain):
                 self.lines[f"allocator {allocator}"] = partial(_with_allocator, allocator)
 
     def along(self, line: Line, origin: Candidate) -> list[Candidate]:
-        """The distinct candidates of a line through `origin`, which is among them."""
+        """Return the distinct candidates of a line through `origin`, which is among them."""
         candidates = (self.planner.candidate(layout) for layout in line(origin.layout))
         found = list(dict.fromkeys(each for each in candidates if each))
         return found if origin in found else [origin, *found]
 
     def every(self) -> Iterator[Candidate]:
-        """All that the lines lead to, nearest to the plain plan first. A large host has thousands."""
-        layouts, found = [self.plain.layout], {self.plain}
+        """Yield all that the lines lead to, nearest to the plain plan first. A large host has thousands."""
+        layouts = [self.plain.layout]
+        found = {self.plain}
         yield self.plain
         for origin in layouts:
             for layout in (layout for line in self.lines.values() for layout in line(origin)):
@@ -250,7 +266,7 @@ class Space:
                         yield candidate
 
     def _sizes(self, layout: Layout) -> Iterator[Layout]:
-        """Ever more workers on ever fewer cores each. Where replicas do not fit, fewer of more ranks may."""
+        """Yield ever more workers on ever fewer cores each. Where replicas do not fit, fewer of more ranks may."""
         workers_of_a_rank = max(1, self.plain.workers // (self.plain.layout.replicas * self.plain.layout.ranks))
         for count in sorted({*self._worker_counts(), layout.replicas * layout.ranks * workers_of_a_rank}):
             total = count // workers_of_a_rank
@@ -263,18 +279,20 @@ class Space:
                 yield fitting
 
     def _worker_counts(self) -> list[int]:
-        """Counts that divide the nodes evenly, or leave at most an eighth of each idle. Each is far from the last."""
+        """Return well-spaced counts that divide the nodes evenly, or leave at most an eighth of each idle."""
         each = max(1, self._cores // self._nodes)
         even = [count for count in range(1, self._nodes) if self._nodes % count == 0]
         even += [self._nodes * count for count in range(1, each + 1) if 8 * (each % count) <= each]
         counts = [1]
         for count in even:
-            if count >= 2 * counts[-1] or count in (self._nodes, even[-1]):
+            is_far_from_the_last = count >= 2 * counts[-1]
+            is_one_a_node_or_the_most = count in (self._nodes, even[-1])
+            if is_far_from_the_last or is_one_a_node_or_the_most:
                 counts.append(count)
         return counts
 
     def _splits(self, layout: Layout) -> Iterator[Layout]:
-        """The same workers, in fewer replicas of more ranks."""
+        """Yield the same workers, in fewer replicas of more ranks."""
         for ranks in self._ranks:
             replicas = layout.replicas if self._fixed_replicas else max(1, layout.replicas * layout.ranks // ranks)
             yield replace(layout, replicas=replicas, ranks=ranks)
@@ -285,7 +303,7 @@ class Space:
         return (replace(layout, threads_per_core=None if width == usual else width) for width in widths)
 
     def _reserves(self, layout: Layout) -> list[Layout]:
-        """Ever fewer cores that compute: a rank that waits for memory can be faster on half its share."""
+        """Return ever fewer cores that compute, since a rank that waits for memory can be faster on half its share."""
         layouts = [replace(layout, reserve=reserve) for reserve in (None, 0, *_PARTS_OF_A_SHARE)]
         threads = {each: found.threads for each in layouts if (found := self.planner.candidate(each))}
         return sorted(threads, key=lambda each: -threads[each])

@@ -48,7 +48,8 @@ def tune(request: TuneRequest, dry_run: bool) -> int:
     elif not request.force:
         require_absent(output.folder, (SETTINGS, REPORT))
     if dry_run:
-        result, failure = tuning.heading | forecast(tuning.search, request.load), None
+        result = tuning.heading | forecast(tuning.search, request.load)
+        failure = None
         print_lines(forecast_lines(result), stderr=request.as_json)
     else:
         result, failure = tuning.run()
@@ -66,7 +67,8 @@ class Tuning:
         """Check the request and lay out its search. Nothing is started or written here."""
         request.check_command()
         request.check_load()
-        planner, load = _planner(request), request.load
+        load = request.load
+        planner = _planner(request)
         plain = planner.plain
         if shortage := planner.memory.shortage(MemoryNeed(plain.need.private, plain.need.mapped)):
             raise LaunchError(f"the memory is too small for {plain.name}: {shortage}; give the server a smaller cache")
@@ -122,7 +124,9 @@ class Tuning:
             raise LaunchError(f"no layout ran. The first to fail: {failures[0]}")
 
     def _note(self, trial: Trial) -> None:
-        search, progress = self.search, self.bed.progress
+        """Save the result so far, and tell the user how a trial ended."""
+        search = self.search
+        progress = self.bed.progress
         if trial in search.earlier:
             progress.say(f"From the earlier run: {trial_line(trial)}")
             return
@@ -139,12 +143,15 @@ class Tuning:
 def _planner(request: TuneRequest) -> LayoutPlanner:
     flags = read_options(request.flags, request.env)[0].as_flags()
     flags.pop("replica", None)
-    env, load, reader = request.server_env, request.load, LiveReader()
-    plain = Layout(request.replicas or 1, flags["ranks"].parse(whole(1)) if "ranks" in flags else 1)
+    env = request.server_env
+    load = request.load
+    reader = LiveReader()
+    ranks = flags["ranks"].parse(whole(1)) if "ranks" in flags else 1
+    plain = Layout(request.replicas or 1, ranks)
     command = [word.replace(RANKS, str(plain.ranks)) for word in request.command]
     machine = probe(reader, affinity=read_replicas(flags, command, env, 1, live=True)[0].before.affinity)
-    busy = min(MOST_REPLICAS, load.requests, load.requests if load.rate else load.concurrency)
-    most_replicas = max(busy, plain.replicas)
+    in_flight = load.requests if load.rate else min(load.requests, load.concurrency)
+    most_replicas = max(min(MOST_REPLICAS, in_flight), plain.replicas)
     return LayoutPlanner(machine, reader, FreeMemory.on(machine), flags, request.command, env, most_replicas, plain)
 
 
@@ -164,7 +171,7 @@ class LocalServers:
         return time.monotonic() - self.began
 
     def fit_together(self, first: Candidate, second: Candidate) -> bool:
-        """Whether both can be loaded at once. Both fill the first node, and a worker bound to a full node is killed."""
+        """Tell whether both can be loaded at once. Both fill the first node, and a full node kills a bound worker."""
         if first.job.workload.accelerated:
             return False
         nodes = self.memory.nodes
@@ -195,7 +202,8 @@ class LocalServers:
             self._keep_only([each for each in self.loaded if each is not candidate])
             raise LayoutFailed(candidate, str(error)) from None
         self.worker_bytes = max(self.worker_bytes, held_by(arm.pids.values()) // candidate.workers)
-        first, between = figures["time_to_first_token"], figures["time_between_tokens"]
+        first = figures["time_to_first_token"]
+        between = figures["time_between_tokens"]
         whole = figures["request_latency"]
         assert whole
         return Score(
