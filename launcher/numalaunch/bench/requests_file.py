@@ -15,6 +15,7 @@ from .load import Call
 MOST_MEBIBYTES = 64
 _FORM = 'write one request on each line, like {"url": "/v1/embeddings", "body": {"input": "text"}}'
 _PATH = re.compile(r"/(?!/)[^\s\\#]*")
+_ENCODER = json.JSONEncoder(allow_nan=False)
 _METHODS = ("POST", "PUT", "GET")
 _FIELDS = {"url", "method", "body", "headers", "params"}
 # What other tools call the parts of a request. Any other field, such as a batch file's custom_id, is only a label.
@@ -144,7 +145,7 @@ def _as_text(value: object) -> str:
         return value
     if not isinstance(value, int | float):
         raise ValueError("it is no text or number")
-    return json.dumps(value, allow_nan=False)
+    return _ENCODER.encode(value)
 
 
 def _method_of(entry: dict[str, Any], place: str) -> str:
@@ -169,7 +170,7 @@ def _encoded(body: object, place: str) -> bytes | None:
     if body is None:
         return None
     try:
-        return json.dumps(body, allow_nan=False).encode()
+        return _ENCODER.encode(body).encode()
     except (ValueError, RecursionError):
         raise ValueError(f"{place} is not valid JSON; {_FORM}") from None
 
