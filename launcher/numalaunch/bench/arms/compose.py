@@ -59,7 +59,8 @@ class ComposeArm(Arm):
     why_no_pids = "the containers' processes are not visible from here; run numalaunch check in each"
 
     def __init__(self, bed: Testbed, name: str, project: Project, port: int) -> None:
-        self.project, self.port = project, port
+        self.project = project
+        self.port = port
         self.document = _for_arm(project.document, name, port)
         self.containers: dict[str, str] = {}
         super().__init__(bed, name, loopback(port), _commands_of(self.document), project.env)
@@ -78,7 +79,8 @@ class ComposeArm(Arm):
         self.supervisor.start(NGINX, ["docker", "start", "--attach", self.containers[NGINX]])
         await self.wait_until(NGINX, partial(self.healthy, self.url))
         found = {name: int(await self._inspect(name, "{{.State.Pid}}")) for name in self.commands}
-        if all(self.containers[name] in cgroups_of(LiveReader(), pid) for name, pid in found.items()):
+        pids_are_ours = all(self.containers[name] in cgroups_of(LiveReader(), pid) for name, pid in found.items())
+        if pids_are_ours:  # a remote engine, or one in a virtual machine, gives the PIDs of another kernel
             self.pids = {name: _under_init(pid) for name, pid in found.items()}
             self.proxies = [int(await self._inspect(NGINX, "{{.State.Pid}}"))]
 
@@ -91,7 +93,8 @@ class ComposeArm(Arm):
         compose += ["--project-directory", str(self.project.folder), "--file", str(path)]
         await self._run([*compose, "create"], self.bed.request.start_timeout)
         for service in self.document["services"]:
-            if found := (await self._run([*compose, "ps", "--all", "--quiet", service], _DOCKER_SECONDS)).split():
+            listed = await self._run([*compose, "ps", "--all", "--quiet", service], _DOCKER_SECONDS)
+            if found := listed.split():
                 self.containers[service] = found[0]
 
     async def _healthy(self, name: str) -> bool:
@@ -102,7 +105,7 @@ class ComposeArm(Arm):
         return (await self._run(command, _DOCKER_SECONDS)).strip()
 
     async def _run(self, command: list[str], seconds: float) -> str:
-        """The output of a short-lived program, which must succeed in time."""
+        """Run a short-lived program, which must succeed in time, and return its output."""
         process = await asyncio.create_subprocess_exec(
             *command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True
         )
@@ -125,7 +128,8 @@ def _read_project(given: Path, env: Mapping[str, str]) -> Project:
     origin = f"{quoted(str(path))} from --compose"
     try:
         document = yaml.safe_load(path.read_bytes())
-        mark, services = document[MARK], document["services"]
+        mark = document[MARK]
+        services = document["services"]
         if mark["schema"] > SCHEMA:
             raise LaunchError(f"{origin} has schema {mark['schema']}, which is too new; upgrade numalaunch")
         if mark["placement"] == DEFAULT:
@@ -142,7 +146,7 @@ def _read_project(given: Path, env: Mapping[str, str]) -> Project:
 
 
 def _for_arm(document: Document, arm: str, port: int) -> Document:
-    """The arm's Compose file: on a port of its own, and without restarts, which would hide a crash."""
+    """Return the arm's Compose file. It has a port of its own, and no restarts, which would hide a crash."""
     document = copy.deepcopy(document)
     for name, service in document["services"].items():
         for key in ("restart", "container_name"):
@@ -166,10 +170,12 @@ def _commands_of(document: Document) -> dict[str, list[str]]:
 
 
 def _under_init(pid: int) -> int:
-    """The server, where a container's first process is Docker's or Podman's init."""
+    """Return the server's PID, which is that of a child where a container starts with Docker's or Podman's init."""
     try:
         first = psutil.Process(pid)
-        return min(first.children(), key=psutil.Process.create_time).pid if first.name().endswith("init") else pid
+        if not first.name().endswith("init"):
+            return pid
+        return min(first.children(), key=psutil.Process.create_time).pid
     except (psutil.Error, ValueError):
         return pid
 
@@ -178,9 +184,15 @@ def _unescaped(value: Any) -> str:
     return str(value).replace("$$", "$")
 
 
+def _answers_with_a_version(command: list[str]) -> bool:
+    if not shutil.which(command[0]):
+        return False
+    return subprocess.run([*command, "version"], capture_output=True).returncode == 0
+
+
 def _find_compose() -> list[str]:
     if shutil.which("docker"):
         for command in (["docker", "compose"], ["docker-compose"]):
-            if shutil.which(command[0]) and not subprocess.run([*command, "version"], capture_output=True).returncode:
+            if _answers_with_a_version(command):
                 return command
     raise LaunchError("--compose needs docker and Docker Compose on PATH; install them, or use --replicas N -- COMMAND")
