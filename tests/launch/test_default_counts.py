@@ -6,6 +6,7 @@ import pytest
 
 from support.lab import need_cpus
 from support.launcher import run
+from support.starts import Folder
 
 # Behind a module, where the launcher reads no source, so that only the hook can tell.
 SHOW = """
@@ -47,3 +48,44 @@ def test_a_count_that_a_parent_chose_is_no_default_to_its_child(tmp_path):
     (tmp_path / "app.py").write_text(f"import os, subprocess, sys\nos.environ['OMP_NUM_THREADS'] = '2'\n{CHILD % None}")
     done = run("--num-cpus=2", "--device=cpu", "env", "-C", tmp_path, sys.executable, "-m", "app")
     assert done.stdout.split()[0] == "2"
+
+
+def seen_behind(tmp_path, line, files=None, cpus=2):
+    """Return what `os.environ.get` gives for OpenMP's count, in a Python that a script starts after this line."""
+    need_cpus(2)
+    show = "import os; print(os.environ.get('OMP_NUM_THREADS'))"
+    files = {"start.sh": f"#!/bin/bash\n{line}\nexec python3 app.py\n", "app.py": show, **(files or {})}
+    return Folder(tmp_path, files).launched(["./start.sh"], options=f"--num-cpus {cpus}").output.split()[-1]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export OMP_NUM_THREADS=$(nproc)",
+        "read OMP_NUM_THREADS < <(nproc)",
+        "for library in OMP MKL; do export ${library}_NUM_THREADS=$(nproc); done",
+        'source "$(dirname "$0")/lib/counts"',
+        "cd lib; . ./counts; cd ..",
+        "export $(cat lib/plain | xargs)",
+        'name=$(echo lib/counts); . "$name"',
+    ],
+)
+def test_a_count_that_a_script_assigns_is_never_hidden_though_it_equals_ours(tmp_path, line):
+    files = {"lib/counts": "export OMP_NUM_THREADS=$(nproc)", "lib/plain": "OMP_NUM_THREADS=1"}
+    assert seen_behind(tmp_path, line, files, cpus=1) == "1"
+
+
+@pytest.mark.parametrize("line", ["", 'echo "OMP_NUM_THREADS=$OMP_NUM_THREADS"', "threads=${OMP_NUM_THREADS}"])
+def test_a_count_that_a_script_only_reads_stays_hidden(tmp_path, line):
+    assert seen_behind(tmp_path, line) == "None"
+
+
+def test_a_count_that_a_parent_puts_in_a_copy_of_its_environment_is_not_hidden(tmp_path):
+    child = "[sys.executable, '-c', 'import os; print(os.getenv(\"OMP_NUM_THREADS\"))']"
+    parent = f"import os, subprocess, sys\nsubprocess.run({child}, env={{**os.environ, 'OMP_NUM_THREADS': '2'}})"
+    assert seen_behind(tmp_path, "", {"app.py": parent}) == "2"
+
+
+def test_a_count_that_a_script_assigns_reaches_the_pool_that_it_starts(tmp_path):
+    pool = f"#!{sys.executable}\nimport os; print(os.environ.get('OMP_NUM_THREADS'))"
+    assert seen_behind(tmp_path, "export OMP_NUM_THREADS=$(nproc); exec gunicorn app", {"bin/gunicorn": pool}, 1) == "1"

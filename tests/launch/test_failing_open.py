@@ -1,6 +1,7 @@
 """Whatever becomes of the launcher or its hooks, the command runs as it would have, and runs nobody else's file."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from support.starts import Folder
 
 SERVE = "vllm serve m -tp 2"
 OTHER_USER = 2002
+# It runs ./inner, by a name that the launcher cannot follow.
+OUT_OF_SIGHT = "#!/bin/sh\n./inn$(echo er)"
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
@@ -140,14 +143,14 @@ def test_a_debugger_gets_the_program_itself(tmp_path):
 
 
 def test_a_python_that_is_given_the_shim_runs_the_real_script(tmp_path):
-    files = {"start.sh": "#!/bin/sh\n./inner", "inner": '#!/bin/sh\npython3 -I "$(command -v vllm)" serve m'}
+    files = {"start.sh": OUT_OF_SIGHT, "inner": '#!/bin/sh\npython3 -I "$(command -v vllm)" serve m'}
     assert arguments(Folder(tmp_path, files).launched(["./start.sh"])) == (0, [["serve", "m"]])
 
 
 @pytest.mark.parametrize("change", ["env -i", "PATH=/bin"])
 def test_a_shim_that_is_run_under_another_path_finds_its_program(tmp_path, change):
     files = {
-        "start.sh": "#!/bin/sh\n./inner",
+        "start.sh": OUT_OF_SIGHT,
         "inner": f'#!/bin/sh\nkept=$(command -v vllm); {change} "$kept" serve m; :',
     }
     assert arguments(Folder(tmp_path, files).launched(["./start.sh"])) == (0, [["serve", "m"]])
@@ -158,10 +161,24 @@ def test_a_variable_that_a_shell_would_drop_reaches_the_engine(tmp_path):
     assert (got.servers[0]["env"]["odd.name"], len(got.groups)) == ("kept", 2)
 
 
+@pytest.mark.parametrize("words", ["serve m", "serve m --version"])
+@pytest.mark.parametrize("others", ["PYTHONPATH=/app", "-i PATH=$PATH"])
+def test_a_shim_drops_no_variable_that_is_set_after_the_launch(tmp_path, words, others):
+    variables = {"odd.name": 'it\'s $1\n\\ "two"', "BASH_FUNC_f%%": "() { :; }", "IFS": ",", "OPTIND": "7"}
+    assignments = shlex.join(f"{name}={value}" for name, value in variables.items())
+    files = {"start.sh": OUT_OF_SIGHT, "inner": f"#!/bin/sh\nexec env {others} {assignments} vllm {words}"}
+    (seen,) = Folder(tmp_path, files).launched(["./start.sh"]).servers
+    assert variables.items() <= seen["env"].items()
+    assert not [name for name in seen["env"] if name.startswith("_nl")]
+
+
 def test_every_engines_program_has_a_shim():
     programs = {name for engine in all_engines() for name in engine.programs if "." not in name}
     shims = Path(numalaunch.__file__).with_name("launch") / "shims"
-    assert {path.name for path in shims.glob("*/*") if os.access(path, os.X_OK)} == programs
+    linked = {path.name for path in shims.glob("*/*") if os.access(path, os.X_OK)}
+    remedies = [f"mkdir {shims}/{name} && ln -s ../shim {shims}/{name}/{name}" for name in sorted(programs - linked)]
+    remedies += [f"rm -r {shims}/{name}" for name in sorted(linked - programs)]
+    assert not remedies, "run:\n" + "\n".join(remedies)
 
 
 @needs_root

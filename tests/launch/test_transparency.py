@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 
 from support.lab import NUMALAUNCH, need_cpus, need_program
-from support.launcher import cpu_ids
+from support.launcher import cpu_ids, plan
 
 PATH = {"PATH": os.environ["PATH"]}
-HOOK_VARIABLES = {b"PYTHONPATH", *(b"_NUMALAUNCH_HOOK" + end for end in (b"", b"_LAUNCHER", b"_RECORD", b"_COUNTS"))}
+HOOK_VARIABLES = {
+    b"PYTHONPATH",
+    *(b"_NUMALAUNCH_HOOK_" + end for end in b"ENGINES LAUNCHER RECORD COUNTS FOLLOWING VISIBLE".split()),
+}
 SCRIPT = str(Path(sys.executable).with_name("numalaunch"))
 
 
@@ -26,7 +29,7 @@ def both(*command, **how):
 
 
 def test_the_server_keeps_the_pid_streams_and_exit_status():
-    command = [SCRIPT, "sh", "-c", "echo $$; cat; exit 7"]
+    command = [SCRIPT, "--engine=generic", "sh", "-c", "echo $$; cat; exit 7"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as server:
         out, log = server.communicate(b"input")
     assert (out, server.returncode) == (b"%d\ninput" % server.pid, 7)
@@ -55,10 +58,11 @@ def test_no_descriptor_is_added_or_lost():
 @pytest.mark.parametrize(("hook", "hooks"), [(b"never", set()), (b"auto", HOOK_VARIABLES)])
 def test_the_environment_differs_only_by_the_plan_and_the_hooks(locale, hook, hooks):
     env = {b"PATH": b"/usr/bin:/bin", b"ODD.name": b"\xff\n=", b"EMPTY": b"", b"NUMALAUNCH_HOOK": hook, **locale}
+    env[b"NUMALAUNCH_NUM_CPUS"] = b"1"
     plain, launched = (set(done.stdout.split(b"\0")) for done in both("cat", "/proc/self/environ", env=env))
     assert plain <= launched
     added = {entry.partition(b"=")[0] for entry in launched - plain}
-    counts = {name for name in added if name.endswith(b"_THREADS")} | {b"PJRT_NPROC", b"LOKY_MAX_CPU_COUNT"}
+    counts = {name.encode() for name in plan("--num-cpus=1", "cat", env=PATH)["env"]}
     assert added == counts | hooks
 
 
@@ -105,7 +109,7 @@ def test_the_servers_pythonpath_cannot_replace_our_imports(tmp_path):
     (tmp_path / "s.yaml").write_text("mem-policy: bind\nverbose: yes")
     env = {**PATH, "PYTHONPATH": str(tmp_path)}
     done = start([SCRIPT, "--settings", tmp_path / "s.yaml"], "printenv", "PYTHONPATH", env=env)
-    assert done.stdout.endswith(f"/hook:{tmp_path}\n".encode())
+    assert done.stdout.endswith(f"{tmp_path}\n".encode())
 
 
 def test_the_servers_pythonhome_does_not_reach_an_isolated_launcher():

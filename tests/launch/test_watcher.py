@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from live.running import check, launched, running, stand_in, until, watcher_of
-from support.lab import need_cpus, need_program
+from support.lab import NUMALAUNCH, need_cpus, need_program
+from support.starts import Folder
 
 
 def block_children():
@@ -53,3 +54,13 @@ def test_at_pid_1_from_the_zipapp_it_runs_and_is_no_part_of_the_server(zipapp):
         until(lambda: [child.name() for child in server.children()] == ["numalaunch-wait"])
         (seen,) = check("--interval", "0.1", server.pid)["servers"]
     assert [process["pid"] for process in seen["processes"]] == [server.pid]
+
+
+@pytest.mark.skipif(not hasattr(os, "geteuid") or os.geteuid(), reason="needs root")
+def test_a_pid_1_whose_script_execs_the_engine_keeps_its_one_watcher(tmp_path):
+    """A second would end at once, and PID 1 would get its SIGCHLD."""
+    children = f"#!{sys.executable}\nprint(len(open('/proc/1/task/1/children').read().split()))"
+    folder = Folder(tmp_path, {"start.sh": "#!/bin/sh\nexec llama-server", "bin/llama-server": children})
+    unshare = [need_program("unshare", "apt-get install util-linux"), "--pid", "--kill-child", "--mount-proc"]
+    got = folder.launched(["./start.sh"], options="--watch repin", launcher=[*unshare, *NUMALAUNCH])
+    assert (got.output, "llamacpp rank 0" in got.log) == ("1\n", True)

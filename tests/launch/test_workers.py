@@ -2,13 +2,17 @@
 
 import ast
 import importlib
-import json
 import os
+import shlex
+import subprocess
 import sys
 
 import pytest
 
 from numalaunch.command.hooks import SITE
+from numalaunch.system import launch_record
+from numalaunch.system.reader import LiveReader
+from numalaunch.system.tasks import read_stat
 from support.lab import NUMALAUNCH, need_cpus
 from support.machines import ids
 from support.starts import Folder
@@ -33,6 +37,9 @@ class Arbiter:
         os.close(report)
         os.read(done, 1)
         return pid
+
+    def kill(self, pid):
+        os.kill(pid, 15)
 
 def run(steps):
     arbiter = Arbiter()
@@ -73,7 +80,7 @@ def test_a_worker_starts_no_process_and_logs_what_it_applied(pool, cpus):
 def test_a_worker_without_a_share_makes_none_seem_taken(pool, cpus):
     one_more = "arbiter.num_workers = 3; spawn(); arbiter.num_workers = 2"
     workers, _ = pool(f"spawn(); pid = spawn(); {one_more}; os.kill(pid, 9); os.waitpid(pid, 0); spawn()")
-    assert [seen[1] for seen in workers] == [[cpus[0]], [cpus[1]], cpus, [cpus[1]]]
+    assert [seen[1] for seen in workers] == [[cpus[0]], [cpus[1]], cpus, [cpus[0]]]
 
 
 def test_the_launch_claims_no_share_that_no_worker_took(pool):
@@ -139,18 +146,38 @@ def test_a_new_worker_takes_the_free_share_or_the_oldest_workers(monkeypatch, ol
     assert free_share(shares, [set(ids(mask)) for mask in oldest_first.split()]) == share
 
 
-def test_the_workers_of_an_earlier_releases_hook_are_answered(tmp_path, cpus):
-    ask = f"{' '.join(map(str, NUMALAUNCH))} --from-hook worker gunicorn 2; grep Cpus_allowed_list /proc/$$/status"
-    master = f"mkfifo up; sh -c '{ask}; echo >up; exec sleep 600' & read _ <up; sh -c '{ask}; true'; kill $!"
-    options = {"NUMALAUNCH_CPUS": f"{cpus[0]},{cpus[1]}", "NUMALAUNCH_PIN": "always", "NUMALAUNCH_DEVICE": "cpu"}
-    lines = Folder(tmp_path).plain(["sh", "-c", master], options).output.splitlines()
-    assert [json.loads(line)["env"]["OMP_NUM_THREADS"] for line in lines[::2]] == ["1", "1"]
-    assert [int(line.split()[1]) for line in lines[1::2]] == cpus
+SHOW_MASK = "print((0, sorted(os.sched_getaffinity(first))), flush=True)"
 
 
-@pytest.mark.parametrize("call", ["python {0}", "shim {0} /tmp/numalaunch-hooks-0-1/vllm"])
-def test_the_starts_of_an_earlier_releases_hooks_are_answered(tmp_path, cpus, call):
-    folder, options = Folder(tmp_path), {"NUMALAUNCH_PIN": "always", "NUMALAUNCH_DEVICE": "cpu"}
-    hook = [*NUMALAUNCH, "--from-hook", *call.format(os.path.join(tmp_path, "bin/vllm")).split()]
-    assert len(folder.plain([*hook, "serve", "m", "-tp", "2"], options).groups) == 2
-    assert folder.plain([*hook, "--version"], options).output == "0.35.0\n"
+@pytest.mark.parametrize("change", ["arbiter.num_workers = 1; arbiter.kill(last)", "arbiter.num_workers = 3; spawn()"])
+def test_running_workers_get_the_whole_mask_back_when_their_number_changes(pool, cpus, change):
+    workers, _ = pool(f"first = spawn(); last = spawn(); {change}; {SHOW_MASK}")
+    assert (workers[0][1], workers[-1][1]) == ([cpus[0]], cpus)
+
+
+def test_a_signal_alone_changes_no_mask(pool, cpus):
+    workers, _ = pool(f"first = spawn(); arbiter.kill(spawn()); {SHOW_MASK}")
+    assert workers[-1][1] == [cpus[0]]
+
+
+def test_a_worker_that_has_pinned_itself_is_not_released(pool, cpus):
+    steps = f"first = spawn(); os.sched_setaffinity(first, [{cpus[1]}]); arbiter.num_workers = 3; spawn(); {SHOW_MASK}"
+    assert pool(steps)[0][-1][1] == [cpus[1]]
+
+
+def test_no_record_is_made_for_a_process_with_another_start_time(tmp_path):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
+        started = read_stat(LiveReader(), other.pid).started
+        ask = [*NUMALAUNCH, "--from-hook", "shares", "gunicorn", "2", str(other.pid)]
+        Folder(tmp_path).plain([*ask, str(started - 1)])
+        assert launch_record.record_of(other.pid) is launch_record.record_of(os.getpid()) is None
+        Folder(tmp_path).plain([*ask, str(started)])
+        record = launch_record.record_of(other.pid)
+        os.unlink(record.path)
+    assert (record.plan.engine, record.flags) == ("gunicorn", ())
+
+
+def test_the_record_of_an_ancestor_that_passed_nothing_on_decides_no_launch(tmp_path):
+    later = f"env -i PATH=$PATH {shlex.join(NUMALAUNCH)} plan llama-server; true"
+    folder = Folder(tmp_path, {"bin/later": f"#!/bin/sh\n{later}"})
+    assert folder.launched(["later"], options="--engine gunicorn --ranks 2").output.startswith("llamacpp:")

@@ -139,3 +139,44 @@ def test_a_daemon_keeps_its_record_and_has_one_watcher(pypi_servers, tmp_path, c
             with contextlib.suppress(ProcessLookupError):
                 os.kill(master, signal.SIGTERM)
         until(lambda: not watchers_in(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["gunicorn", "uvicorn"])
+def test_the_worker_that_is_left_after_sigttou_gets_the_whole_mask(start, cpus, name):
+    with start(name, "--workers 2") as running:
+        running.workers(2)
+        os.kill(running.server.pid, signal.SIGTTOU)
+        left = running.workers(1)
+        until(lambda: masks(left) == [cpus])
+
+
+PINS_BACKWARDS = """
+import os
+def post_fork(server, worker):
+    cpus = sorted(os.sched_getaffinity(0))
+    %s(0, [cpus[2 - worker.age]])
+"""
+
+
+@pytest.mark.parametrize("call", ["os.sched_setaffinity", "getattr(os, 'sched_set' + 'affinity')"])
+def test_a_post_fork_that_divides_the_mask_wins(pypi_servers, tmp_path, cpus, call):
+    """The launcher sees the first call in the config's text, and only the worker can notice the second."""
+    options = [f"--cpus={cpus[0]},{cpus[1]}"]
+    with pool(pypi_servers, tmp_path, "gunicorn", "-w 2", options, PINS_BACKWARDS % call) as running:
+        workers = sorted(running.workers(2))
+        assert [masks([pid]) for pid in workers] == [[[cpus[1]]], [[cpus[0]]]]
+        assert (running.logged_masks(), "[own-pinning]" in running.server.log()) == ({}, True)
+
+
+def test_a_post_fork_that_pins_nothing_leaves_the_shares(start, cpus):
+    with start("gunicorn", "-w 2", config="def post_fork(server, worker): pass\n") as running:
+        workers = running.workers(2)
+        assert masks(workers) == [[cpu] for cpu in cpus]
+        running.assert_log_is_true(workers)
+
+
+def test_an_app_that_pins_its_worker_sees_the_whole_mask(pypi_servers, tmp_path, cpus):
+    app = "import os\nos.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[1]])\n" + APP
+    with pool(pypi_servers, tmp_path, "uvicorn", "--workers 2", [f"--cpus={cpus[0]},{cpus[1]}"], app=app) as running:
+        workers = running.workers(2)
+        assert (masks(workers), [seen["count"] for seen in workers.values()]) == ([[cpus[1]]] * 2, ["1", "1"])

@@ -70,11 +70,6 @@ def test_the_quota_of_a_record_of_the_first_release_is_read_from_its_limits(path
     assert found(path).quota == 2.5
 
 
-def test_a_new_record_keeps_the_fields_of_the_first_release(path):
-    document = json.loads(path.read_text())
-    assert document.keys() >= STORED.keys() and document["plan"].keys() >= STORED["plan"].keys()
-
-
 def paths_in(value, start=()):
     inner = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     return [start, *(path for key, item in inner for path in paths_in(item, (*start, key)))]

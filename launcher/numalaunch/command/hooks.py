@@ -8,29 +8,18 @@ import os
 import re
 import stat
 from collections.abc import Mapping
-from typing import Literal
 
+from . import hook_variables, pythonpath
+from .interpreter import python_version
 from .scripts import Scripts
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
-SITE, SHIMS = f"{PACKAGE}/launch/hook", f"{PACKAGE}/launch/shims"
+SITE = f"{PACKAGE}/launch/hook"
+SHIMS = f"{PACKAGE}/launch/shims"
 
-# The hooks' variables. Each value is hex or plain words, so that no script can trip over one.
-FILTER = "_NUMALAUNCH_HOOK"  # STEMS:WAS:POOL, for how engines' names begin, a `Was`, and the pool to be placed
-LAUNCHER = f"{FILTER}_LAUNCHER"  # the words that run the launcher, joined by colons
-RECORD = f"{FILTER}_RECORD"  # the launch record, from which an inner launch undoes this one
-COUNTS = f"{FILTER}_COUNTS"  # NAME=VALUE,... for the thread counts that are only defaults
-FOLLOWING = f"{FILTER}_FOLLOWING"  # NAME,... for the counts that yield to a program's own OpenMP count
-VISIBLE = f"{FILTER}_VISIBLE"  # NAME,... for the counts that their libraries look for in `os.environ`
-# What SITE stands for in PYTHONPATH: nothing, or the empty entry that an empty or unset PYTHONPATH would have given.
-Was = Literal["nothing", "empty", "unset"]
-
-_OUR_FOLDER = re.compile(r"/numalaunch/launch/(hook|shims/[^/]+)$|/numalaunch-hooks-[^/]*$")
-_HAS_A_DEFAULT = re.compile(
-    r"""\$\{PYTHONPATH:?[-=][^}] | -[zn]\s+"?\$\{?PYTHONPATH | PYTHONPATH\s*\?=
-    | setdefault\(\s*.PYTHONPATH | PYTHONPATH.\s+not\s+in""",
-    re.VERBOSE,
-)
+# An older Python runs the `sitecustomize` before it has set `sys.argv`.
+_OLDEST_PYTHON = (3, 8)
+_OUR_FOLDER = re.compile(r"/numalaunch/launch/(hook|shims/[^/]+)$")
 _READS_PYTHONPATH = re.compile(r"\$\{?PYTHONPATH")
 _SETS_PYTHONPATH = re.compile(r"""PYTHONPATH["']?\]?\s*=(?!=)|unset\s+PYTHONPATH""")
 _CLEARS_ALL = re.compile(r"\b(env +(-i|-|--ignore-environment)|exec +-c|sudo) ")
@@ -45,55 +34,75 @@ _CHANGES_PATH = re.compile(r"(?<!\w)PATH=|[/ ]activate\b")
 
 
 def why_no_hook(scripts: Scripts, name: str, *, in_python: bool, by_shim: bool = True) -> str:
-    """Why the program or module `name`, which the command starts, will probably meet no hook, or ""."""
-    program, text = scripts.program, scripts.all_text
-    replaces = "PYTHONPATH" in program.overrides or _SETS_PYTHONPATH.search(text)
-    lines = "\n".join(line for line in text.replace("\\\n", " ").splitlines() if name in line)
-    if program.clears_env or _CLEARS_ALL.search(lines):
+    """Return why the program or module `name`, which the command starts, will probably meet no hook, or ""."""
+    all_lines = scripts.all_text.replace("\\\n", " ").splitlines()
+    lines = "\n".join(line for line in all_lines if name in line)
+    if scripts.program.clears_env or _CLEARS_ALL.search(lines):
         return "the command clears the environment"
-    if not in_python:
-        no_site = "it is no Python program"
-    elif program.isolated or _ISOLATED.search(f"{scripts.shebang}\n{lines}"):
-        no_site = "its Python ignores PYTHONPATH"
-    elif replaces and not _READS_PYTHONPATH.search(text):
-        no_site = "the command replaces PYTHONPATH"
-    elif wrapper := _HIDES_FROM_SITE.search(lines):
-        no_site = f"{wrapper[0]} hides its start"
-    else:
-        no_site = why_site_is_withheld(scripts)
-    if not (no_site and by_shim):
+    no_site = _why_site_is_missed(scripts, lines) if in_python else "it is no Python program"
+    if not no_site or not by_shim:
         return no_site
-    if "." in name or re.search(rf"(/|-\w*m +){re.escape(name)}(\s|$)", text):
-        no_shim = "it is not started by a bare name"
-    elif "PATH" in program.overrides or _CHANGES_PATH.search(text):
-        no_shim = "the command changes PATH"
-    else:
-        no_shim = why_shim_is_withheld(scripts, name.partition(" ")[0])
-    return f"{no_site}, and {no_shim}" if no_shim and no_shim != no_site else no_shim
+    no_shim = _why_shim_is_missed(scripts, name)
+    if no_shim in ("", no_site):
+        return no_shim
+    return f"{no_site}, and {no_shim}"
+
+
+def _why_site_is_missed(scripts: Scripts, lines: str) -> str:
+    """Return why the Python program that these lines start will not run our `sitecustomize`, or ""."""
+    program = scripts.program
+    if program.isolated or _ISOLATED.search(f"{scripts.shebang}\n{lines}"):
+        return "its Python ignores PYTHONPATH"
+    sets_pythonpath = "PYTHONPATH" in program.overrides or _SETS_PYTHONPATH.search(scripts.all_text)
+    if sets_pythonpath and not _READS_PYTHONPATH.search(scripts.all_text):
+        return "the command replaces PYTHONPATH"
+    if wrapper := _HIDES_FROM_SITE.search(lines):
+        return f"{wrapper[0]} hides its start"
+    return why_python_is_too_old(scripts) or why_site_is_withheld(scripts)
+
+
+def _why_shim_is_missed(scripts: Scripts, name: str) -> str:
+    """Return why the start of this program will not pass through its shim, or ""."""
+    is_path_or_module = "." in name or re.search(rf"(/|-\w*m +){re.escape(name)}(\s|$)", scripts.all_text)
+    if is_path_or_module:
+        return "it is not started by a bare name"
+    if "PATH" in scripts.program.overrides or _CHANGES_PATH.search(scripts.all_text):
+        return "the command changes PATH"
+    return why_shim_is_withheld(scripts, name.partition(" ")[0])
+
+
+def why_python_is_too_old(scripts: Scripts) -> str:
+    """Return why the command's own Python cannot run the hook, or ""."""
+    version = python_version(scripts.program)
+    if version and version < _OLDEST_PYTHON:
+        return "its Python is {}.{} and the hook needs {}.{}".format(*version, *_OLDEST_PYTHON)
+    return ""
 
 
 def why_site_is_withheld(scripts: Scripts) -> str:
-    """Why the launch must not put SITE on PYTHONPATH, or ""."""
-    if not scripts.program.env.get("PYTHONPATH") and _HAS_A_DEFAULT.search(scripts.all_text):
-        return "the script has a default for PYTHONPATH"
+    """Return why the launch must not put SITE on PYTHONPATH, or ""."""
+    if pythonpath.Use.UNKNOWN in pythonpath.uses_in(scripts):
+        return "a script or an env file depends on the value of PYTHONPATH"
     return why_unsafe(SITE)
 
 
 def why_shim_is_withheld(scripts: Scripts, name: str) -> str:
-    """Why the launch must not put this program's shim on PATH, or ""."""
+    """Return why the launch must not put this program's shim on PATH, or ""."""
     if not (os.access(f"{SHIMS}/{name}/{name}", os.X_OK) and os.access("/bin/sh", os.X_OK)):
         return "only an installed launcher, with /bin/sh, has shims"
     if re.search(rf"[(`.]\s*(which|command -v|type -[pP])\W+{re.escape(name)}\b", scripts.all_text):
         return "the script keeps the program's path"
     if debugger := _DEBUGGERS.search(scripts.all_text):
         return f"{debugger[1]} needs the program itself"
-    if not all(map(str.isidentifier, scripts.program.env)) or "export -f" in scripts.all_text:
+    # The shim restores such variables only with GNU's sed and env, so where they are in sight it is not relied on.
+    has_odd_variables = not all(map(str.isidentifier, scripts.program.env)) or "export -f" in scripts.all_text
+    if has_odd_variables:
         return "a shim's shell would drop some of its variables"
     return why_unsafe(f"{SHIMS}/{name}")
 
 
 def why_unsafe(folder: str) -> str:
-    """Why another user could change what this folder holds, or ""."""
+    """Return why another user could change what this folder holds, or ""."""
     if folder in os.environ.get("PYTHONPATH", "").split(":"):
         return ""  # the user has named it, as our Kubernetes component does
     if ":" in folder:
@@ -105,33 +114,36 @@ def why_unsafe(folder: str) -> str:
         found = os.stat(path)
         # A group with the owner's number is that user's own, or root's.
         writers = stat.S_IWOTH if found.st_gid == found.st_uid else stat.S_IWOTH | stat.S_IWGRP
-        is_open = found.st_mode & writers and not (found.st_mode & stat.S_ISVTX and path in above)
-        if (is_open or found.st_uid not in (0, os.geteuid())) and not os.statvfs(path).f_flag & os.ST_RDONLY:
+        is_sticky_parent = found.st_mode & stat.S_ISVTX and path in above
+        is_open = found.st_mode & writers and not is_sticky_parent
+        is_foreign = found.st_uid not in (0, os.geteuid())
+        if (is_open or is_foreign) and not os.statvfs(path).f_flag & os.ST_RDONLY:
             return f"another user can change {path}"
     return ""
 
 
-def what_site_stands_for(scripts: Scripts, env: Mapping[str, str]) -> Was:
-    """In `/app:$PYTHONPATH` an empty PYTHONPATH leaves an empty entry, which is the current folder."""
-    if "PYTHONPATH" in env:
-        return "nothing" if env["PYTHONPATH"] else "empty"
-    extends = _READS_PYTHONPATH.search(scripts.all_text) and "PYTHONPATH:+" not in scripts.all_text
-    return "unset" if extends else "nothing"
-
-
 def without_hooks(env: Mapping[str, str]) -> dict[str, str]:
-    """The environment as it would be had no hook been left."""
-    clean = {name: value for name, value in env.items() if not name.startswith(FILTER)}
+    """Return the environment as it would be had no hook been left."""
+    clean = {name: value for name, value in env.items() if not name.startswith(hook_variables.PREFIX)}
     if "PATH" in env:
         clean["PATH"] = ":".join(folder for folder in env["PATH"].split(":") if not _OUR_FOLDER.search(folder))
-    folders = env.get("PYTHONPATH", "").split(":")
-    if any(map(_OUR_FOLDER.search, folders)):
-        was = [*env.get(FILTER, "").split(":"), ""][1]
-        if was in ("empty", "unset"):
-            kept = ["" if _OUR_FOLDER.search(folder) else folder for folder in folders]
-        else:
-            kept = [folder for folder in folders if not _OUR_FOLDER.search(folder)]
-        clean["PYTHONPATH"] = ":".join(kept)
-        if (len(folders) == 1 and was != "empty") or (not was and not any(kept)):
-            del clean["PYTHONPATH"]
+    if any(map(_OUR_FOLDER.search, env.get("PYTHONPATH", "").split(":"))):
+        del clean["PYTHONPATH"]
+        if (original := _pythonpath_without_site(env)) is not None:
+            clean["PYTHONPATH"] = original
     return clean
+
+
+def _pythonpath_without_site(env: Mapping[str, str]) -> str | None:
+    """Return what PYTHONPATH would hold without our folder, or None if it would be unset."""
+    folders = env["PYTHONPATH"].split(":")
+    facts = hook_variables.words(env, hook_variables.PYTHONPATH)
+    if len(folders) == 1:
+        return "" if hook_variables.WAS_EMPTY in facts else None
+    if hook_variables.EMPTY_ENTRY in facts:
+        return ":".join("" if _OUR_FOLDER.search(folder) else folder for folder in folders)
+    kept = [folder for folder in folders if not _OUR_FOLDER.search(folder)]
+    is_named_by_the_user = hook_variables.LAUNCHER not in env
+    if is_named_by_the_user and not any(kept):  # as in `HOOK:$(PYTHONPATH)` in a pod's spec
+        return None
+    return ":".join(kept)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from ..model.parsers import natural
 from ..model.phrases import unopened
 from ..model.plan import Weights
 from ..system.reader import Reader
+from .interpreter import interpreter_of
 from .program import Program, head_of
 from .weights import read_weights
 
@@ -57,6 +58,11 @@ class Installation:
                 name, _, version = entry.removesuffix(".dist-info").rpartition("-")
                 versions.setdefault(name.lower().replace("-", "_"), version)
         return versions
+
+    def has_any_module(self, names: Collection[str]) -> bool:
+        """Say whether the command's Python has a top-level module or a distribution with one of these names."""
+        entries = (entry for folder in self._site_folders() for entry in _listing(folder))
+        return self.live and any(entry.partition("-")[0] in names for entry in entries)
 
     def lacks(self, package: str) -> bool:
         """Whether it was looked for in vain, so that nothing may be assumed of its release."""
@@ -127,7 +133,7 @@ class Installation:
         program = self._program
         yield from (program.path(folder) for folder in program.env.get("PYTHONPATH", "").split(":") if folder)
         script = self._program.which(program.python or (program.words[0] if program.words else "python3"))
-        interpreter = None if program.python else self._interpreter(script)
+        interpreter = None if program.python else interpreter_of(program, script)
         if not (program.python or interpreter):
             interpreter = self._program.which("python3")
         for path in dict.fromkeys(filter(None, (script, interpreter))):
@@ -140,13 +146,6 @@ class Installation:
             prefix = os.path.dirname(os.path.dirname(os.path.realpath(python)))
             for base in (f"{program.env.get('HOME', '')}/.local", f"{prefix}/local", prefix):
                 yield from _sites_under(base)
-
-    def _interpreter(self, script: str | None) -> str | None:
-        """The Python that a script's first lines name, also behind env or pip's /bin/sh trampoline."""
-        head = head_of(script, 1024) or ""
-        words = " ".join(head[2:].split("\n")[:2]).split() if head.startswith("#!") else []
-        names = (word.strip("'\"") for word in words)
-        return next((self._program.which(name) for name in names if name.rpartition("/")[2].startswith("python")), None)
 
 
 def _sites_under(prefix: str) -> Iterator[str]:

@@ -4,19 +4,15 @@ import os
 import re
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import pairwise
 
 from .program import SHELLS, Program, head_of
+from .sources import NamedFiles, Source, local_modules, statements, without_comments, words_of
 
-_MOST_FILES = 16
 _PROFILES = ("/etc/profile", "~/.bash_profile", "~/.profile", "~/.bashrc")
-_MAKEFILES = ("GNUmakefile", "makefile", "Makefile")
-_LONG_STRING = r"""(?:"{3}[\s\S]*?"{3}|'{3}[\s\S]*?'{3})"""
-_COMMENT = re.compile(
-    rf"""^[ \t]*r?{_LONG_STRING}[ \t]*$ | (?<![^\s;])\#.*
-    | (?P<kept> {_LONG_STRING} | \\. | "(?:\\.|[^"\\\n])*" | '[^'\n]*' )""",
-    re.MULTILINE | re.VERBOSE,
-)
+_LOGIN_FLAGS = ("-l", "--login", "-il", "-i")
+_MODULE_OR_APP = re.compile(r"(?:\s-\w*m +|\spython:|\s(?=[\w.]+:\w))([A-Za-z_][\w.]*)")
+# A module that imports an engine only for a helper or a type starts none.
+_BUILDS_AN_ENGINE = re.compile(r"LLM|Engine")
 _PRINTS = re.compile(r"\s*(echo|printf?|log\w*)\b")
 # These give the count of the whole mask or host, which is what ours is there to replace.
 _COUNTS_CPUS = re.compile(r"nproc|cpu_count|_NPROCESSORS|cpuinfo|lscpu")
@@ -30,14 +26,21 @@ class Scripts:
 
     @cached_property
     def own(self) -> str | None:
-        """The start of the script that the command runs: "" for a compiled program, None if it cannot be read."""
+        """Return the start of the command's script: "" for a compiled program, and None if it cannot be read."""
         program = self.program
         if program.kind in ("code", "text"):
             return program.words[0]
-        if program.kind == "module" or not program.words:
-            return None
-        head = head_of(program.which(program.words[0]) if program.kind == "program" else program.path(program.words[0]))
+        head = head_of(self._own_path)
         return "" if head and "\0" in head else head
+
+    @cached_property
+    def _own_path(self) -> str:
+        program = self.program
+        if program.kind in ("code", "text", "module") or not program.words:
+            return ""
+        if program.kind == "program":
+            return program.which(program.words[0]) or ""
+        return program.path(program.words[0])
 
     @property
     def shebang(self) -> str:
@@ -46,26 +49,72 @@ class Scripts:
 
     @cached_property
     def text(self) -> str:
-        """The own script and the arguments, among which an unknown wrapper such as numactl can have an engine."""
+        """Return the own script and the arguments, among which a wrapper such as numactl can have an engine."""
+        return f"{self.own_source.text}\n{self._arguments.text}"
+
+    @cached_property
+    def own_source(self) -> Source:
+        """Return the own script without its comments."""
+        path = self._own_path and os.path.normpath(self._own_path)
+        return Source("python" if self.is_python else "shell", without_comments(self.own or ""), path)
+
+    @cached_property
+    def _arguments(self) -> Source:
         words = self.program.words[1:] if self.program.kind in ("code", "text") else self.program.words
-        return f"{_without_comments(self.own or '')}\n{' '.join(words)}"
+        return Source("shell", " ".join(words))
+
+    @cached_property
+    def _in_the_command(self) -> list[Source]:
+        return [Source("shell", without_comments(self.program.shell_text)), self.own_source, self._arguments]
+
+    @cached_property
+    def files(self) -> NamedFiles:
+        """Return the shell scripts and env files that the command names, or that its programs read unasked."""
+        program = self.program
+        files = NamedFiles(program, self._in_the_command)
+        for name in program.env_files:
+            for each in (name, *name.split()):  # uv takes a list
+                files.add("settings", each)
+        if program.kind == "text" and any(word.startswith(_LOGIN_FLAGS) for word in program.typed):
+            for name in _PROFILES:
+                files.add("shell", name)
+        files.add("shell", program.env.get("BASH_ENV", ""))
+        files.read_all()
+        return files
+
+    @cached_property
+    def sources(self) -> list[Source]:
+        """Return the shell text around the command, its own script, its arguments, and the files that those name."""
+        return [*self._in_the_command, *self.files.sources]
 
     @cached_property
     def all_text(self) -> str:
-        """`text`, the shell text around the command, and the files that those name."""
+        """Return the text of all the sources."""
+        return "\n".join(source.text for source in self.sources)
+
+    def python_sources(self, *unnamed: str) -> list[Source]:
+        """Return the user's Python files that the command runs, with those that they import.
+
+        `unnamed` are files that the program loads without being told to.
+        """
         program = self.program
-        texts = [_without_comments(program.shell_text), self.text]
-        waiting = [*_files_named("\n".join(texts)), *program.env_files, *(_MAKEFILES if program.name == "make" else ())]
-        if program.kind == "text" and any(word.startswith(("-l", "--login", "-il", "-i")) for word in program.typed):
-            waiting += _PROFILES
-        seen: set[str] = set()
-        while waiting and len(seen) < _MOST_FILES:
-            path = program.path(re.sub(r"\$HOME|\$\{HOME\}|~", lambda _: program.env.get("HOME", ""), waiting.pop(0)))
-            if path not in seen and not path.endswith("/activate") and os.path.isfile(path):
-                seen.add(path)
-                texts.append(_without_comments(head_of(path) or ""))
-                waiting += _files_named(texts[-1])
-        return "\n".join(texts)
+        commands = "\n".join(source.text for source in self.sources if source.kind != "python")
+        words = [word.rpartition("=")[2].removeprefix("file:") for word in words_of(commands)]
+        names = dict.fromkeys([*unnamed, *(word for word in words if word.endswith(".py"))])
+        paths = [path for name in list(names)[:8] for path in self.files.paths_of(name)]
+        first = [Source("python", without_comments(head_of(path) or ""), path) for path in paths]
+        if self.is_python:
+            first.append(self.own_source)
+        modules = _MODULE_OR_APP.findall(commands)[:8]
+        if program.kind == "module":
+            modules.append(program.name)
+        roots = [program.path(folder) for folder in ("", *program.env.get("PYTHONPATH", "").split(":"))]
+        return local_modules(first, [f"{name}.__main__" for name in modules], list(dict.fromkeys(roots)))
+
+    @cached_property
+    def _engine_builders(self) -> str:
+        """Return the text of those of the user's Python files that may build an engine in their own process."""
+        return "\n".join(source.text for source in self.python_sources() if _BUILDS_AN_ENGINE.search(source.text))
 
     @property
     def is_shell(self) -> bool:
@@ -80,10 +129,16 @@ class Scripts:
         return bool(self.program.python) or "python" in self.shebang
 
     def shown(self, phrases: Iterable[str]) -> list[str]:
-        return [phrase for phrase in phrases if phrase in self.text]
+        """Return the phrases that the text has. An import also counts in a module that the program loads."""
+        return [phrase for phrase in phrases if phrase in self.text or self._is_imported(phrase)]
+
+    def _is_imported(self, phrase: str) -> bool:
+        if not phrase.startswith(("import ", "from ")):
+            return False
+        return bool(re.search(rf"^[ \t]*{re.escape(phrase)}\b", self._engine_builders, re.MULTILINE))
 
     def may_start_programs(self) -> bool:
-        """Whether it is a shell script, a wrapper with a program among its arguments, or cannot be read."""
+        """Say whether it is a shell script, a wrapper with a program among its arguments, or cannot be read."""
         if self.own != "":
             return self.own is None or self.is_shell
         arguments = self.program.words[1:]
@@ -92,7 +147,7 @@ class Scripts:
         )
 
     def chooses(self, variable: str) -> bool:
-        """Whether it sets or unsets this count, also as a default, by a rule other than counting the CPUs."""
+        """Say whether it sets or unsets this count, also as a default, by a rule other than counting the CPUs."""
         if variable not in self.all_text:
             return False
         setting = re.compile(
@@ -100,21 +155,30 @@ class Scripts:
             | \b(setdefault|putenv|unset)\b[\w\s("']*\b{variable}\b""",
             re.VERBOSE,
         )
-        statements = re.split(r"[;\n]|&&|\|\|", self.all_text)
         return any(
             setting.search(statement) and not _PRINTS.match(statement) and not _COUNTS_CPUS.search(statement)
-            for statement in statements
+            for statement in statements(self.all_text)
+        )
+
+    def may_assign(self, variable: str) -> bool:
+        """Say whether a script or a file that it reads may assign this count, with whatever value.
+
+        Only reading it as `$NAME` and printing its name are known not to. Python's assignments are seen as they happen.
+        """
+        if self.files.is_incomplete:
+            return True
+        ending = variable.partition("_")[2]
+        computed_name = rf"\$(\{{\w+\}}|\w+\")\"?_{ending}\b"  # as in `export ${library}_NUM_THREADS=2`
+        mention = re.compile(rf"(?<!\w){variable}\b|{computed_name}")
+        reading = re.compile(rf"\${variable}\b|\$\{{{variable}(:?-[^}}$]*)?\}}")
+        texts = (source.text for source in self.sources if source.kind != "python" and ending in source.text)
+        return any(
+            mention.search(reading.sub("", statement)) and not only_prints(statement)
+            for text in texts
+            for statement in statements(text)
         )
 
 
-def _without_comments(text: str) -> str:
-    return _COMMENT.sub(lambda found: found["kept"] or "", text)
-
-
-def _files_named(text: str) -> list[str]:
-    words = [word.strip("\"';()") for word in text.replace("--env-file=", "--env-file ").split()]
-    return [
-        word
-        for before, word in pairwise(["", *words])
-        if before in (".", "source", "--env-file") or word.endswith((".sh", ".env"))
-    ]
+def only_prints(statement: str) -> bool:
+    """Say whether a shell statement only writes to the log, and neither to a file nor to another command."""
+    return bool(_PRINTS.match(statement)) and not re.search(r"[|`]|\$\(|>(?!&2)|:=", statement)

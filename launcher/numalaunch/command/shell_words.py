@@ -6,7 +6,12 @@ from typing import NamedTuple
 
 _NAME = "[A-Za-z0-9_]*"
 _BLANKS = " \t\n"
-_PATTERN = "*?[{"
+_ENDS_A_WORD = _BLANKS + ";&|<>"
+# Unquoted, these begin a substitution, a subshell, a home folder or a pattern.
+_SPECIAL = "`()~*?[{"
+_ALL_PARAMETERS = r'"\$(@|\{@\})"'
+_PLACEHOLDER = r"\{(port|replica)\}"
+_CONTINUATION = r"\\\n"
 # No plan depends on their values, so a forecast lets those come from a command substitution.
 _HARMLESS_FLAGS = ("--api-key", "--hf-token", "--host", "--port", "--served-model-name")
 _MOST_EXPANDED = 1 << 20
@@ -28,21 +33,31 @@ class Command(NamedTuple):
 
 
 class Scanner:
-    """It knows quotes, $NAME, ${NAME:-word}, parameters, comments and redirections. All else raises Opaque."""
+    """Reads quotes, $NAME, ${NAME:-word}, parameters, comments and redirections. All else raises Opaque."""
 
     def __init__(self, text: str, value_of: Callable[[str], str | None], parameters: Sequence[str]) -> None:
-        self._text, self._at = text, 0
-        self._value_of, self._parameters = value_of, parameters
-        self._operator, self._guessed, self._expanded = ";", False, 0
+        self._text = text
+        self._value_of = value_of
+        self._parameters = parameters
+        self._at = 0
+        # The operator that ended the last command, and whether the words of this one are a guess.
+        self._operator = ";"
+        self._guessed = False
+        # How many letters all expansions have given so far.
+        self._expanded = 0
 
     def at_end(self) -> bool:
+        """Skip blanks and comments, and say whether the text is used up."""
         self._take(r"([ \t\n]|#.*)*")
         return self._at == len(self._text)
 
     def next_command(self) -> Command | None:
+        """Read the next simple command, or return None at the end."""
         if self.at_end():
             return None
-        after, self._operator, self._guessed = self._operator, ";", False
+        after = self._operator
+        self._operator = ";"
+        self._guessed = False
         assigned: dict[str, str] = {}
         words: list[str] = []
         while self._at < len(self._text):
@@ -63,11 +78,13 @@ class Scanner:
         return Command(assigned, tuple(words), after, self._operator, self._guessed)
 
     def _assigned_name(self) -> str:
+        """Read `NAME=` if it stands here, and return the name or ""."""
         if self._take(r"[A-Za-z0-9_]+\+="):
             raise Opaque
         return self._take(rf"[A-Za-z_]{_NAME}=").removesuffix("=")
 
     def _skip_redirection(self) -> bool:
+        """Skip a redirection with its target, and say whether there was one."""
         operator = self._take(r"[0-9]*([<>]|&>)[<>&|]*[ \t]*")
         if "<<" in operator:
             raise Opaque
@@ -77,48 +94,73 @@ class Scanner:
         return bool(operator)
 
     def _word(self, *, split: bool, harmless: bool = False) -> list[str]:
-        """One word after expansion: no field, one, or several."""
-        fields: list[list[str]] = [[]]
-        quoted = False
+        """Read one word, and return the fields that it expands to: none, one or several.
+
+        With `split`, blanks in an unquoted expansion separate fields. A `harmless` word may hold a substitution.
+        """
+        fields = _Fields()
         if self._is_at("~/"):
             self._at += 1
-            fields[-1].append(self._value_of("HOME") or "")
-        while self._at < len(self._text) and (quoted or self._text[self._at] not in " \t\n;&|<>"):
-            if not quoted and self._take(r'"\$(@|\{@\})"'):
+            fields.add(self._value_of("HOME") or "")
+        while self._at < len(self._text) and self._text[self._at] not in _ENDS_A_WORD:
+            if self._take(_ALL_PARAMETERS):
                 self._counted(self._parameter("*"))
-                fields[-1] += self._parameters[1:2]
-                fields += ([parameter] for parameter in self._parameters[2:])
+                fields.add_each(self._parameters[1:])
+            elif placeholder := self._take(_PLACEHOLDER):
+                fields.add(placeholder)
+            elif self._take('"'):
+                fields.add(self._double_quoted(harmless))
+            elif self._take("'"):
+                fields.add(self._until("'"))
+            elif self._take(_CONTINUATION):
                 continue
-            if not quoted and (placeholder := self._take(r"\{(port|replica)\}")):
-                fields[-1].append(placeholder)
-                continue
-            letter = self._next()
-            if letter == "`" or (not quoted and (letter in "()~" or self._is_pattern(letter))):
-                raise Opaque
-            if letter == '"':
-                quoted = not quoted
-                fields[-1].append("")
-            elif letter == "'" and not quoted:
-                fields[-1].append(self._until("'"))
-            elif letter == "\\":
-                if (escaped := self._next()) != "\n":
-                    fields[-1].append("\\" + escaped if quoted and escaped not in '$`"\\' else escaped)
-            elif letter != "$":
-                fields[-1].append(letter)
-            elif harmless and self._is_at("("):
-                fields[-1].append(self._skip_substitution())
-            elif quoted or not split:
-                fields[-1].append(self._counted(self._expansion()))
+            elif self._take(r"\\"):
+                fields.add(self._next())
+            elif not self._take(r"\$"):
+                fields.add(self._plain_letter())
+            elif split:
+                fields.add_split(self._after_dollar(harmless))
             else:
-                _add_split(fields, self._counted(self._expansion()))
-        if quoted:
-            raise Opaque
-        return ["".join(pieces) for pieces in fields if pieces]
+                fields.add(self._after_dollar(harmless))
+        return fields.finished()
 
-    def _is_pattern(self, letter: str) -> bool:
-        return letter in _PATTERN and not (letter == "[" and self._is_at(" "))
+    def _double_quoted(self, harmless: bool) -> str:
+        """Read up to the closing quote, and return the expanded text."""
+        pieces = []
+        while (letter := self._next()) != '"':
+            if letter == "`":
+                raise Opaque
+            if letter == "$":
+                pieces.append(self._after_dollar(harmless))
+            elif letter == "\\":
+                pieces.append(self._escaped_in_quotes())
+            else:
+                pieces.append(letter)
+        return "".join(pieces)
+
+    def _escaped_in_quotes(self) -> str:
+        """Read the letter after a backslash in double quotes, where only a few lose the backslash."""
+        letter = self._next()
+        if letter == "\n":
+            return ""
+        return letter if letter in '$`"\\' else "\\" + letter
+
+    def _plain_letter(self) -> str:
+        """Read an unquoted letter that stands for itself."""
+        letter = self._next()
+        is_test_command = letter == "[" and self._is_at(" ")
+        if letter in _SPECIAL and not is_test_command:
+            raise Opaque
+        return letter
+
+    def _after_dollar(self, harmless: bool) -> str:
+        """Read what follows a `$`, and return its value."""
+        if harmless and self._is_at("("):
+            return self._skip_substitution()
+        return self._counted(self._expansion())
 
     def _expansion(self) -> str:
+        """Read a parameter, a name or a form in braces, and return its value."""
         letter = self._next()
         if letter in "0123456789*" or (letter == "@" and not self._is_at('"')):
             return self._parameter(letter)
@@ -126,23 +168,34 @@ class Scanner:
             return self._value_of(letter + self._take(_NAME)) or ""
         if letter != "{":
             raise Opaque
-        name, rest = self._take(_NAME), self._until("}")
+        name = self._take(_NAME)
+        rest = self._until("}")
         default = rest.removeprefix(":-")
-        if not name or (rest and default == rest) or any(special in default for special in "$`'\"\\~{"):
+        has_other_operator = bool(rest) and default == rest
+        default_needs_expanding = any(special in default for special in "$`'\"\\~{")
+        if not name or has_other_operator or default_needs_expanding:
             raise Opaque
-        return (self._parameter(name) if name.isdigit() else self._value_of(name)) or default
+        if name.isdigit():
+            return self._parameter(name) or default
+        return self._value_of(name) or default
 
     def _parameter(self, name: str) -> str:
-        self._value_of(name)
-        return " ".join(self._parameters[int(name[:9]) :][:1] if name.isdigit() else self._parameters[1:])
+        """Return a numbered parameter, or all of them for `*` and `@`."""
+        self._value_of(name)  # it raises Opaque once the parameters are no longer known
+        if not name.isdigit():
+            return " ".join(self._parameters[1:])
+        index = int(name[:9])
+        return "".join(self._parameters[index : index + 1])
 
     def _counted(self, expansion: str) -> str:
+        """Return an expansion, unless all of them together have grown too long."""
         self._expanded += len(expansion)
         if self._expanded > _MOST_EXPANDED:
             raise Opaque
         return expansion
 
     def _skip_substitution(self) -> str:
+        """Skip a `$(...)`, and return a stand-in for its output."""
         self._guessed = True
         depth = 0
         while depth := depth + {"(": 1, ")": -1}.get(self._next(), 0):
@@ -165,16 +218,37 @@ class Scanner:
         return found[0] if found else ""
 
     def _until(self, closer: str) -> str:
+        """Read past the closing letter, and return what stood before it."""
         if not (found := self._take(f"[^{closer}]*{closer}")):
             raise Opaque
         return found[:-1]
 
 
-def _add_split(fields: list[list[str]], expansion: str) -> None:
-    for letter in expansion:
-        if letter in "*?[":
-            raise Opaque
-        if letter in _BLANKS:
-            fields.append([])
-        else:
-            fields[-1].append(letter)
+class _Fields:
+    """The fields that one word expands to. A field exists once anything is added to it, even an empty text."""
+
+    def __init__(self) -> None:
+        self._pieces: list[list[str]] = [[]]
+
+    def add(self, text: str) -> None:
+        """Extend the last field."""
+        self._pieces[-1].append(text)
+
+    def add_each(self, texts: Sequence[str]) -> None:
+        """Extend the last field with the first text, and begin a field with each of the others."""
+        self._pieces[-1] += texts[:1]
+        self._pieces += ([text] for text in texts[1:])
+
+    def add_split(self, expansion: str) -> None:
+        """Add an unquoted expansion, in which each blank ends a field."""
+        for letter in expansion:
+            if letter in "*?[":
+                raise Opaque
+            if letter in _BLANKS:
+                self._pieces.append([])
+            else:
+                self.add(letter)
+
+    def finished(self) -> list[str]:
+        """Return the fields."""
+        return ["".join(pieces) for pieces in self._pieces if pieces]

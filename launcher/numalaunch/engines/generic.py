@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from ..command.hooks import SITE, why_no_hook, why_unsafe
+from ..command.masks import counts_within_masks
 from ..model.machine import Machine
 from ..model.options import Options
+from ..model.parsers import natural
 from ..model.phrases import plural
 from ..model.plan import Binding, Harm, Kind, Note, Placement, Plan, Rank, Threads, Translation, Workload, info, warning
 from .base import OPENMP_BINDING, Engine
@@ -87,6 +89,10 @@ class Generic(Engine):
         own = self._own_counts(counts)
         counts = {name: value for name, value in counts.items() if name not in own}
         notes = list(self._own_count_notes(own, counts, rank))
+        confined = counts_within_masks(counts, self.scripts, machine, len(placement.ranks))
+        if confined != counts:
+            message = "the command sets a mask with taskset or numactl, so the thread counts follow that"
+            notes.append(info("own-count", message, logged=True))
         is_compiled = self.scripts.own == ""
         if not is_compiled:
             notes += libraries_without_a_knob(self.installation, self.env, placement, machine, options)
@@ -96,7 +102,7 @@ class Generic(Engine):
 
             cpus = cpus_of_a_rank(placement, machine, options)
             notes += shared_count_notes(self.scripts, self.installation, machine, rank.threads, cpus)
-        return Translation({**counts, **self._mask_keepers(placement, machine)}, notes=tuple(notes))
+        return Translation({**confined, **self._mask_keepers(placement, machine)}, notes=tuple(notes))
 
     def thread_variables(
         self, rank: Rank, placement: Placement, machine: Machine, options: Options
@@ -169,8 +175,13 @@ class Generic(Engine):
             yield info("own-count", f"kept the lower {', '.join(kept)}", logged=True)
 
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
-        """Whether an unknown program reads the variables is not known."""
-        return f"thread variables at {rank.threads}" if OPENMP in plan.env else ""
+        """Describe only the variables, since it is not known whether an unknown program reads them."""
+        if OPENMP not in plan.env:
+            return ""
+        threads = rank.threads
+        if self.threads_variable == OPENMP:  # the command's own mask may have lowered it
+            threads = min(threads, natural(plan.env[OPENMP] or "") or threads)
+        return f"thread variables at {threads}"
 
     def _own_counts(self, names: Iterable[str]) -> list[str]:
         """The counts that the program's script or env file chooses, which ours would displace or outrank."""
@@ -194,6 +205,8 @@ class Generic(Engine):
         if hooked and (why := why_unsafe(SITE)):
             message = f"an engine that {title} starts is not planned, since {why}; install numalaunch elsewhere"
             return (warning("opaque-command", message),)
+        if hooked and self.scripts.is_python:
+            return ()  # it would most likely import an engine, which no hook meets
         if hooked:
             return (self.hand_over_note(),)
         return (Note("opaque-command", "info", f"if {title} starts an engine, set --engine and --ranks", "aside"),)

@@ -1,19 +1,23 @@
 """gunicorn, uvicorn, `fastapi run` and granian: equal workers that run an unknown app, each placed by the hook."""
 
 import os
+import re
 
-from ..command.hooks import why_no_hook
+from ..command.hooks import why_no_hook, why_python_is_too_old
 from ..command.program import Program
 from ..model import parsers
 from ..model.errors import LaunchError
 from ..model.machine import Machine
 from ..model.options import Given, Options, variable
+from ..model.phrases import quoted
 from ..model.plan import Binding, Harm, Placement, Plan, Rank, Threads, Translation, Workload, info, warning
 from .flags import Flags
 from .generic import Generic
 from .serving import Serving
 
 _GUNICORN_CONFIG = "gunicorn.conf.py"
+# The calls with which Python code sets a process's mask. psutil's only reads it when it has no argument.
+_SETS_A_MASK = re.compile(r"sched_setaffinity|cpu_affinity\((?!\))|\btaskset\b|run_on_node")
 
 
 class Pool(Generic):
@@ -51,7 +55,20 @@ class Pool(Generic):
             workload = workload._replace(notes=(note,))
         if accelerated and workload.ranks > 1:  # nothing says which device a worker will use
             workload = workload._replace(implied={"pin": Given("never", "the accelerator")})
+        elif options.pin == "auto" and (path := self._file_that_pins()):
+            note = info("own-pinning", f"{path} pins the workers itself, so they get only counts", logged=True)
+            workload = workload._replace(implied={"pin": Given("never", path)}, notes=(*workload.notes, note))
         return workload
+
+    def _file_that_pins(self) -> str:
+        """Return the name of a file of the app or its config that sets masks. Its sums need the whole mask."""
+        sources = self.scripts.python_sources(*self.unnamed_files())
+        paths = (source.path for source in sources if _SETS_A_MASK.search(source.text))
+        return quoted(os.path.basename(path)) if (path := next(paths, "")) else ""
+
+    def unnamed_files(self) -> tuple[str, ...]:
+        """Return the Python files that the pool may load, other than those that its command names."""
+        return ()
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         """The smallest share's counts, which an app that is loaded before the fork keeps."""
@@ -66,7 +83,8 @@ class Pool(Generic):
             message = "as a daemon without the hook it loses its launch record and its watcher; remove --daemon"
             translation = translation.noted(warning("no-watcher", message))
         if has_shares and options.hook != "never" and self.recognises(self.program):
-            message = f"the workers share one mask, since {self._why_no_hook()}; put numalaunch directly before it"
+            remedy = "upgrade Python" if why_python_is_too_old(self.scripts) else "put numalaunch directly before it"
+            message = f"the workers share one mask, since {self._why_no_hook()}; {remedy}"
             translation = translation.noted(warning("binding-bypassed", message, Harm.RANKS_NOT_APART))
         return translation
 
@@ -111,6 +129,10 @@ class Gunicorn(Pool):
         if self._setting("config") or any(word.startswith("-c") for word in self.flags.args):
             return "its config file"
         return _GUNICORN_CONFIG if os.path.exists(self.program.path(_GUNICORN_CONFIG)) else ""
+
+    def unnamed_files(self) -> tuple[str, ...]:
+        config = self._setting("config")
+        return (config.text.removeprefix("file:") if config else _GUNICORN_CONFIG,)
 
     def _setting(self, name: str) -> Given | None:
         words = [word.strip("\"'") for word in self.env.get("GUNICORN_CMD_ARGS", "").split()]

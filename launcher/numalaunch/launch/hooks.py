@@ -1,45 +1,134 @@
 """Leave the hooks in a command's environment, so that an engine's start comes back to the launcher."""
 
+import os
+import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from ..command import hooks
+from ..command import hook_variables, hooks, pythonpath
+from ..command.scripts import Scripts, only_prints
+from ..command.sources import statements, words_of
 from ..engines.base import Engine
-from ..engines.generic import default_counts
+from ..engines.generic import Generic, default_counts
 from ..engines.libraries import FOLLOWERS, READ_IN_PYTHON
 from ..engines.pools import Pool
 from ..engines.registry import STEMS
+from ..model.plan import Plan
 from ..system.launch_record import LaunchRecord, encoded
 from .process import self_command
 
 _LONGEST_RECORD = 1 << 15  # the kernel takes 128 KiB for one variable
+# Each runs commands, or enters an environment, that the launcher cannot see beforehand.
+_RUNNERS = (
+    *("uv", "uvx", "poetry", "pipenv", "pdm", "hatch", "pipx", "rye", "tox", "nox", "activate"),
+    *("conda", "mamba", "micromamba", "pixi", "make", "gmake", "just", "mise"),
+    *("supervisord", "honcho", "foreman", "s6-svscan", "runsvdir"),
+)
+_PYTHONS = ("python", "python3")
+_NAMES_A_PYTHON = re.compile(r"python|pypy|\.py\b")
+_MOST_FOLDERS = 16
+
+
+def gets_hooks(engine: Engine, plan: Plan) -> bool:
+    """Say whether the hooks can serve a command for which the options allow them.
+
+    They serve an engine or a pool that may start. Where the plan has counts, they also keep those as mere defaults in
+    any Python. A plan without ranks has none.
+    """
+    if type(engine) is not Generic or _may_start_an_engine(engine):
+        return True
+    return bool(plan.ranks) and _may_start_a_python(engine.scripts)
 
 
 def with_hooks(env: Mapping[str, str], engine: Engine, record: LaunchRecord) -> dict[str, str]:
-    """The environment with each hook that is safe for this command."""
-    hooked, scripts = dict(env), engine.scripts
-    if sys.platform != "linux" or not sys.executable:
-        return hooked
+    """Return the environment with each hook that can serve this command and is safe for it."""
+    if sys.platform != "linux" or not sys.executable or not gets_hooks(engine, record.plan):
+        return dict(env)
+    scripts = engine.scripts
     pool = engine.name if isinstance(engine, Pool) and engine.recognises(engine.program) else ""
-    was: hooks.Was = "nothing"
-    if not hooks.why_site_is_withheld(scripts):
-        was = hooks.what_site_stands_for(scripts, env)
-        hooked["PYTHONPATH"] = ":".join(filter(None, (hooks.SITE, env.get("PYTHONPATH"))))
     # An engine that is planned already must not be handed over again. The hook knows a pool's start by itself.
     is_planned = engine.recognises(engine.program) and not pool
     stems = [stem for stem in STEMS if not (is_planned and stem in engine.programs)]
-    # A shim for an absent program would make it seem installed, and a pool's own start is planned already.
-    names = [name for name in stems if name != pool and env.get("PATH") and shutil.which(name, path=env["PATH"])]
-    if shims := [f"{hooks.SHIMS}/{name}" for name in names if not hooks.why_shim_is_withheld(scripts, name)]:
-        hooked["PATH"] = ":".join((*shims, env["PATH"]))
-    if counts := default_counts(record.plan.env, engine):
-        hooked[hooks.COUNTS] = ",".join(f"{name}={value}" for name, value in counts.items())
+    # A count that a script assigns is the script's, even where its value is ours. No hook hides it or takes it back.
+    counts = default_counts(record.plan.env, engine)
+    assigned = set(filter(scripts.may_assign, counts))
+    env_before = {name: value for name, value in record.env_before.items() if name not in assigned}
+    lists = {
+        hook_variables.LAUNCHER: self_command(),
+        hook_variables.ENGINES: stems,
+        hook_variables.POOL: [pool],
+        hook_variables.COUNTS: [f"{name}={value}" for name, value in counts.items() if name not in assigned],
+        hook_variables.RECORD: _record_words(record._replace(env_before=env_before)),
+    }
     if counts or pool:
-        hooked[hooks.FOLLOWING] = ",".join(sorted(FOLLOWERS))
-        hooked[hooks.VISIBLE] = ",".join(sorted(READ_IN_PYTHON))
-    state = encoded(record)
-    hooked[hooks.FILTER] = f"{','.join(stems)}:{was}:{pool}"
-    hooked[hooks.LAUNCHER] = ":".join(self_command())
-    hooked[hooks.RECORD] = state.hex() if len(state) <= _LONGEST_RECORD else ""
-    return hooked
+        lists[hook_variables.FOLLOWING] = sorted(FOLLOWERS)
+        lists[hook_variables.VISIBLE] = sorted(READ_IN_PYTHON)
+    hooked = dict(env)
+    is_of_no_use = pool and hooks.why_python_is_too_old(scripts)
+    if not is_of_no_use and not hooks.why_site_is_withheld(scripts):
+        hooked["PYTHONPATH"] = ":".join(filter(None, (hooks.SITE, env.get("PYTHONPATH"))))
+        lists[hook_variables.PYTHONPATH] = _pythonpath_words(scripts, env)
+    if shims := _shim_folders(scripts, env, [stem for stem in stems if stem != pool]):
+        hooked["PATH"] = ":".join((*shims, env["PATH"]))
+    return hooked | hook_variables.joined(lists)
+
+
+def _may_start_an_engine(engine: Engine) -> bool:
+    """Say whether an engine or a pool is on PATH, installed or named, or a runner may start one."""
+    scripts = engine.scripts
+    if any(map(scripts.program.which, STEMS)):
+        return True
+    commands = [line for line in statements(scripts.all_text) if not only_prints(line)]
+    text = "\n".join([*scripts.program.typed[: -len(scripts.program.words) or None], *commands])
+    return (
+        _names_any(text, (*STEMS, *_RUNNERS))
+        or _names_a_folder_with_an_engine(scripts, text)
+        or engine.installation.has_any_module(STEMS)
+        or any(_names_any(source.text, STEMS) for source in scripts.python_sources())
+    )
+
+
+def _names_any(text: str, names: Iterable[str]) -> bool:
+    """Say whether one of these stands in the text as a word, or at the end of a path."""
+    return bool(re.search(rf"(?<![\w.-])({'|'.join(map(re.escape, names))})(?![\w/-])", text))
+
+
+def _names_a_folder_with_an_engine(scripts: Scripts, text: str) -> bool:
+    """Say whether an engine lies in a folder that the text puts on PATH or runs a program from."""
+    words = (scripts.files.expanded(word) for word in words_of(text) if "bin" in word or "PATH=" in word)
+    paths = dict.fromkeys(path for word in words for path in re.split("[=:]", word) if "/" in path)
+    folders = [folder for path in list(paths)[:_MOST_FOLDERS] for folder in (path, os.path.dirname(path))]
+    return any(scripts.program.which(f"{folder}/{name}") for folder in folders for name in STEMS)
+
+
+def _may_start_a_python(scripts: Scripts) -> bool:
+    """Say whether the command is a Python, names one, or has one on its PATH."""
+    is_named = scripts.is_python or bool(_NAMES_A_PYTHON.search(scripts.all_text))
+    return is_named or any(map(scripts.program.which, _PYTHONS))
+
+
+def _shim_folders(scripts: Scripts, env: Mapping[str, str], programs: Iterable[str]) -> list[str]:
+    """Return the folders of these programs' shims. An absent program gets none, which would make it seem installed."""
+    if not env.get("PATH"):
+        return []
+    names = [name for name in programs if shutil.which(name, path=env["PATH"])]
+    return [f"{hooks.SHIMS}/{name}" for name in names if not hooks.why_shim_is_withheld(scripts, name)]
+
+
+def _pythonpath_words(scripts: Scripts, env: Mapping[str, str]) -> list[str]:
+    """Return what the hooks must know to take our folder out of PYTHONPATH again."""
+    if env.get("PYTHONPATH"):
+        return []
+    words = []
+    if "PYTHONPATH" in env:
+        words.append(hook_variables.WAS_EMPTY)
+    if pythonpath.Use.EXTENDS in pythonpath.uses_in(scripts):
+        words.append(hook_variables.EMPTY_ENTRY)
+    return words
+
+
+def _record_words(record: LaunchRecord) -> list[str]:
+    """Return the record as one word, or none if it is so long that an inner launch must read its file."""
+    data = encoded(record)
+    return [data.hex()] if len(data) <= _LONGEST_RECORD else []

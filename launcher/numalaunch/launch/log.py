@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from ..engines.pools import Pool
 from ..model.machine import Machine
-from ..model.plan import Plan
+from ..model.plan import Note, Plan
 from ..render.explain import explain
 from ..resolve.planning import Job
 from ..resolve.resolution import Resolution
+from .hooks import gets_hooks
 from .process import say
 
 _MOST_EQUAL_LINES = 8
@@ -24,7 +25,7 @@ def report(plan: Plan, resolution: Resolution, *, only_warnings: bool = False) -
     for note in plan.notes:
         if note.level == "warning":
             lines.append(f"warning: {note.message} [{note.code}]")
-        elif is_quiet or note.logged == "never":
+        elif is_quiet or note.logged == "never" or _promises_absent_hooks(note, plan, resolution.job):
             continue
         elif note.logged == "line":
             lines.append(f"{note.message} [{note.code}]")
@@ -34,6 +35,11 @@ def report(plan: Plan, resolution: Resolution, *, only_warnings: bool = False) -
             lines.append(note.message)
     if lines:
         say("\n".join(f"numalaunch: {line}" for line in lines))
+
+
+def _promises_absent_hooks(note: Note, plan: Plan, job: Job) -> bool:
+    """Say whether this is the note that a hook will plan an engine, for a command that gets no hook."""
+    return job.engine is not None and note == job.engine.hand_over_note() and not gets_hooks(job.engine, plan)
 
 
 def _merged(lines: list[str], plan: Plan) -> list[str]:

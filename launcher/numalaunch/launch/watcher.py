@@ -5,12 +5,17 @@ import signal
 from collections.abc import Mapping, Sequence
 
 from ..model.options import Options
+from ..system.reader import LiveReader
+from ..system.tasks import process_ids, read_command, read_stat
 from .process import say, self_command
 
 
 def start_watcher(pid: int, env: Mapping[str, str], options: Options) -> None:
     """Start it from a child that exits at once, so that init adopts it. A failure never stops the launch."""
-    command = [*self_command(), "repin", str(pid), "--watch", "--from-launch"]
+    words = ["repin", str(pid), "--watch", "--from-launch"]
+    if _has_adopted(words):
+        return
+    command = [*self_command(), *words]
     if options.watch == "restart":
         command.append("--restart")
     if options.quiet:
@@ -29,8 +34,20 @@ def start_watcher(pid: int, env: Mapping[str, str], options: Options) -> None:
         signal.sigwait([signal.SIGCHLD])
 
 
+def _has_adopted(words: Sequence[str]) -> bool:
+    """Say whether this process is PID 1 and has this watcher as a child, from a launch that it was before an exec.
+
+    That one carries on. A second would end at once, and leave the server a SIGCHLD and a zombie.
+    """
+    if os.getpid() != 1:
+        return False
+    reader = LiveReader()
+    children = (pid for pid in process_ids(reader) if (stat := read_stat(reader, pid)) and stat.parent == 1)
+    return any(" ".join(words) in read_command(pid).replace("\0", " ") for pid in children)
+
+
 def _detach(command: Sequence[str], env: Mapping[str, str]) -> None:
-    """It never returns. Of the server's descriptors the watcher keeps only stderr, for its log."""
+    """Fork the watcher and exit. Of the server's descriptors the watcher keeps only stderr, for its log."""
     try:
         os.setsid()
         if not os.fork():

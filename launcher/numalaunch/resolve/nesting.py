@@ -5,7 +5,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..command.hooks import RECORD, without_hooks
+from ..command.hook_variables import RECORD
+from ..command.hooks import without_hooks
 from ..command.program import Program
 from ..command.wrappers import see_through
 from ..engines.registry import is_engine
@@ -86,10 +87,27 @@ def options_under(before: Before, options: Options, flags: Mapping[str, Given]) 
 
 
 def _outer_record(env: Mapping[str, str]) -> LaunchRecord | None:
-    """The copy in the hooks also reaches a process that has lost its parent, or cannot see the record's folder."""
+    """Return the record of the launch that this process comes from, if there is one.
+
+    The copy in the hooks also reaches a process that has lost its parent, or cannot see the record's folder.
+    """
     try:
-        if not env.get(RECORD):
-            return launch_record.find(os.getpid(), own=True)
-        return launch_record.LaunchRecord(0, **fields_of(dict(json.loads(bytes.fromhex(env[RECORD])))))
+        if env.get(RECORD):
+            return launch_record.LaunchRecord(0, **fields_of(dict(json.loads(bytes.fromhex(env[RECORD])))))
+        record = launch_record.find(os.getpid(), own=True)
     except (launch_record.DamagedRecord, ValueError, TypeError):
         return None
+    if record and (record.pid == os.getpid() or _comes_from(record, env)):
+        return record
+    return None
+
+
+def _comes_from(record: LaunchRecord, env: Mapping[str, str]) -> bool:
+    """Say whether an environment has at least half of the changes that an ancestor's launch made.
+
+    Descent alone proves nothing, since init is the ancestor of all. A script in between may have replaced a few.
+    """
+    planned = record.original.plan.env
+    changed = [name for name, before in record.env_before.items() if planned.get(name) != before]
+    inherited = [name for name in changed if env.get(name) == planned.get(name)]
+    return 2 * len(inherited) >= len(changed)

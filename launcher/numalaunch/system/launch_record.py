@@ -79,11 +79,15 @@ class LaunchRecord(NamedTuple):
         return self.affinity_before != self.cpuset
 
 
-def write(record: LaunchRecord) -> str | None:
-    """Write the record and return its path, or None where nothing can be written, which never stops a launch."""
+def write(record: LaunchRecord, started: int | None = None) -> str | None:
+    """Write the record and return its path, or None where nothing can be written, which never stops a launch.
+
+    For another process than the caller, `started` is the start time by which that process has named itself.
+    """
     namespace = pid_namespace(record.pid)
-    started = _start_time(record.pid)
-    if not namespace or started is None:
+    if started is None:
+        started = _start_time(record.pid)
+    if not namespace or not is_running(record.pid, started):
         return None
     for folder in FOLDERS:
         _remove_stale(folder, namespace, record.pid)
@@ -92,6 +96,12 @@ def write(record: LaunchRecord) -> str | None:
             write_whole(path, encoded(record), 0o644)
             return path
     return None
+
+
+def is_running(pid: int, started: int | None) -> bool:
+    """Say whether the process with this PID and start time is still alive."""
+    stat = read_stat(_READER, pid)
+    return stat is not None and stat.started == started and stat.state != "Z"
 
 
 def update(record: LaunchRecord) -> None:
@@ -246,10 +256,6 @@ def _document(record: LaunchRecord) -> dict[str, object]:
         "env_before": dict(record.env_before),
         "quota": record.quota,
         "at_launch": record.at_launch and _document(record.at_launch),
-        # All that a release which does not know `workload` reads of it.
-        "reserve": workload.reserve,
-        "span": workload.span,
-        "own_list": workload.binding.own_list is not None and record.plan.pinned,
     }
 
 
@@ -311,7 +317,7 @@ def _require_plain_names(plan: Plan, workload: Workload, devices: tuple[Device, 
 
 
 def _quota(document: dict[str, Any], plan: Plan) -> float | None:
-    """Return the CPU quota at the launch. Release 0.1.0 wrote it only in words, among the limits."""
+    """Return the CPU quota at the launch. A record without that optional field has it in words, among the limits."""
     if "quota" not in document:
         worded = (float(limit.value.partition(" ")[0]) for limit in plan.limits if limit.name == "quota")
         document = {"quota": next(worded, None)}
@@ -326,7 +332,7 @@ def _device_from(document: Any) -> Device:
 
 
 def _inferred_workload(document: dict[str, Any], plan: Plan, devices: tuple[Device, ...]) -> Workload:
-    """Work out the workload from the plan, since release 0.1.0 did not record it."""
+    """Work out the workload from the plan, for a record without that optional field."""
     groups = tuple(rank.cpus | rank.store | rank.reserved for rank in plan.ranks)
     return Workload(
         len(plan.ranks),

@@ -7,20 +7,24 @@ it sets a default of its own.
 import os
 
 _LISTED = "_NUMALAUNCH_HOOK_COUNTS"
+_COPIED = "copied"
 _OPENMP = "OMP_NUM_THREADS"
 # The launcher fills both lists from its table of libraries. The first follow OpenMP's count only while they are unset.
-_FOLLOWERS = os.environ.get("_NUMALAUNCH_HOOK_FOLLOWING", "").split(",")
+_FOLLOWERS = os.environ.get("_NUMALAUNCH_HOOK_FOLLOWING", "").split(":")
 # Their libraries are written in Python and may read all of `os.environ`, so these defaults stay in it.
-_READ_IN_PYTHON = os.environ.get("_NUMALAUNCH_HOOK_VISIBLE", "").split(",")
+_READ_IN_PYTHON = os.environ.get("_NUMALAUNCH_HOOK_VISIBLE", "").split(":")
 
 _defaults: "dict[str, str]" = {}
 
 
 def adopt() -> None:
-    """Take as defaults the counts that the launcher has listed, unless something has changed them since."""
-    counts = dict(pair.split("=") for pair in os.environ.get(_LISTED, "").split(",") if pair)
+    """Take as defaults the counts that the launcher has listed, unless something has set them since."""
+    words = os.environ.get(_LISTED, "").split(":")
+    counts = dict(word.split("=") for word in words if word and word != _COPIED)
     for name, value in counts.items():
-        if os.environ.get(name) == value:
+        # A copy of a parent's `os.environ` lacks the hidden defaults, so such a count that came with it was chosen.
+        may_be_ours = _COPIED not in words or name in _READ_IN_PYTHON
+        if may_be_ours and os.environ.get(name) == value:
             del os.environ[name]
     set_defaults(counts)
 
@@ -29,12 +33,14 @@ def set_defaults(counts: "dict[str, str]") -> None:
     """Set each of these counts that the program has not chosen."""
     os.environ.__class__ = _Environ
     for name, value in counts.items():
-        if not (_is_chosen(name) or (name in _FOLLOWERS and _OPENMP in counts and _is_chosen(_OPENMP))):
-            _defaults[name] = value
-            if name in _READ_IN_PYTHON:
-                os._Environ.__setitem__(os.environ, name, value)
-            else:
-                os.putenv(name, value)
+        follows_a_choice = name in _FOLLOWERS and _is_chosen(_OPENMP)
+        if _is_chosen(name) or follows_a_choice:
+            continue
+        _defaults[name] = value
+        if name in _READ_IN_PYTHON:
+            os._Environ.__setitem__(os.environ, name, value)
+        else:
+            os.putenv(name, value)
     _list_for_children()
 
 
@@ -43,7 +49,11 @@ def _is_chosen(name: str) -> bool:
 
 
 def _withdraw(name: str) -> None:
-    for each in (name, *_FOLLOWERS) if name == _OPENMP else (name,):
+    """Remove a default that the program is about to replace, and those that must follow it."""
+    names = [name]
+    if name == _OPENMP:
+        names += _FOLLOWERS
+    for each in names:
         if not _defaults.pop(each, None):
             continue
         if each in _READ_IN_PYTHON:
@@ -54,17 +64,24 @@ def _withdraw(name: str) -> None:
 
 
 def _list_for_children() -> None:
-    os.environ[_LISTED] = ",".join(f"{name}={value}" for name, value in _defaults.items())
+    """List the defaults for a child, which gets either a copy of `os.environ` or the C environment."""
+    words = [f"{name}={value}" for name, value in _defaults.items()]
+    os.environ[_LISTED] = ":".join([_COPIED, *words])
+    os.putenv(_LISTED, ":".join(words))
 
 
 class _Environ(os._Environ):  # type: ignore[type-arg]
     """`os.environ[name]` still gives a default, so that a program which relies on it does not fail."""
 
     def __getitem__(self, name: str) -> str:
-        return _defaults[name] if name in _defaults else str(super().__getitem__(name))
+        if name in _defaults:
+            return _defaults[name]
+        return str(super().__getitem__(name))
 
     def __contains__(self, name: object) -> bool:
-        return name in _READ_IN_PYTHON if name in _defaults else super().__contains__(name)
+        if name in _defaults:
+            return name in _READ_IN_PYTHON
+        return super().__contains__(name)
 
     def __setitem__(self, name: str, value: str) -> None:
         if name in _defaults:

@@ -20,19 +20,15 @@ def hand_over(name: str) -> None:
     if not (launcher and sys.executable):
         return
     command = _own_command()
-    answer = ask("is-engine", *command)
+    answer = _ask_unnoticed("is-engine", *command)
     if answer == "yes":
-        env = dict(entry.split(b"=", 1) for entry in _entries("environ") if entry.find(b"=") > 0)
-        if tunables := os.environb.get(b"GLIBC_TUNABLES"):  # as in launch/process.py
-            env = {name: value for name, value in env.items() if not name.startswith(b"glibc.")}
-            env[b"GLIBC_TUNABLES"] = tunables
-        os.execve(launcher[0], [*launcher, "--from-hook", "start", *command], env)
+        os.execve(launcher[0], [*launcher, "--from-hook", "start", *command], _original_environment())
     if answer != "no":
         say(f"warning: {name} starts without a plan: the launcher does not answer [not-planned]")
 
 
 def ask(*question: str) -> str:
-    """The launcher's answer, or "" if it is gone, broken or too slow."""
+    """Return the launcher's answer, or "" if it is gone, broken or too slow."""
     command = [*_launcher(), "--from-hook", *question]
     env = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     reading, writing = os.pipe()
@@ -50,12 +46,26 @@ def ask(*question: str) -> str:
 
 
 def say(line: str) -> None:
+    """Write a line of the launcher's log, if stderr takes it."""
     with suppress(OSError):
         os.write(2, os.fsencode(f"numalaunch: {line}\n"))
 
 
+def _ask_unnoticed(*question: str) -> str:
+    """Ask, and take back the answering child's SIGCHLD, which would stay pending in a program that blocks it."""
+    import signal
+
+    was_pending = signal.SIGCHLD in signal.sigpending()
+    answer = ask(*question)
+    if not was_pending and signal.SIGCHLD in signal.sigpending():
+        signal.sigwait([signal.SIGCHLD])
+    return answer
+
+
 def _output_of(pid: int, pipe: int) -> bytes:
-    waiting, output = poll(), b""
+    """Return all that a child writes, or nothing if it falls silent and has to be killed."""
+    output = b""
+    waiting = poll()
     waiting.register(pipe, POLLIN)
     while True:
         if not waiting.poll(_WAIT_MS):
@@ -71,17 +81,25 @@ def _output_of(pid: int, pipe: int) -> bytes:
 
 
 def _launcher() -> list[str]:
-    """The words that run the launcher which left the hook, or else the zipapp that holds this file."""
+    """Return the words that run the launcher which left the hook, or else the zipapp that holds this file."""
     if words := os.environ.get("_NUMALAUNCH_HOOK_LAUNCHER"):
         return words.split(":")
-    if words := os.environ.get("_NUMALAUNCH_HOOK_COMMAND"):  # left by a release 0.1 that was upgraded in place
-        return os.fsdecode(bytes.fromhex(words)).split("\0")
     zipapp = __file__.rsplit("/", 4)[0]
-    return [sys.executable, "-I", zipapp] if sys.version_info >= (3, 10) and os.path.isfile(zipapp) else []
+    can_run_the_zipapp = sys.version_info >= (3, 10) and os.path.isfile(zipapp)
+    return [sys.executable, "-I", zipapp] if can_run_the_zipapp else []
+
+
+def _original_environment() -> dict[bytes, bytes]:
+    """Return the environment as the process got it. launch/process.py says why GLIBC_TUNABLES needs mending."""
+    env = dict(entry.split(b"=", 1) for entry in _entries("environ") if entry.find(b"=") > 0)
+    if tunables := os.environb.get(b"GLIBC_TUNABLES"):
+        env = {name: value for name, value in env.items() if not name.startswith(b"glibc.")}
+        env[b"GLIBC_TUNABLES"] = tunables
+    return env
 
 
 def _own_command() -> list[str]:
-    """The command of this process. A script that was run by its name is run so again, for ps and pkill."""
+    """Return the command of this process. A script that was run by its name is run so again, for ps and pkill."""
     with open("/proc/self/comm", "rb") as file:
         by_name = file.read()[:-1] == os.fsencode(os.path.basename(sys.argv[0]))[:15]
     if by_name and os.access(sys.argv[0], os.X_OK):
@@ -90,6 +108,6 @@ def _own_command() -> list[str]:
 
 
 def _entries(name: str) -> list[bytes]:
-    """The environment or arguments as the process got them. Python adds to the one, and drops its flags."""
+    """Return the environment or the arguments from /proc, since Python adds to the one and drops its own flags."""
     with open("/proc/self/" + name, "rb") as file:
         return file.read().split(b"\0")[:-1]

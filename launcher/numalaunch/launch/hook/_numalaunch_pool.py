@@ -12,18 +12,32 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import _numalaunch_counts as counts
 from _numalaunch_hook import ask, say
 
-_MASTER = "_NUMALAUNCH_HOOK_MASTER"
-# For each pool: the module and a part of the function's name that start a worker, and the attribute that counts them.
+
+class _Pool(NamedTuple):
+    """The module and a part of the function's name that start a worker, and the attribute that counts the workers."""
+
+    module: str
+    function: str
+    count_attribute: str
+
+
+class _Given(NamedTuple):
+    """The CPUs that a worker was given, and those that its master had then."""
+
+    cpus: set[int]
+    whole: set[int]
+
+
 _POOLS = {
-    "gunicorn": ("gunicorn.arbiter", "spawn_worker", "num_workers"),
-    "uvicorn": ("uvicorn.supervisors", "start", "processes_num"),
-    "fastapi": ("uvicorn.supervisors", "start", "processes_num"),
-    "granian": ("granian.server", "start", "workers"),
+    "gunicorn": _Pool("gunicorn.arbiter", "spawn_worker", "num_workers"),
+    "uvicorn": _Pool("uvicorn.supervisors", "start", "processes_num"),
+    "fastapi": _Pool("uvicorn.supervisors", "start", "processes_num"),
+    "granian": _Pool("granian.server", "start", "workers"),
 }
 _TAKE_IN_A_NEW_PYTHON = """
 import sys
@@ -37,19 +51,16 @@ sys.path.remove(folder)
 """
 
 
-def join(name: str, pool: str) -> bool:
-    """Begin to place workers if this Python is the pool's master, and say whether it belongs to the pool."""
-    engine, comma, _ = pool.partition(",")
-    if _MASTER not in os.environ and name.startswith(engine):
-        os.environ[_MASTER] = str(os.getpid())
-        _Master(engine).watch_starts()
-        return True
-    is_worker = os.environ.get(_MASTER) == str(os.getppid()) and "--multiprocessing-fork" in sys.argv
-    if is_worker and comma:  # a master of release 0.1 hands out no shares
-        answer = json.loads(ask("worker", engine, "0"))
-        os.environ.update(answer["env"])
-        _set_policy(answer)
-    return is_worker
+def place_workers(pool: str) -> None:
+    """Make this Python the master that places the pool's workers."""
+    del os.environ["_NUMALAUNCH_HOOK_POOL"]  # a pool below this one is a launch of its own
+    master = _Master(pool)
+    master.watch_forks()
+    master.watch_kills()
+    if pool == "gunicorn":
+        sys.meta_path.insert(0, master)
+    else:
+        master.watch_spawns()
 
 
 def take(share: dict[str, Any]) -> None:
@@ -57,12 +68,8 @@ def take(share: dict[str, Any]) -> None:
     try:
         counts.set_defaults(share["env"])
         if share["cpus"]:
-            for thread in os.listdir("/proc/self/task"):
-                with suppress(ProcessLookupError):
-                    os.sched_setaffinity(int(thread), share["cpus"])
-            if os.sched_getaffinity(0) != set(share["cpus"]):
-                raise OSError("the cpuset has changed")
-        _set_policy(share)
+            _confine(set(share["cpus"]))
+        _set_policy(share, share["policy"])
     except Exception as error:
         say(f"warning: worker {os.getpid()} did not get all of its share ({error}) [binding-bypassed]")
         return
@@ -73,41 +80,74 @@ def take(share: dict[str, Any]) -> None:
         say(f"{share['name']}: {threads}{share['place']}, worker {os.getpid()}")
 
 
-def free_share(shares: list[set[int]], held: list[set[int]]) -> int:
-    """The share that no worker holds, or else the one whose latest worker is the oldest. `held` is oldest first.
+def _take_after_post_fork(share: dict[str, Any], worker: Any) -> None:
+    """Let gunicorn's `post_fork` see the whole mask, and narrow that afterwards only if the function has not.
 
-    So a replacement takes the dead worker's share, and the new workers of a reload take one share each.
+    The counts and the memory policy come first, since the function may load a model.
+    """
+    whole = os.sched_getaffinity(0)
+    inherited_policy = None
+    with suppress(Exception):
+        counts.set_defaults(share["env"])
+        if share["policy"]:
+            inherited_policy = _native(share["library"]).Numa().get_policy()
+            _set_policy(share, share["policy"])
+
+    def init_process() -> None:
+        del worker.init_process
+        if os.sched_getaffinity(0) == whole:
+            take(share)
+        else:
+            with suppress(Exception):
+                _set_policy(share, inherited_policy)
+            if share["place"]:
+                say(f"worker {os.getpid()} keeps the CPUs that its post_fork chose [own-pinning]")
+        worker.init_process()
+
+    worker.init_process = init_process
+
+
+def free_share(shares: list[set[int]], held: list[set[int]]) -> int:
+    """Return the share that no worker holds, or else the one whose latest worker is the oldest.
+
+    `held` is oldest first. So a replacement takes the dead worker's share, and a reload's workers take one each.
     """
     latest = [max((age for age, cpus in enumerate(held) if cpus <= share), default=-1) for share in shares]
     return latest.index(min(latest))
 
 
 class _Master:
+    """What a pool's master knows of its shares and of the workers that hold them."""
+
     def __init__(self, engine: str) -> None:
         self.engine = engine
-        self.module, self.function, self.count_attribute = _POOLS[engine]
-        self.is_worker = self.has_preloaded = False
-        self.plans: dict[tuple[int, frozenset[int]], Any] = {}
-        # The CPUs that each worker was given, by PID, oldest first.
-        self.given: dict[int, set[int]] = {}
+        self.pool = _POOLS[engine]
+        # A forked worker inherits this object, and must not act on it.
+        self.is_worker = False
+        self.is_past_preloading = False
+        # The launcher's last answer, and the number of workers and the mask that it is for.
+        self.answer: Any = None
+        self.asked_for: tuple[int, set[int]] | None = None
+        # By PID, oldest first.
+        self.given: dict[int, _Given] = {}
 
-    def watch_starts(self) -> None:
+    def watch_forks(self) -> None:
+        """Give a share to each worker that is forked."""
         plain_fork = os.fork
 
         def fork() -> int:
             share = self.next_share()
             pid = plain_fork()
             if share and pid:
-                self.given[pid] = set(share["cpus"])
+                self.note_start(pid, share)
             elif share:
-                self.is_worker = True
-                take(share)
+                self.become_worker(share)
             return pid
 
         os.fork = fork
-        if self.engine == "gunicorn":
-            sys.meta_path.insert(0, self)
-            return
+
+    def watch_spawns(self) -> None:
+        """Give a share to each worker that starts as a new Python."""
         from multiprocessing.context import SpawnProcess  # which gunicorn must not import before gevent does
 
         plain_start = SpawnProcess.start
@@ -118,61 +158,116 @@ class _Master:
                 process.numalaunch_share = _Delivery(share)
             plain_start(process)
             if share:
-                self.given[process.pid] = set(share["cpus"])
+                self.note_start(process.pid, share)
 
         SpawnProcess.start = start  # type: ignore[assignment]
 
+    def watch_kills(self) -> None:
+        """Notice a pool that shrinks. It starts no worker then, and only signals one."""
+        plain_kill = os.kill
+
+        def kill(pid: int, signal: int, /) -> None:
+            plain_kill(pid, signal)
+            with suppress(Exception):
+                if not self.is_worker and self.count_has_changed():
+                    self.plan()
+
+        os.kill = kill
+
     def find_spec(self, *_: object) -> None:
         """Find nothing, but set the counts when gunicorn has read its config and begins to preload the app."""
+        if self.is_past_preloading:
+            return
         with suppress(Exception):
-            for frame in () if self.has_preloaded else self.pools_frames():
-                if frame.f_code.co_name == "setup" and self.count() and frame.f_locals["self"].cfg.preload_app:
-                    self.has_preloaded = True
+            for frame in self.pools_frames():
+                is_setting_up = frame.f_code.co_name == "setup" and self.count()
+                if is_setting_up and frame.f_locals["self"].cfg.preload_app:
+                    self.is_past_preloading = True
                     counts.set_defaults(self.plan()["env"])
 
     def next_share(self) -> dict[str, Any] | None:
-        """The share for the process that is about to start, if that is a worker."""
+        """Return the share for the process that is about to start, if that is a worker."""
         with suppress(Exception):
-            if not self.is_worker and any(self.function in frame.f_code.co_name for frame in self.pools_frames()):
-                self.has_preloaded = True
+            if not self.is_worker and self.starting_frame():
+                self.is_past_preloading = True
                 shares: list[dict[str, Any]] = self.plan()["shares"]
                 return shares[free_share([set(share["cpus"]) for share in shares], list(self.held()))]
         return None
 
+    def note_start(self, pid: int, share: dict[str, Any]) -> None:
+        self.given[pid] = _Given(set(share["cpus"]), os.sched_getaffinity(0))
+
+    def become_worker(self, share: dict[str, Any]) -> None:
+        """Take a share in a forked worker: at once, unless the user's `post_fork` may pin it."""
+        self.is_worker = True
+        with suppress(Exception):
+            worker = self.starting_frame().f_locals["worker"]
+            if share["cpus"] and worker.cfg.post_fork.__module__ != "gunicorn.config":
+                _take_after_post_fork(share, worker)
+                return
+        take(share)
+
     def plan(self) -> Any:
-        """The launcher's answer for the present number of workers and the present mask."""
-        key = self.count(), frozenset(os.sched_getaffinity(0))
-        if key not in self.plans:
-            self.plans = {key: None}
-            try:
-                self.plans[key] = plan = json.loads(ask("shares", self.engine, str(key[0])))
-            except ValueError:
-                say(f"warning: {self.engine}'s workers get no shares: the launcher does not answer [binding-bypassed]")
-                raise
-            if plan["shares"][0]["policy"]:
-                _native(plan["shares"][0]["library"])  # loaded once, so that no forked worker has to
-        return self.plans[key]
+        """Return the launcher's answer for the present number of workers and mask, or None if it gave none."""
+        wanted = self.count(), os.sched_getaffinity(0)
+        if wanted == self.asked_for:
+            return self.answer
+        if self.count_has_changed():
+            self.release_workers()
+        self.asked_for = wanted
+        self.answer = None
+        try:
+            self.answer = json.loads(ask("shares", self.engine, str(self.count()), str(os.getpid()), _start_time()))
+        except ValueError:
+            say(f"warning: {self.engine}'s workers get no shares: the launcher does not answer [binding-bypassed]")
+            return None
+        share = self.answer["shares"][0]
+        if share["policy"]:
+            _native(share["library"])  # loaded once, so that no forked worker has to
+        return self.answer
+
+    def count_has_changed(self) -> bool:
+        return self.asked_for is not None and self.count() not in (0, self.asked_for[0])
+
+    def release_workers(self) -> None:
+        """Give the whole mask back to the running workers, whose shares were cut for another number."""
+        whole = os.sched_getaffinity(0)
+        pinned = {pid: given for pid, given in self.given.items() if given.cpus}
+        self.given.clear()
+        for pid, given in pinned.items():
+            with suppress(OSError):
+                # If the master's own mask has changed, `repin` has moved the workers as well.
+                share = given.cpus if given.whole == whole else os.sched_getaffinity(pid)
+                _widen(pid, share, whole)
+        if pinned and self.answer and self.answer["shares"][0]["place"]:
+            say(f"{self.engine}: the number of workers has changed, so those that run give up their shares")
 
     def held(self) -> Iterator[set[int]]:
-        """The CPUs of each live worker: where `repin` may have moved it, or what it has yet to take."""
+        """Yield the CPUs of each live worker: where `repin` may have moved it, or what it has yet to take."""
         whole = os.sched_getaffinity(0)
         for pid, given in list(self.given.items()):
             try:
                 cpus = os.sched_getaffinity(pid)
             except ProcessLookupError:
                 del self.given[pid]
-            else:
-                yield given if given and cpus == whole else cpus
+                continue
+            is_still_starting = given.cpus and cpus == whole
+            yield given.cpus if is_still_starting else cpus
 
     def count(self) -> int:
-        """How many workers the pool wants now. 0 stands for the number that the launch planned for."""
-        found = (getattr(frame.f_locals.get("self"), self.count_attribute, 0) for frame in self.pools_frames())
+        """Return how many workers the pool wants now. 0 stands for the number that the launch planned for."""
+        found = (getattr(frame.f_locals.get("self"), self.pool.count_attribute, 0) for frame in self.pools_frames())
         return next(filter(None, found), 0)
 
+    def starting_frame(self) -> Any:
+        """Return the frame of the pool's function that starts a worker, or None if that is not running."""
+        return next((frame for frame in self.pools_frames() if self.pool.function in frame.f_code.co_name), None)
+
     def pools_frames(self) -> Iterator[FrameType]:
+        """Yield the frames of the pool's own code on this thread's stack, innermost first."""
         frame: FrameType | None = sys._getframe()
         while frame:
-            if frame.f_globals.get("__name__", "").startswith(self.module):
+            if frame.f_globals.get("__name__", "").startswith(self.pool.module):
                 yield frame
             frame = frame.f_back
 
@@ -187,12 +282,42 @@ class _Delivery:
         return exec, (_TAKE_IN_A_NEW_PYTHON, {"folder": os.path.dirname(__file__), "share": self.share})
 
 
-def _set_policy(share: dict[str, Any]) -> None:
-    if share["policy"]:
-        _native(share["library"]).Numa().set_policy(*share["policy"])
+def _start_time() -> str:
+    """Return when this process started, in the kernel's ticks. With its PID, that names it for good."""
+    with open("/proc/self/stat", "rb") as file:
+        return file.read().rpartition(b") ")[2].split()[19].decode()
+
+
+def _confine(cpus: set[int]) -> None:
+    """Hold every thread of this process to these CPUs, or raise OSError."""
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cpus)
+    if os.sched_getaffinity(0) != cpus:
+        raise OSError("the cpuset has changed")
+
+
+def _widen(pid: int, share: set[int], whole: set[int]) -> None:
+    """Give the whole mask to each thread of a process and its descendants that has just the share.
+
+    A thread with any other mask has chosen that itself.
+    """
+    for thread in os.listdir(f"/proc/{pid}/task"):
+        with suppress(OSError):
+            if os.sched_getaffinity(int(thread)) == share:
+                os.sched_setaffinity(int(thread), whole)
+            with open(f"/proc/{pid}/task/{thread}/children") as children:
+                for child in children.read().split():
+                    _widen(int(child), share, whole)
+
+
+def _set_policy(share: dict[str, Any], policy: Any) -> None:
+    if policy:
+        _native(share["library"]).Numa().set_policy(*policy)
 
 
 def _native(folder: str) -> Any:
+    """Import the launcher's libnuma shim from its folder."""
     sys.path.append(folder)
     try:
         return __import__("numalaunch_native")
