@@ -86,6 +86,16 @@ def test_the_image_installs_on_the_host_whose_root_is_mounted(run_container, ins
     assert os.listdir(tmp_path / "var/lib") == []
 
 
+def test_no_release_is_copied_for_a_file_that_cannot_be_written(run_container, installer_image, tmp_path):
+    for folder in ("etc", "var/lib"):
+        (tmp_path / folder).mkdir(parents=True)
+    volumes = [(str(tmp_path), "/host", "rw"), (f"{tmp_path}/etc", "/host/etc", "ro")]
+    volumes += [("/dev/null", "/host/dev/null", "rw")]
+    installer = run_container(installer_image, "install-runtime", "docker", user="0", volumes=volumes)
+    assert (installer.exit_code(), "/etc is not writable" in installer.stderr()) == (125, True), installer.stderr()
+    assert not (tmp_path / "usr").exists()
+
+
 @pytest.mark.parametrize(("folder", "complaint"), [("other", "not mounted at /host"), ("etc", "only root")])
 def test_the_image_says_how_it_must_be_run_to_install(run_container, installer_image, tmp_path, folder, complaint):
     tmp_path.chmod(0o755)

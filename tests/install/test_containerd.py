@@ -170,6 +170,12 @@ def test_containerd_2_merges_an_import_so_its_default_is_copied(host):
     assert runtimes(host)["numalaunch"]["options"] == {"BinaryName": host.program, "SystemdCgroup": True}
 
 
+def test_containerd_2_ignores_the_runtimes_of_a_version_1_file(host):
+    host.script("containerd", NEW_CONTAINERD)
+    host.config.write_text(VERSION_1)
+    assert "containerd config migrate" in host.refusal("containerd")
+
+
 def test_an_entry_in_an_import_is_not_said_to_be_gone(host):
     with_import(host, f'version = 2\n[{RUNTIMES}.numalaunch.options]\nBinaryName = "{host.program}"\n')
     assert "comes from the import" in host.refusal("containerd", "--remove")

@@ -2,8 +2,13 @@
 
 import json
 import os
+from argparse import Namespace
+from pathlib import Path
 
 import pytest
+
+from numalaunch.deploy.install import docker
+from numalaunch.model.errors import LaunchError
 
 
 def settings(host):
@@ -145,3 +150,10 @@ def test_an_edit_that_another_program_makes_meanwhile_is_not_lost(host):
     assert "changed by another program" in host.run("docker", status=125).stderr
     assert settings(host) == {"debug": True}
     assert os.listdir(host.config.parent) == ["config"]
+
+
+def test_the_usual_file_is_not_chosen_while_the_running_engine_reads_another(monkeypatch):
+    snap = Namespace(config_file=Path("/var/snap/docker/current/config/daemon.json"))
+    monkeypatch.setattr(docker, "_running_daemons", lambda: [snap])
+    with pytest.raises(LaunchError, match="the running dockerd reads /var/snap/docker"):
+        docker.Docker().usual_config()

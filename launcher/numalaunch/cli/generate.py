@@ -44,7 +44,10 @@ def _report(generated: Generated, request: Request, start: str) -> None:
     for note in generated.notes:
         say(f"numalaunch: {note.level}: {note.message} [{note.code}]")
     if "quiet" not in request.flags:
-        print(*generated.summary, f"Start it with: {start}", f"It will serve at http://{request.publish}", sep="\n")
+        for line in generated.summary:
+            print(line)
+        print(f"Start it with: {start}")
+        print(f"It will serve at http://{request.publish}")
 
 
 _COMPOSE_EPILOG = """\b

@@ -161,6 +161,11 @@ def _section_in_force(document: Table, path: Path) -> Table:
         if other != plugin and table_at(document, ["plugins", other, "containerd"]):
             raise NotUnderstood(f"it is a version {version} file, but has the table {other!r} of another version")
     _require_cri_enabled(document, path)
+    if version == 1 and _newest_version() >= 3:
+        raise NotUnderstood(
+            "it is a version 1 file, whose runtimes containerd 2 ignores; "
+            "replace it with the output of `containerd config migrate`, and run this again"
+        )
 
     section = _section(document)
     for name, imported in _imports(document, path).items():
