@@ -11,6 +11,7 @@ from support import library_work
 from support.lab import NUMALAUNCH, need_path
 from support.placed import on_two_cpus, printed, two_cpus
 from support.pools import Pool, pool
+from support.replicas import wait_for
 from support.servers import serve
 
 LIBRARIES = ("openblas", "opencv", "polars", "rayon", "ctranslate2")
@@ -89,6 +90,7 @@ def test_ranks_divides_the_counts_among_supervisords_programs(servers, tmp_path)
     assert "pass --ranks 2" in refused.stderr
     with serve([*launch, "--ranks=2", "supervisord", "-c", "supervisord.conf"], servers.env, wait=False) as server:
         assert list(Pool(server, tmp_path).workers(1).values()) == [ONE_EACH]
+        assert wait_for((tmp_path / "count").read_text, "the other program's count", seconds=30) == "1\n"
 
 
 def test_checks_remedies_know_each_by_the_files_that_it_really_maps(servers):

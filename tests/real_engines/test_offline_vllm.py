@@ -22,7 +22,7 @@ def answer_and_masks(model):
 
 
 def test_the_worker_of_an_offline_engine_computes_on_the_planned_cpu(vllm_cpu, tmp_path):
-    """vLLM's processes import the script again, and so call `place` too. By itself it would take the first CPU."""
+    """vLLM's processes import the script again, and so call `place` too."""
     shutil.copy(threads.__file__, tmp_path)
     (tmp_path / "answers.py").write_text(ANSWERS)
     code = f"""

@@ -48,9 +48,10 @@ def _serve():
             problem = pool + "'s workers get no shares: that needs Python 3.8 or later"
             sys.stderr.write("numalaunch: warning: " + problem + " [binding-bypassed]\n")
         return
-    if "_NUMALAUNCH_HOOK_COUNTS" in os.environ:
-        __import__("_numalaunch_counts").adopt()
     name = _program_name()
+    # supervisord gives its programs a copy of `os.environ`, so a hidden count would never reach a compiled one.
+    if "_NUMALAUNCH_HOOK_COUNTS" in os.environ and not name.endswith("supervisord"):
+        __import__("_numalaunch_counts").adopt()
     if pool and name.startswith(pool):
         __import__("_numalaunch_pool").place_workers(pool)
     elif _may_be_an_engine(name):
