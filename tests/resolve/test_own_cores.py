@@ -31,6 +31,12 @@ def test_a_server_is_pinned_under_a_quota():
     assert (planned["pinned"], planned["affinity"], planned.each("cpus")) == (True, "0-3", "0-2")
 
 
+@pytest.mark.parametrize(("quota", "threads"), [(3, "3"), (2.5, "2")])
+def test_the_mask_is_the_whole_cores_that_the_quota_asked_for(quota, threads):
+    planned = plan(SMT_VM.but(quota=quota), "--cores auto python app.py")
+    assert (planned["affinity"], planned.each("threads")) == ("0-5", threads)
+
+
 def test_threads_stay_within_a_quota_below_the_lease():
     planned = plan(TWO_NODES.but(quota=2), "--cores 8 llama-server")
     assert (planned["pinned"], planned.each("threads")) == (True, "2")
