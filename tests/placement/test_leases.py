@@ -70,6 +70,7 @@ def test_leases_are_disjoint_whole_cores_on_the_fewest_nodes_in_any_order(seed):
         pytest.param(TWO_NODES, 4, "0-1", (), 1, "16-19", id="the node with most free cores"),
         pytest.param(TWO_NODES, 4, "16-23", (1,), 1, "24-27", id="a device's node before an emptier one"),
         pytest.param(TWO_NODES, 8, "", (0, 1), 2, "0-3,16-19", id="a part beside each device"),
+        pytest.param(TWO_NODES, 8, "0", (0, 1), 1, "16-23", id="one node for one rank that sees every device"),
         pytest.param(TWO_NODES, 2, "", (0, 0, 1, 1), 4, "0,16", id="fewer cores than devices"),
         pytest.param(SUB_NUMA, 4, "16-21,24", (2,), 1, "25-28", id="the nearest node when the device's is full"),
         pytest.param(SUB_NUMA, 12, "0,8-10", (), 1, "16-27", id="two nodes of one socket"),

@@ -43,7 +43,7 @@ def choose_cores(
     """Return every CPU of `count` free cores, or None if fewer are free.
 
     The cores are on as few nodes as will do: near the devices, and otherwise where most are free, since inference is
-    bound by memory bandwidth. A server whose devices are on several nodes gets a part beside each, if those have room.
+    bound by memory bandwidth. Ranks whose devices are on several nodes get a part beside each, if those have room.
     """
     free: dict[int, list[Core]] = {}
     for core in free_cores(machine, taken):
@@ -52,7 +52,7 @@ def choose_cores(
     if sum(room.values()) < count:
         return None
     homes = [device.node for device in devices if device.node != UNKNOWN_NODE]
-    counts = _beside_each_device(room, count, homes)
+    counts = _beside_each_device(room, count, homes) if ranks > 1 else None
     if counts is None:
         nodes = _fewest_nodes(machine, room, count, homes)
         counts = _spread(room, count, nodes) if ranks > 1 else _fill(room, count, nodes)
