@@ -48,6 +48,12 @@ def test_the_lease_is_near_the_gpus(visible, ranks, cpus):
     assert (planned["affinity"], planned.warnings) == (cpus, [])
 
 
+@pytest.mark.parametrize(("option", "cpus"), [("", "0-7"), ("--device cuda", "0-3,16-19")])
+def test_a_sole_rank_spans_its_gpus_nodes_only_when_it_is_asked_to_be_near_them(option, cpus):
+    planned = plan(GPU_HOST, f"--cores 8 {option} llama-server")
+    assert (planned["affinity"], planned.warnings) == (cpus, [])
+
+
 def test_the_lease_is_on_the_node_that_the_user_named_to_vllm():
     assert plan(TWO_NODES, "--cores 4 vllm serve m", {"CPU_VISIBLE_MEMORY_NODES": "1"})["affinity"] == "16-19"
 

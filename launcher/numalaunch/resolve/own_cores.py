@@ -35,7 +35,7 @@ def with_own_cores(
         if job.options.cores is None or _got_no_lease(before.outer):
             return machine, job
         _refuse_contradictions(job)
-        demand = Demand(job.options.cores, _with_budget(machine, job.options), _homes(job), job.workload.ranks)
+        demand = Demand(job.options.cores, _with_budget(machine, job.options), _homes(job), _parts(job))
         if take:
             cpus = take(demand)
         else:
@@ -104,6 +104,12 @@ def _homes(job: Job) -> tuple[Device, ...]:
     """Return what the lease should be near: the devices, or else the nodes that the user named to the engine."""
     named = list(job.workload.binding.only_nodes or ())[: job.workload.ranks]
     return job.devices or tuple(Device("", node) for node in named)
+
+
+def _parts(job: Job) -> int:
+    """Return how many equal parts the lease is for: the ranks, or the devices that the user gave to a sole rank."""
+    drives_named_devices = job.workload.binding.uses_all_devices and job.options.device not in ("auto", "cpu")
+    return max(job.workload.ranks, len(job.devices)) if drives_named_devices else job.workload.ranks
 
 
 def _preview(demand: Demand, reader: Reader) -> tuple[CpuSet, Note]:
