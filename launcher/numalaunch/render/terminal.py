@@ -107,6 +107,15 @@ def _pieces(items: Sequence[_Item], size: int) -> list[Sequence[_Item]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
+def _why_no_cores(node: Node, cores: Sequence[Core]) -> str:
+    if not node.cpus:
+        return "memory only"
+    for core in cores:
+        if core.cpus[0] in node.cpus:  # as with numa=fake=N
+            return f"more memory for the CPUs of node {core.node}"
+    return f"{plural(len(node.cpus), 'CPU')}, none allowed"
+
+
 def _width(cores: int) -> int:
     """Return the columns that a row takes, with the spaces between its groups."""
     return cores + (cores - 1) // _CORES_IN_A_GROUP
