@@ -76,7 +76,7 @@ def draw_map(
     for node, own_cores in cores_by_node.items():
         rows = [_draw_row(row, mark, longest_row, colour) for row in _pieces(own_cores, _CORES_IN_A_ROW)]
         label = _label(node)
-        for row in rows or [styled(_why_no_cores(nodes[node]), "dim", colour)]:
+        for row in rows or [styled(_why_no_cores(nodes[node], cores), "dim", colour)]:
             lines.append(f"{label:<{label_width}}  {row}")
             label = ""  # only a node's first row has it
 
@@ -89,9 +89,12 @@ def _label(node: int) -> str:
     return "node ?" if node == UNKNOWN_NODE else f"node {node}"
 
 
-def _why_no_cores(node: Node) -> str:
+def _why_no_cores(node: Node, cores: Sequence[Core]) -> str:
     if not node.cpus:
         return "memory only"
+    for core in cores:
+        if core.cpus[0] in node.cpus:  # as with numa=fake=N
+            return f"more memory for the CPUs of node {core.node}"
     return f"{plural(len(node.cpus), 'CPU')}, none allowed"
 
 
@@ -105,15 +108,6 @@ def _draw_row(cores: Sequence[Core], mark: Callable[[Core], Mark], longest_row: 
 
 def _pieces(items: Sequence[_Item], size: int) -> list[Sequence[_Item]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
-
-
-def _why_no_cores(node: Node, cores: Sequence[Core]) -> str:
-    if not node.cpus:
-        return "memory only"
-    for core in cores:
-        if core.cpus[0] in node.cpus:  # as with numa=fake=N
-            return f"more memory for the CPUs of node {core.node}"
-    return f"{plural(len(node.cpus), 'CPU')}, none allowed"
 
 
 def _width(cores: int) -> int:
