@@ -14,6 +14,7 @@ import yaml
 
 from numalaunch import __version__
 from numalaunch.config.arguments import SUBCOMMANDS
+from numalaunch.engines.registry import ENGINE_OPTION
 from numalaunch.model.options import OPTIONS
 from support.lab import ROOT, clean_env, need_cpus
 from support.launcher import install_stand_in, plan, run
@@ -48,7 +49,7 @@ def test_a_word_that_is_no_program_gets_a_suggestion_and_no_plan(tmp_path, word,
 def test_the_manual_names_every_option():
     text = (ROOT / "docs/options.md").read_text()
     assert [name for name in OPTIONS if f"`--{name}" not in text] == []
-    assert [name for name in OPTIONS["engine"].choices if f"`{name}`" not in text] == []
+    assert [name for name in ENGINE_OPTION.choices if f"`{name}`" not in text] == []
 
 
 @pytest.mark.parametrize(

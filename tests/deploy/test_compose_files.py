@@ -15,7 +15,8 @@ from numalaunch.config.arguments import parse_run
 from numalaunch.deploy.compose import ComposeRequest, compose_stack
 from numalaunch.model.errors import LaunchError
 from numalaunch.model.options import Given
-from numalaunch.resolve.resolution import read_subject, resolve
+from numalaunch.resolve.resolution import resolve
+from numalaunch.resolve.subject import read_subject
 from support import machines
 from support.lab import ROOT, clean_env
 from support.launcher import cpu_ids, run

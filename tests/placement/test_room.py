@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from numalaunch.resolve.resolution import read_subject, resolve
+from numalaunch.resolve.resolution import resolve
+from numalaunch.resolve.subject import read_subject
 from support.machines import CGROUP, LAPTOP, NODE, TWO_NODES, Shape
 from support.planning import installed, plan, sparse_file
 

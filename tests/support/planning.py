@@ -7,7 +7,8 @@ import pytest
 from numalaunch.config.arguments import parse_run
 from numalaunch.model.errors import LaunchError
 from numalaunch.render.explain import as_document
-from numalaunch.resolve.resolution import read_subject, resolve
+from numalaunch.resolve.resolution import resolve
+from numalaunch.resolve.subject import read_subject
 
 
 class Planned(dict):

@@ -18,7 +18,8 @@ from numalaunch.live.replan import record_after, recount, replan
 from numalaunch.live.report_data import as_document
 from numalaunch.live.report_text import as_text
 from numalaunch.model.errors import LaunchError
-from numalaunch.resolve.resolution import read_subject, resolve
+from numalaunch.resolve.resolution import resolve
+from numalaunch.resolve.subject import read_subject
 from numalaunch.system import launch_record
 from support.machines import GPU_HOST, TWO_NODES
 

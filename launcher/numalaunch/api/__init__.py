@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..model.errors import LaunchError
-from ..resolve.resolution import read_subject, resolve
+from ..resolve.resolution import resolve
+from ..resolve.subject import read_subject
 from ..system.snapshot import open_machine
 from .options import Options, as_flags
 from .placing import place_this_process

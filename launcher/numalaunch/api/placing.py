@@ -20,10 +20,11 @@ from ..launch.watcher import start_watcher
 from ..model.cpuset import CpuSet
 from ..model.machine import Machine
 from ..model.options import Given
-from ..model.plan import Memory, Plan
+from ..model.plan import AppliedPlan, Memory, Plan
 from ..placement.leases import LEASE_LIMIT
 from ..resolve.planning import refuse_if_strict
-from ..resolve.resolution import Resolution, Subject, involves_a_lease, read_subject, resolve
+from ..resolve.resolution import Resolution, involves_a_lease, resolve
+from ..resolve.subject import Subject, read_subject
 from ..system import launch_record
 from ..system.files import remove
 from ..system.launch_record import LaunchRecord
@@ -91,7 +92,7 @@ def _is_imported_again() -> bool:
 def _inherited_plan(flags: Mapping[str, Given]) -> tuple[Plan, Machine]:
     """Return the parent's plan. Placing again would undo the binding that the parent has prepared for this child."""
     resolution = resolve(_read_subject({**flags, "strict": Given("false", _SOURCE)}, dict(os.environ)), LiveReader())
-    outer = resolution.before.outer
+    outer = resolution.job.before.outer
     return _without_command(outer.plan if outer else resolution.plan), resolution.machine
 
 
@@ -141,12 +142,12 @@ def _apply(
     env: Mapping[str, str],
     mask_before: CpuSet,
     undo: ExitStack,
-) -> Plan:
+) -> AppliedPlan:
     """Do first what `strict` can still refuse, which touches only the calling thread, and then the rest."""
     global _last
     job = resolution.job
     options = job.options
-    replaced = _last.record if _last else resolution.before.outer
+    replaced = _last.record if _last else resolution.job.before.outer
     loaded = Loaded()
     plan = apply_affinity(_without_command(resolution.plan))
     plan = apply_memory(plan, replaced.plan.memory if replaced else Memory(), defer=False)
@@ -177,7 +178,7 @@ def _apply(
         cores=options.given.get("cores") if has_a_lease else None,
         is_watched=was_watched or options.watch != "never",
     )
-    return plan
+    return AppliedPlan(plan)
 
 
 def _without_command(plan: Plan) -> Plan:

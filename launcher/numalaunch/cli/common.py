@@ -9,6 +9,7 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
+from ..engines.registry import ENGINE_OPTION
 from ..model.options import OPTIONS, Given, Option
 from ..model.parsers import clean
 
@@ -105,6 +106,8 @@ def wants_colour() -> bool:
 
 def _click_option(option: Option, cls: type[click.Option]) -> Callable[[Callback], Callback]:
     """Return the click form of a launch option, with the completion of its values."""
+    if option.name == ENGINE_OPTION.name:
+        option = ENGINE_OPTION
     if not option.metavar:
         return click.option(f"--{option.name}", cls=cls, is_flag=True, help=option.help)
 

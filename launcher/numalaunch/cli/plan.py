@@ -11,7 +11,8 @@ from ..model.options import Given
 from ..render.explain import as_document, explain, explain_replicas, replicas_document
 from ..replicas.count import Count, count_or_auto, read_flags_and_replicas
 from ..replicas.shares import plan_host
-from ..resolve.resolution import read_subject, resolve
+from ..resolve.resolution import resolve
+from ..resolve.subject import read_subject
 from ..system.snapshot import open_machine, take_snapshot
 from .common import TAKES_COMMAND, launch_options, machine_option, option, wants_colour
 

@@ -10,6 +10,11 @@ from ..model.options import Given
 from ..model.phrases import quoted_program
 
 SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh")
+# How surely a Program is what will run:
+#   exact     The command names it, perhaps behind wrappers or as the only command of a shell text.
+#   forecast  A longer shell text will probably start it. That is shown by `plan`, but decides no launch.
+#   opaque    It is a shell's script or text, and only running that will tell what it starts.
+Certainty = Literal["exact", "forecast", "opaque"]
 
 
 class Program(NamedTuple):
@@ -28,8 +33,7 @@ class Program(NamedTuple):
     clears_env: bool = False
     # The `sh -c` text that the command stands in, if any.
     shell_text: str = ""
-    # That text is more than one plain command, so this is only what it will probably start.
-    forecast: bool = False
+    certainty: Certainty = "exact"
     # Python is told to ignore PYTHONPATH or sitecustomize.
     isolated: bool = False
     # The files from which a wrapper takes variables.
@@ -57,6 +61,21 @@ class Program(NamedTuple):
     def with_variables(self, changes: Mapping[str, str | None]) -> Program:
         env = {name: value for name, value in {**self.env, **changes}.items() if value is not None}
         return self._replace(env=env, overrides=self.overrides | set(changes))
+
+    def filled(self, placeholder: str, value: str) -> Program:
+        """Return the program as if its command had been typed with the value in place of the placeholder."""
+        if not any(placeholder in word for word in self.typed):
+            return self
+
+        def fill(text: str) -> str:
+            return text.replace(placeholder, value)
+
+        return self._replace(
+            words=tuple(map(fill, self.words)),
+            typed=tuple(map(fill, self.typed)),
+            shell_text=fill(self.shell_text),
+            env={name: fill(text) for name, text in self.env.items()},
+        )
 
     def with_arguments(self, args: Sequence[str]) -> tuple[str, ...]:
         """The whole command, with the program's arguments replaced."""

@@ -119,7 +119,7 @@ class Scripts:
     @property
     def is_shell(self) -> bool:
         if self.program.kind != "program":
-            return self.program.kind in ("script", "text")
+            return self.program.certainty == "opaque"
         if self.own is None:
             return self.program.name.endswith(".sh")
         return bool(self.own) and "python" not in self.shebang

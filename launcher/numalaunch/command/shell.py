@@ -50,12 +50,12 @@ def through_shell(
     if not invocation.operands:
         return shell
     if not invocation.has_text:
-        return shell._replace(words=invocation.operands, kind="script")
+        return shell._replace(words=invocation.operands, kind="script", certainty="opaque")
     try:
         program = _program_in_text(shell, invocation, unwrap, is_engine, forecast)
     except (Opaque, LaunchError):  # a numalaunch in the text will say itself what is wrong with its flags
         program = None
-    return program or shell._replace(words=invocation.operands, kind="text")
+    return program or shell._replace(words=invocation.operands, kind="text", certainty="opaque")
 
 
 def _program_in_text(
@@ -80,7 +80,7 @@ def _program_in_text(
         return server if not server.isolated and reader.is_certain() else None
     if forecast:
         # It is planned when it starts, when no wrapper can undo the plan any more.
-        return server._replace(forecast=True, overrides=frozenset(), clears_env=False)
+        return server._replace(certainty="forecast", overrides=frozenset(), clears_env=False)
     return None
 
 

@@ -10,7 +10,7 @@ _ENDS_A_WORD = _BLANKS + ";&|<>"
 # Unquoted, these begin a substitution, a subshell, a home folder or a pattern.
 _SPECIAL = "`()~*?[{"
 _ALL_PARAMETERS = r'"\$(@|\{@\})"'
-_PLACEHOLDER = r"\{(port|replica)\}"
+_PLACEHOLDER = r"\{(port|ranks|replica)\}"
 _CONTINUATION = r"\\\n"
 # No plan depends on their values, so a forecast lets those come from a command substitution.
 _HARMLESS_FLAGS = ("--api-key", "--hf-token", "--host", "--port", "--served-model-name")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from ..model import parsers, redact
 from ..model.errors import LaunchError
-from ..model.options import OPTIONS, Given, Options, variable
+from ..model.options import OPTIONS, Given, Option, Options, variable
 from ..model.phrases import nearest
 from ..model.plan import Note, info, warning
 from ..model.redact import HIDDEN
@@ -34,14 +34,16 @@ def _setting_name(key: str) -> str:
     return parsers.name_of(key).removeprefix("--").removeprefix("numalaunch-")
 
 
-def read_options(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[Options, list[Note]]:
-    """Return the options of every source, and the notes on reading them."""
+def read_options(flags: Mapping[str, Given], env: Mapping[str, str], engine: Option) -> tuple[Options, list[Note]]:
+    """Return the options of every source, and the notes on reading them. `engine` is --engine with its values."""
     from_env = {name: given for name, option in OPTIONS.items() if (given := variable(env, option.variable))}
     options = Options().filled_from(flags).filled_from(from_env)
     if options.settings:
-        from_file = _read_settings(options.settings, options.given["settings"].source)
+        from_file = _read_settings(options.settings, options.given["settings"].source, engine)
         options = options._replace(stored_replicas=from_file.pop("replicas", None))
         options = options.filled_from(from_file)
+    if given_engine := options.given.get("engine"):
+        options = options._replace(engine=str(given_engine.parse(engine.parser)))
     notes = _misspelt_variables(env)
     if isinstance(options.replica, str):
         found = _local_rank(env)
@@ -51,10 +53,11 @@ def read_options(flags: Mapping[str, Given], env: Mapping[str, str]) -> tuple[Op
     return options, notes
 
 
-def _read_settings(path: str, source: str) -> dict[str, Given]:
+def _read_settings(path: str, source: str, engine: Option) -> dict[str, Given]:
     """Return the values of a settings file by the names of their options."""
     from .yamlfile import load_text_pairs  # only a launch with a file needs PyYAML
 
+    known = OPTIONS | {engine.name: engine}
     names = ["replicas", *(name for name in OPTIONS if name != "settings")]
     found: dict[str, Given] = {}
     for key, text, line in load_text_pairs(path, source):
@@ -65,7 +68,7 @@ def _read_settings(path: str, source: str) -> dict[str, Given]:
             raise LaunchError(f"{where} is not a setting; the nearest is {nearest(name, names)}")
         if text is None:
             raise LaunchError(f"{where} holds nested keys; write one value, as in `{name}: VALUE`")
-        choices = OPTIONS[name].choices if name in OPTIONS else ()
+        choices = known[name].choices if name in known else ()
         given = file_value(text, where, choices)
         if name in found and parsers.clean(found[name].text) != parsers.clean(text):
             raise LaunchError(f"{given} contradicts {found[name]}; keep one of them")

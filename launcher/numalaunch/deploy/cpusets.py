@@ -12,7 +12,7 @@ from ..model.phrases import plural
 from ..model.plan import Note, Plan, info, warning
 from ..replicas.shares import as_words, overlap_of, plan_replicas, replica_name, warnings_of
 from ..resolve.planning import Job, make_plan, refuse_if_strict
-from ..resolve.resolution import Subject
+from ..resolve.subject import Subject
 from .replicated import Replicated, pinned_job
 
 # Under `planned` a launcher plans again inside each cpuset. Under `static` the plan that is made here is final.
@@ -89,7 +89,7 @@ def divide(replicated: Replicated, mode: Mode) -> Division:
             f"two replicas would share CPUs {overlap.brief()}; remove the bind list from --env or the command"
         )
 
-    workload = pinned_job(first.engine, first.options, replicated.devices).workload
+    workload = pinned_job(first, replicated.devices).workload
     planned = {name for plan in outers for name in plan.env}
     unmapping = {name: value for name, value in workload.memory.unmapping.items() if name in planned}
     variables = dict(unmapping)
@@ -113,7 +113,7 @@ def divide(replicated: Replicated, mode: Mode) -> Division:
 def _job_on_host(replicated: Replicated, subject: Subject) -> Job:
     """Make the job with a device for each rank of each replica."""
     devices = replicated.devices
-    job = pinned_job(subject.engine, subject.options, devices)
+    job = pinned_job(subject, devices)
     ranks = job.workload.ranks
     _, count = subject.options.replica
     if 0 < len(devices) < count * ranks:
@@ -127,7 +127,7 @@ def _job_on_host(replicated: Replicated, subject: Subject) -> Job:
 def _job_inside(replicated: Replicated, subject: Subject, cache_gib: int) -> Job:
     """Make the job that the launcher in a cpuset sees, which knows of no other replica."""
     alone = subject.options._replace(replica=(0, 1), cpus=None, num_cpus=None)
-    job = pinned_job(subject.engine, alone, replicated.devices)
+    job = pinned_job(subject._replace(options=alone), replicated.devices)
     if cache_gib:
         return job._replace(workload=job.workload.with_cache(cache_gib))
     return job

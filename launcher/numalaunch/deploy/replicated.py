@@ -14,7 +14,7 @@ from ..model.redact import redact_command
 from ..replicas.count import Count, automatic_count, read_flags_and_replicas
 from ..replicas.shares import read_replicas, require_command, with_ranks
 from ..resolve.planning import Job, job_for
-from ..resolve.resolution import Subject
+from ..resolve.subject import Subject
 from ..system.accelerators import find_devices
 from ..system.probe import probe
 from ..system.reader import Reader
@@ -95,17 +95,18 @@ def replicate(
     devices = _devices_to_grant(reader, first.options)
     notes = []
     if count == "auto":
-        count, reason = automatic_count(machine, pinned_job(first.engine, first.options, devices), len(devices))
+        count, reason = automatic_count(machine, pinned_job(first, devices), len(devices))
         subjects = read(count)
         notes.append(reason)
     health_path = request.health_path or first.engine.serving.health_path
     return Replicated(command, flags, env, subjects, machine, devices, health_path, notes)
 
 
-def pinned_job(engine: Engine, options: Options, devices: Sequence[Device]) -> Job:
+def pinned_job(subject: Subject, devices: Sequence[Device]) -> Job:
     """Make a replica's job, pinned whatever the engine's variables say, since a cpuset is a replica's own."""
+    options = subject.options
     device = "cpu" if options.device == "auto" else options.device
-    job = job_for(engine, options._replace(device=device), devices)
+    job = job_for(subject._replace(options=options._replace(device=device)), devices)
     return job._replace(options=job.options._replace(pin="always", num_cpus=options.num_cpus))
 
 

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..command.allocator import ALLOCATOR_VARIABLES
 from ..command.hooks import why_no_hook
-from ..command.installation import Installation
 from ..command.program import Program
-from ..command.scripts import Scripts
+from ..command.reading import Command
 from ..model.machine import Machine
 from ..model.options import Given, Options, Span, variable
 from ..model.parsers import clean, natural
@@ -47,9 +46,11 @@ class Engine:
     # The files from which it takes variables unasked. One that is set already, as ours would be, beats them.
     env_files: tuple[str, ...] = ()
 
-    def __init__(self, program: Program, installation: Installation) -> None:
-        self.program, self.installation, self.env = program, installation, program.env
-        self.scripts = Scripts(program._replace(env_files=program.env_files + self.env_files))
+    def __init__(self, command: Command) -> None:
+        self.program = program = command.program
+        self.env = program.env
+        self.installation = command.installation
+        self.scripts = command.with_env_files(self.env_files).scripts
         args = program.words[1:] if self.recognises(program) else ()
         self.flags = Flags(args, self.spellings, prefixes=self.takes_prefixes)
 
@@ -59,9 +60,14 @@ class Engine:
         return program.name in cls.programs
 
     @classmethod
-    def is_enabled(cls, program: Program, installation: Installation) -> bool:
-        """For a plugin, which shares its command with its host: whether it will take over."""
+    def is_enabled(cls, command: Command) -> bool:
+        """Return whether it will take a command that it recognises. A plugin shares its command with its host."""
         return True
+
+    @classmethod
+    def own_switches(cls, wanted: Mapping[str, str]) -> dict[str, str]:
+        """Return those of these switches that the engine has, with a value that it knows."""
+        return {name: value for name, value in wanted.items() if value in cls.switches.get(name, ())}
 
     @classmethod
     def plain_workload(cls, ranks: int) -> Workload:

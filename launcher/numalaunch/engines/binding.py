@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..command.installation import Installation, Unreadable
-from ..command.program import Program
+from ..command.installation import Unreadable
+from ..command.reading import Command
 from ..model import parsers
 from ..model.cpuset import CpuSet
 from ..model.options import Given, variable
@@ -21,15 +21,15 @@ class BindingEngine(Engine):
     # The spellings that count workers.
     sizes: Mapping[str, str]
 
-    def __init__(self, program: Program, installation: Installation) -> None:
-        super().__init__(program, installation)
+    def __init__(self, command: Command) -> None:
+        super().__init__(command)
         self.unreadable = ""
-        if not self.recognises(program):
+        if not self.recognises(self.program):
             # Another program's flags are its own, unless they are spelt exactly as the engine's sizes.
-            self.flags = Flags(program.words[1:], self.sizes, prefixes=False)
+            self.flags = Flags(self.program.words[1:], self.sizes, prefixes=False)
             return
         try:
-            self.flags.read_config(installation)
+            self.flags.read_config(self.installation)
         except Unreadable as path:
             self.unreadable = f"{path} cannot be read yet"
 

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from ..command.installation import Installation
 from ..command.program import Program
+from ..command.reading import Command
+from ..model.options import OPTIONS, Given
+from ..model.parsers import choice
 from .base import Engine
 from .celery import Celery
 from .counted import SERVERS
@@ -38,6 +40,10 @@ _ENGINES: tuple[type[Engine], ...] = (
     OpenMp,
     Generic,
 )
+_BY_NAME = {engine.name: engine for engine in _ENGINES}
+_parse_name = choice(*_BY_NAME, llamaserver=LlamaCpp.name)
+# --engine with its values, which the table of options cannot know.
+ENGINE_OPTION = OPTIONS["engine"]._replace(parser=_parse_name, choices=tuple(_BY_NAME))
 # The names of the engines' programs and top-level modules.
 STEMS = tuple(dict.fromkeys(name.partition(".")[0] for engine in _ENGINES for name in engine.programs))
 
@@ -47,7 +53,8 @@ def all_engines() -> tuple[type[Engine], ...]:
 
 
 def engine_named(name: str) -> type[Engine]:
-    return next(engine for engine in _ENGINES if engine.name == name)
+    """Return the engine of this name, however it is spelt."""
+    return _BY_NAME[Given(name, "--engine").parse(_parse_name)]
 
 
 def engines_mentioned(text: str) -> Iterator[type[Engine]]:
@@ -59,21 +66,20 @@ def is_engine(program: Program) -> bool:
     return any(engine.recognises(program) for engine in _ENGINES)
 
 
-def engine_for(program: Program, installation: Installation, chosen: str | None) -> Engine:
-    """The engine that the user chose, or else the first that this command starts."""
+def engine_for(command: Command, chosen: str | None) -> type[Engine]:
+    """Return the engine that the user chose, or else the first that this command starts."""
     if chosen:
-        return engine_named(chosen)(program, installation)
+        return engine_named(chosen)
     for engine in _ENGINES:
-        if engine.recognises(program) and engine.is_enabled(program, installation):
-            return engine(program, installation)
-    generic = Generic(program, installation)
-    scripts = generic.scripts
-    if scripts.shown(generic.script_phrases):
-        return generic
+        if engine.recognises(command.program) and engine.is_enabled(command):
+            return engine
+    scripts = command.scripts
+    if scripts.shown(Generic.script_phrases):
+        return Generic
     if scripts.is_python and Ray.is_imported_by(scripts.text):
-        return Ray(program, installation)
+        return Ray
     for server in SERVERS:  # a script that starts one by its path, as LocalAI's image does, meets no hook
         (name,) = server.programs
         if re.search(rf"""\bexec +\S*/{name}["']?\s""", scripts.text):
-            return server(program, installation)
-    return generic
+            return server
+    return Generic

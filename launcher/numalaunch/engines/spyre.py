@@ -1,7 +1,6 @@
 """IBM Spyre, a vLLM plugin: it takes one CPU count and divides it among its workers."""
 
-from ..command.installation import Installation
-from ..command.program import Program
+from ..command.reading import Command
 from ..model.machine import Machine
 from ..model.options import Options, variable
 from ..model.parsers import clean, natural
@@ -22,9 +21,9 @@ class Spyre(Vllm):
     process_title = ""  # vLLM's titles do not show the plugin
 
     @classmethod
-    def is_enabled(cls, program: Program, installation: Installation) -> bool:
-        enabled = program.env.get("VLLM_PLUGINS", "spyre")
-        return any(map(installation.release, _PLUGINS)) and ("spyre" in enabled or "sendnn" in enabled)
+    def is_enabled(cls, command: Command) -> bool:
+        enabled = command.program.env.get("VLLM_PLUGINS", "spyre")
+        return any(map(command.installation.release, _PLUGINS)) and ("spyre" in enabled or "sendnn" in enabled)
 
     def set_to_cpu(self) -> bool:
         return True  # a GPU beside the Spyre cards is not this server's

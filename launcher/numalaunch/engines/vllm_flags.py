@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from ..command.installation import Installation
-from ..command.program import Program
+from ..command.reading import Command
 from ..model.cpuset import MAX_ID
 from ..model.parsers import decimal, natural
 from .binding import BindingEngine
@@ -52,9 +51,9 @@ class VllmCommand(BindingEngine):
     spellings = SPELLINGS
     sizes = SIZES
 
-    def __init__(self, program: Program, installation: Installation) -> None:
-        super().__init__(program, installation)
-        release = installation.release("vllm")
+    def __init__(self, command: Command) -> None:
+        super().__init__(command)
+        release = self.installation.release("vllm")
         self.build = release.build if release else ""
         # A build from a shallow clone calls itself 0.1.dev.
         self.version = release.number if release and release.number >= (0, 2) else _NEWEST

@@ -1,8 +1,6 @@
 """whisper.cpp: four threads whatever its CPUs, unless -t gives another count."""
 
-from ..command.installation import Installation
-from ..command.program import Program
-from ..command.scripts import Scripts
+from ..command.reading import Command
 from ..model.machine import Machine
 from ..model.options import Options
 from ..model.parsers import natural
@@ -23,16 +21,16 @@ class WhisperCpp(Engine):
     spellings = {"threads": "-t", "processors": "-p", "model": "-m", "no-gpu": "-ng", "request-path": ""}
     serving = Serving(port=8080, listens_on_loopback=True)
 
-    def __init__(self, program: Program, installation: Installation) -> None:
-        super().__init__(program, installation)
+    def __init__(self, command: Command) -> None:
+        super().__init__(command)
         self.serving = self.serving._replace(health_path=f"{self.flags.text('request-path')}/health")
         # Each part of a recording gets that many threads.
         self._parts = natural(self.flags.text("processors")) or 1
 
     @classmethod
-    def is_enabled(cls, program: Program, installation: Installation) -> bool:
+    def is_enabled(cls, command: Command) -> bool:
         """Leave out the commands of these names that Python packages install, since they would refuse -t."""
-        return not Scripts(program).is_python
+        return not command.scripts.is_python
 
     def set_to_cpu(self) -> bool:
         return self.flags.is_on("no-gpu")

@@ -7,9 +7,11 @@ import stat
 from typing import get_args
 
 from ..model.cpuset import CpuSet
-from ..model.plan import Memory, Plan, Policy, info, warning
+from ..model.plan import AppliedPlan, Memory, Plan, Policy, info, warning
 from ..resolve.planning import Job, refuse_if_strict
+from ..resolve.resolution import Resolution
 from ..system.files import write_whole
+from .weights import with_local_weights
 
 _POLICY_REMEDIES = {
     errno.EPERM: "add the SYS_NICE capability (docker run --cap-add SYS_NICE), or pass --mem-policy none",
@@ -17,7 +19,21 @@ _POLICY_REMEDIES = {
 }
 
 
+def apply_plan(resolution: Resolution, *, keeps_own_policy: bool) -> AppliedPlan:
+    """Apply a plan to this process. With `keeps_own_policy`, a policy that a script has set beats an automatic one."""
+    job = resolution.job
+    outer = job.before.outer
+    inherited = outer.plan.memory if outer else Memory()
+    plan = apply_affinity(resolution.plan)
+    plan = apply_memory(plan, inherited, defer=keeps_own_policy and job.options.mem_policy == "auto")
+    if job.workload.memory.mapped_files and len(resolution.machine.nodes) > 1:
+        plan = with_local_weights(plan, resolution.machine, job.workload)
+    refuse_if_strict(plan.notes, job.options)
+    return AppliedPlan(write_files(plan, job))
+
+
 def apply_affinity(plan: Plan) -> Plan:
+    """Set the calling thread's mask, and return the plan with the mask that the kernel granted."""
     wanted = plan.affinity
     if not hasattr(os, "sched_setaffinity"):
         if not plan.pinned and len(wanted) == os.cpu_count():
@@ -39,7 +55,10 @@ def apply_affinity(plan: Plan) -> Plan:
 
 
 def apply_memory(plan: Plan, inherited: Memory, *, defer: bool) -> Plan:
-    """`inherited` is an outer launch's policy. With `defer`, a policy that something else has set since is kept."""
+    """Set the calling thread's memory policy, and return the plan with the policy that the kernel granted.
+
+    `inherited` is an outer launch's policy. With `defer`, a policy that something else has set since is kept.
+    """
     wanted = plan.memory
     if wanted.policy == "none" and inherited.policy == "none":
         return plan

@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager
 
 from ..model.cpuset import CpuSet
 from ..resolve.leasing import Demand, take_lease
-from ..resolve.resolution import Resolution, Subject, resolve
+from ..resolve.resolution import Resolution, resolve
+from ..resolve.subject import Subject
 from ..system.lease_holders import mark_this_process
 from ..system.leases import LeaseStore
 from ..system.reader import LiveReader

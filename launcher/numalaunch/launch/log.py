@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..engines.pools import Pool
 from ..model.machine import Machine
-from ..model.plan import Note, Plan
+from ..model.plan import AppliedPlan, Note, Plan
 from ..render.explain import explain
 from ..resolve.planning import Job
 from ..resolve.resolution import Resolution
@@ -14,7 +14,7 @@ from .process import say
 _MOST_EQUAL_LINES = 8
 
 
-def report(plan: Plan, resolution: Resolution, *, only_warnings: bool = False) -> None:
+def report(plan: AppliedPlan, resolution: Resolution, *, only_warnings: bool = False) -> None:
     """Print a line for each rank and each warning, or the whole plan under --verbose."""
     options = resolution.job.options
     if options.verbose:

@@ -4,25 +4,27 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Literal, NoReturn
 
+from ..command.wrappers import see_through
+from ..engines.registry import is_engine
 from ..model.errors import REFUSED, LaunchError
 from ..model.options import OPTIONS, Given
 from ..model.parsers import is_true
 from ..model.phrases import quoted_program
-from ..model.plan import Memory, Plan
+from ..model.plan import AppliedPlan, Plan
 from ..resolve.nesting import find_outer_launch, inner_launch
-from ..resolve.planning import refuse_if_strict
-from ..resolve.resolution import Resolution, involves_a_lease, read_subject, resolve
+from ..resolve.planning import Job, refuse_if_strict
+from ..resolve.resolution import Resolution, involves_a_lease, resolve
+from ..resolve.subject import subject_of
 from ..system import launch_record
 from ..system.files import remove
 from ..system.launch_record import LaunchRecord
 from ..system.reader import LiveReader
-from .apply import apply_affinity, apply_memory, write_files
+from .apply import apply_plan
 from .hooks import with_hooks
 from .log import report
 from .neighbours import overlap_with
 from .process import execute, say
 from .watcher import start_watcher
-from .weights import with_local_weights
 
 Caller = Literal["user", "hook", "runtime"]
 
@@ -34,12 +36,15 @@ def run(flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, st
     """
     if not command:
         raise LaunchError("no command to run; write it after --, as in: numalaunch -- vllm serve MODEL")
-    handed_over, is_strict = by == "hook", False
+    is_strict = False
     try:
-        if not handed_over and (inner := inner_launch(flags, command, env)):
+        before = find_outer_launch(env)
+        program = see_through(command, before.env, is_engine, forecast=False)
+        if by != "hook" and (inner := inner_launch(flags, program, env)):
             execute(*inner)
-        subject = read_subject(flags, command, env, live=True, forecast=False, handed_over=handed_over)
-        command, is_strict = subject.engine.program.typed, subject.options.strict
+        subject = subject_of(flags, program, before, live=True, handed_over=by == "hook")
+        command = subject.engine.program.typed
+        is_strict = subject.options.strict
         if involves_a_lease(subject):
             from .leasing import resolve_with_lease  # other launches do not pay for loading it
 
@@ -57,33 +62,39 @@ def run(flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, st
 
 
 def _apply_and_execute(resolution: Resolution, by: Caller) -> NoReturn:
-    before, job, options = resolution.before, resolution.job, resolution.job.options
-    plan = apply_affinity(resolution.plan)
-    inherited = before.outer.plan.memory if before.outer else Memory()
-    plan = apply_memory(plan, inherited, defer=by == "hook" and options.mem_policy == "auto")
-    if job.workload.memory.mapped_files and len(resolution.machine.nodes) > 1:
-        plan = with_local_weights(plan, resolution.machine, job.workload)
-    refuse_if_strict(plan.notes, options)
-    plan = write_files(plan, job)
+    """Apply the plan to this process, record it, say what holds, and become the command."""
+    job = resolution.job
+    plan = apply_plan(resolution, keeps_own_policy=by == "hook")
     record = record_of(plan, resolution)
     # Written before looking at the others', so that of two servers which start together at least one sees the other.
     path = None if job.workload.is_untouched else launch_record.write(record)
     try:
-        if plan.pinned and plan.engine != "generic" and (note := overlap_with(record, launch_record.launched_pids())):
-            plan = plan.noted(note)
-        refuse_if_strict(plan.notes, options)
+        plan = _with_overlap(plan, record)
+        refuse_if_strict(plan.notes, job.options)
         # The runtime wraps every container, so there a bystander's log stays its own.
         report(plan, resolution, only_warnings=by == "runtime" and job.workload.is_untouched)
-        env = {name: value for name, value in {**before.env, **plan.env}.items() if value is not None}
-        if options.watch != "never":
-            start_watcher(os.getpid(), env, options)
-        search_path = env.get("PATH")
-        if job.engine and job.engine.wants_hooks(options):
-            env = with_hooks(env, job.engine, record)
-        execute(plan.command, env, search_path)
+        _execute(plan, job, record)
     finally:
         if path:
             remove(path)
+
+
+def _with_overlap(plan: AppliedPlan, record: LaunchRecord) -> AppliedPlan:
+    """Add a warning if another launched server already computes on this one's cores."""
+    is_pinned_server = plan.pinned and plan.engine != "generic"
+    note = overlap_with(record, launch_record.launched_pids()) if is_pinned_server else None
+    return AppliedPlan(plan.noted(note)) if note else plan
+
+
+def _execute(plan: AppliedPlan, job: Job, record: LaunchRecord) -> NoReturn:
+    """Start any watcher, leave the hooks, and replace this process with the command."""
+    env = {name: value for name, value in {**job.before.env, **plan.env}.items() if value is not None}
+    if job.options.watch != "never":
+        start_watcher(os.getpid(), env, job.options)
+    search_path = env.get("PATH")  # without the shims
+    if job.engine and job.engine.wants_hooks(job.options):
+        env = with_hooks(env, job.engine, record)
+    execute(plan.command, env, search_path)
 
 
 def _is_strict(env: Mapping[str, str]) -> bool:
@@ -92,8 +103,9 @@ def _is_strict(env: Mapping[str, str]) -> bool:
 
 
 def record_of(plan: Plan, resolution: Resolution) -> LaunchRecord:
-    """The record of this process, once `plan` has been applied to it."""
-    job, texts = resolution.job, resolution.job.options.as_texts()
+    """Return the record of this process, once `plan` has been applied to it."""
+    job = resolution.job
+    texts = job.options.as_texts()
     given = {name: job.options.given[name] for name in texts}
     return LaunchRecord(
         os.getpid(),
@@ -108,6 +120,6 @@ def record_of(plan: Plan, resolution: Resolution) -> LaunchRecord:
             for name, each in given.items()
             if name != "settings" and each.source != OPTIONS[name].variable and each != job.workload.implied.get(name)
         ),
-        env_before={name: resolution.before.env.get(name) for name in plan.env},
+        env_before={name: resolution.job.before.env.get(name) for name in plan.env},
         quota=resolution.machine.quota,
     )

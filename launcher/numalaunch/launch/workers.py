@@ -12,7 +12,8 @@ from ..model.machine import cpus_of
 from ..model.options import Given
 from ..model.plan import Rank
 from ..resolve.nesting import find_outer_launch
-from ..resolve.resolution import Resolution, read_subject, resolve
+from ..resolve.resolution import Resolution, resolve
+from ..resolve.subject import read_subject
 from ..system import launch_record
 from ..system.reader import LiveReader
 from .run import record_of
@@ -61,7 +62,7 @@ def _record(master: Master, resolution: Resolution, env: Mapping[str, str]) -> N
 def _record_daemon(master: Master, resolution: Resolution, env: Mapping[str, str]) -> None:
     """Give a master a record and a watcher of its own. The options in it are its launch's, and not this call's."""
     record = record_of(resolution.plan, resolution)._replace(pid=master.pid, flags=())
-    if outer := resolution.before.outer:
+    if outer := resolution.job.before.outer:
         record = record._replace(options=outer.options, flags=outer.flags)
     launch_record.write(record, master.started)
     options = resolution.job.options
@@ -97,7 +98,7 @@ def _shares(resolution: Resolution) -> Iterator[dict[str, Any]]:
 def _common_share(resolution: Resolution) -> dict[str, Any]:
     """Return the share of a worker that is not pinned. It is logged only if the launch planned for another number."""
     plan = resolution.plan
-    outer = resolution.before.outer
+    outer = resolution.job.before.outer
     is_news = outer and len(outer.plan.ranks) != len(plan.ranks)
     place = ""
     if is_news and not resolution.job.options.quiet:

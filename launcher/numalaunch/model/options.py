@@ -11,12 +11,6 @@ from .phrases import quoted
 
 T = TypeVar("T")
 
-# The names of the engines in engines/registry.py.
-ENGINES = (
-    *("spyre", "vllm", "sglang", "llamacpp", "llamacpp_python", "ollama", "whispercpp", "ray"),
-    *("localai", "tei", "triton", "ovms", "tfserving"),
-    *("gunicorn", "uvicorn", "fastapi", "granian", "celery", "openmp", "generic"),
-)
 # What stands for the number of ranks in a command that autotune varies.
 RANKS = "{ranks}"
 # The variable in which the runtime answers a container's request for cores: their CPUs, or `none COUNT REASON`.
@@ -75,7 +69,8 @@ _NEVER = dict.fromkeys(("no", "none", "off", "false", "0"), "never")
 _NEVER_OR_AUTO = _NEVER | dict.fromkeys(("yes", "on", "true", "1"), "auto")
 _POLICY_ALIASES = dict.fromkeys(_NEVER, "none") | {"membind": "bind"}
 _ALL = (
-    _choice("engine", ENGINES, "Whose variables to write. Default: from the command.", {"llamaserver": "llamacpp"}),
+    # engines/registry.py knows its values.
+    Option("engine", "NAME", parsers.name_of, "Whose variables to write. Default: from the command."),
     Option("ranks", "N", parsers.whole(1), "Workers on this host. Default: from the command."),
     Option("reserve", "N", parsers.whole(0), "Cores per rank kept out of the bind list. Default: by engine."),
     _choice("span", SPANS, "The most that one rank covers. Default: by engine."),

@@ -67,14 +67,20 @@ cpu_budget = amount(0.001, MAX_ID, "a CPU count, such as 4, 3.5 or 3500m,", {"m"
 
 
 def choice(*names: str, **aliases: str) -> Callable[[str], str]:
+    """Return a parser for one of these names, in which only letters and digits count."""
+    spellings = {_letters(name): name for name in names} | aliases
+
     def parse(text: str) -> str:
-        word = "".join(letter for letter in text.lower() if letter.isalnum())
-        word = aliases.get(word, word)
-        if word not in names:
+        word = _letters(text)
+        if word not in spellings:
             raise ValueError(f"the nearest valid value is {nearest(word, names)}; choose from {', '.join(names)}")
-        return word
+        return spellings[word]
 
     return parse
+
+
+def _letters(text: str) -> str:
+    return "".join(letter for letter in text.lower() if letter.isalnum())
 
 
 def switch(text: str) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from ..config.settings import read_options
+from ..engines.registry import ENGINE_OPTION
 from ..model.errors import LaunchError
 from ..model.machine import Machine
 from ..model.options import Given
@@ -28,7 +29,7 @@ def read_flags_and_replicas(
     flags: Mapping[str, Given], env: Mapping[str, str], typed: Count | None
 ) -> tuple[dict[str, Given], Count]:
     """Return the launch options of every source, and the count: that of --replicas, else the settings file's."""
-    options, _ = read_options(flags, env)
+    options, _ = read_options(flags, env, ENGINE_OPTION)
     if typed:
         return options.as_flags(), typed
     if options.stored_replicas:

@@ -13,7 +13,8 @@ from ..model.parsers import whole
 from ..model.phrases import quoted_program
 from ..model.plan import Note, Plan, warning
 from ..resolve.planning import Job, make_plans, refuse_if_strict
-from ..resolve.resolution import Subject, read_job, read_subject
+from ..resolve.resolution import read_job
+from ..resolve.subject import Subject, read_subject
 from ..system.probe import probe
 from ..system.reader import Reader
 from .count import Count, automatic_count

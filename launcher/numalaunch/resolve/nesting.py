@@ -8,8 +8,6 @@ from typing import NamedTuple
 from ..command.hook_variables import RECORD
 from ..command.hooks import without_hooks
 from ..command.program import Program
-from ..command.wrappers import see_through
-from ..engines.registry import is_engine
 from ..model.cpuset import CpuSet
 from ..model.options import OPTIONS, Given, Options
 from ..system import launch_record
@@ -31,12 +29,12 @@ class Before(NamedTuple):
 
 
 def inner_launch(
-    flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, str]
+    flags: Mapping[str, Given], program: Program, env: Mapping[str, str]
 ) -> tuple[Sequence[str], Mapping[str, str]] | None:
-    """For a command with a second numalaunch in plain sight: how to start it so that that one gets our flags too."""
-    program = see_through(command, without_hooks(env), is_engine, forecast=False)
+    """Return the command and environment that hand our flags on to a second numalaunch, if the command shows one."""
     if program.inner_flags is None or _divides_further(flags, program.inner_flags):
         return None
+    command = program.typed
     ours = {name: given.text for name, given in flags.items() if name not in program.inner_flags}
     if program.shell_text:
         return command, {**env, **{OPTIONS[name].variable: text for name, text in ours.items()}}
@@ -47,7 +45,7 @@ def inner_launch(
 def with_inner_flags(
     program: Program, flags: Mapping[str, Given], env: Mapping[str, str]
 ) -> tuple[Program, Mapping[str, Given]]:
-    """The program and the flags to plan for, where the command may hold a second numalaunch."""
+    """Return the program and the flags to plan for, where the command may hold a second numalaunch."""
     if program.inner_flags is not None and _divides_further(flags, program.inner_flags):
         return Program(program.typed, env, program.typed), flags
     return program, {**flags, **(program.inner_flags or {})}
@@ -58,8 +56,9 @@ def _divides_further(outer: Mapping[str, Given], inner: Mapping[str, Given]) -> 
 
 
 def find_outer_launch(env: Mapping[str, str]) -> Before:
-    """For a launcher that a script hid from the outer one: take back what is still as the outer one left it."""
-    record, env = _outer_record(env), without_hooks(env)
+    """Find the launch that this one runs under, and take back what is still as that one left it."""
+    record = _outer_record(env)
+    env = without_hooks(env)
     if record is None:
         return Before(env)
     untouched = {name for name in record.env_before if env.get(name) == record.plan.env.get(name)}
@@ -74,7 +73,8 @@ def options_under(before: Before, options: Options, flags: Mapping[str, Given]) 
     outer = before.outer
     if outer is None:
         return options, before
-    ours, theirs = options.as_texts(), outer.options
+    ours = options.as_texts()
+    theirs = outer.options
     if any(name in ours and name in theirs and ours[name] != theirs[name] for name in _NARROWING):
         return options, before._replace(outer=None, affinity=None)
     typed = {name: Given(theirs[name], f"the outer --{name}") for name in outer.flags if name in OPTIONS}

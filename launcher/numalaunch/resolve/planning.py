@@ -14,30 +14,47 @@ from ..model.phrases import plural
 from ..model.plan import Harm, Note, Placement, Plan, Translation, Workload, info, warning
 from ..placement.evidence import is_bystander
 from ..placement.planner import place
+from .nesting import Before
+from .subject import Subject
 
 
 class Job(NamedTuple):
-    """An engine and its options, with what follows from them. A running server has no `engine` to instruct."""
+    """A subject with what follows from it beside some devices. A running server has only the first three fields."""
 
     workload: Workload
     options: Options
     # The devices to be near, in the order of the shares.
     devices: tuple[Device, ...] = ()
     engine: Engine | None = None
+    before: Before = Before({})
 
 
-def job_for(engine: Engine, options: Options, devices: Sequence[Device]) -> Job:
-    """`devices` are those that the command can see."""
-    accelerated = not runs_on_cpu(engine, options) and (bool(devices) or options.device != "auto")
+def job_for(subject: Subject, devices: Sequence[Device]) -> Job:
+    """Ask the subject's engine what it needs, where its command can see these devices."""
+    engine = subject.engine
+    options = subject.options
+    has_or_names_devices = bool(devices) or options.device != "auto"
+    accelerated = has_or_names_devices and not runs_on_cpu(engine, options)
     if accelerated and not devices:
         message = f"{options.given['device']} finds no device, so the server starts unchanged; grant it one"
-        return Job(Workload(ranks=0, notes=(warning("device-node-unknown", message),)), options, (), engine)
-    workload = engine.workload(options, accelerated)._replace(accelerated=accelerated)
-    if devices and not (isinstance(options.device, tuple) or workload.binding.uses_all_devices):
-        indices = engine.device_indices(workload, options)
-        if indices is not None:
-            devices = [devices[index % len(devices)] for index in indices[: workload.ranks]]
-    return Job(workload, options.filled_from(workload.implied), tuple(devices), engine)
+        workload = Workload(ranks=0, notes=(warning("device-node-unknown", message),))
+    else:
+        workload = engine.workload(options, accelerated)._replace(accelerated=accelerated)
+    own_devices = _devices_of_ranks(engine, workload, options, devices)
+    return Job(workload, options.filled_from(workload.implied), own_devices, engine, subject.before)
+
+
+def _devices_of_ranks(
+    engine: Engine, workload: Workload, options: Options, devices: Sequence[Device]
+) -> tuple[Device, ...]:
+    """Return the device of each rank where the engine chooses those, and otherwise all the devices."""
+    are_named_by_user = isinstance(options.device, tuple)
+    if not devices or are_named_by_user or workload.binding.uses_all_devices:
+        return tuple(devices)
+    indices = engine.device_indices(workload, options)
+    if indices is None:
+        return tuple(devices)
+    return tuple(devices[index % len(devices)] for index in indices[: workload.ranks])
 
 
 def runs_on_cpu(engine: Engine, options: Options) -> bool:
@@ -122,7 +139,7 @@ def _plan(placement: Placement, index: int, machine: Machine, job: Job) -> Plan:
         return plan
     program = engine.program
     plan = plan._replace(
-        engine=engine.name, command=program.typed, typed_command=program.typed, forecast=program.forecast
+        engine=engine.name, command=program.typed, typed_command=program.typed, forecast=program.certainty == "forecast"
     )
     if not workload.ranks:
         return plan

@@ -11,6 +11,7 @@ from statistics import fmean
 
 from ... import __version__
 from ...config.settings import read_options
+from ...engines.registry import ENGINE_OPTION
 from ...launch.process import say
 from ...model.cpuset import NO_CPUS
 from ...model.errors import LaunchError
@@ -141,7 +142,7 @@ class Tuning:
 
 
 def _planner(request: TuneRequest) -> LayoutPlanner:
-    flags = read_options(request.flags, request.env)[0].as_flags()
+    flags = read_options(request.flags, request.env, ENGINE_OPTION)[0].as_flags()
     flags.pop("replica", None)
     env = request.server_env
     load = request.load
