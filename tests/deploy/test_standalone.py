@@ -317,8 +317,8 @@ def test_a_program_that_would_lose_its_file_capabilities_is_found_within_the_ima
     }
     host.config["process"] = process
     assert (host.call(), bool(host.left), host.stderr) == (True, is_wrapped, "")
-    for keeps_them in ({"user": {"uid": 0}}, {"noNewPrivileges": False}):
-        host.config["process"] = process | keeps_them
+    for loses_none in ({"user": {"uid": 0}}, {"noNewPrivileges": False}, {"capabilities": {"permitted": []}}):
+        host.config["process"] = process | loses_none
         assert host.call() and host.left
 
 

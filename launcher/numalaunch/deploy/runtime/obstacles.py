@@ -40,8 +40,13 @@ def quota_of(spec: Spec, host: Reader) -> float | None:
 def _gains_capabilities_only_at_first_exec(spec: Spec) -> bool:
     """Return whether a program can have file capabilities only if runc itself starts it.
 
-    Under no-new-privileges an exec keeps no capability that the process does not hold already. runc holds them, but
-    any user but root loses them in the exec of the launcher. Ambient ones would survive, and reach every child too.
+    Under no-new-privileges an exec keeps no capability that the process does not hold already. runc holds those that
+    the spec permits, but any user but root loses them in the exec of the launcher. Ambient ones would survive that,
+    and reach every child too.
     """
     is_root = not spec.get("process", "user", "uid")
-    return bool(spec.get("process", "noNewPrivileges")) and not is_root
+    if is_root or not spec.get("process", "noNewPrivileges"):
+        return False
+    capabilities = spec.get("process", "capabilities")
+    # Docker 20.10 permits none to such a user, so there is nothing to lose. Without the table, the runtime decides.
+    return capabilities is None or bool(capabilities.get("permitted"))
