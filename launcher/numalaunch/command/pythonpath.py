@@ -28,8 +28,8 @@ _READ = r"(?:\$PYTHONPATH\b|\$\{PYTHONPATH(?::?-)?\})"
 _READ_AS_ENTRIES = re.compile(rf"(?<![^:]){_READ}(?![^:])")
 _READ_IF_SET = re.compile(rf"\$\{{PYTHONPATH:\+(?::{_READ}|{_READ}:)\}}")
 _ASSIGNMENT = re.compile(r"""(?<![\w${])PYTHONPATH=((?:"[^"]*"|'[^']*'|\$\([^)]{0,200}\)|[^\s"'])*)""")
-_EXPORTS_OR_UNSETS = re.compile(r"[\s\w{(]*\b(export|unset) [\w ]*[\s})]*")
-_EXPORTS_LATER = re.compile(r"\bexport [\w ]*\bPYTHONPATH\b|\bset +(-\w*a|-o allexport)")
+_EXPORTS_OR_UNSETS = re.compile(r"[\s{(]*((then|else|do) +)?(export|unset)( +\w+)+[\s})]*")
+_EXPORTS_LATER = re.compile(r"\bexport [\w ]{0,200}\bPYTHONPATH\b|\bset +(-\w*a|-o allexport)")
 _ASSIGNMENT_IN_PYTHON = re.compile(r"""\[["']PYTHONPATH["']\] *=(?!=)""")
 # These give the same result for any value that is not empty.
 _TEST_FOR_EMPTY = re.compile(r"""(-[zn]|\[|\btest) +"?(\$PYTHONPATH|\$\{PYTHONPATH(:?[-+]\w*)?\})"?(?= *(\]|$))""")
