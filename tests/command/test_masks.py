@@ -63,3 +63,8 @@ def test_a_mask_that_is_wider_than_the_launchers_gets_no_count():
     planned = launcher.plan(*command, prefix=["taskset", "-c", first])
     has_a_quota = any(limit["name"] == "quota" for limit in planned["limits"])
     assert ("OMP_NUM_THREADS" in planned["env"]) == has_a_quota
+
+
+def test_an_engine_that_is_named_behind_a_mask_gets_no_more_threads_than_that_has_cores():
+    planned = plan(TWO_NODES, "--engine llamacpp -- numactl -C 20-23 ./llama-server -m m.gguf")
+    assert (planned["env"]["LLAMA_ARG_THREADS"], planned["affinity"]) == ("4", "0-31")

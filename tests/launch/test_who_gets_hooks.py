@@ -171,3 +171,9 @@ def test_nothing_is_claimed_for_a_pool_on_a_python_that_is_too_old(tmp_path):
     }
     log = Folder(tmp_path, files).launched(["gunicorn", "-w", "2", "app:app"]).log
     assert ("its Python is 3.7" in log, "[binding-bypassed]" in log, "will divide" in log) == (True, True, False)
+
+
+@pytest.mark.parametrize(("command", "is_noted"), [("/bin/true", False), ("uv run app", True)])
+def test_the_plan_says_whether_hooks_are_left(tmp_path, command, is_noted):
+    notes = plan(*command.split(), env={"PATH": str(tmp_path)})["notes"]
+    assert ("hooks" in [note["code"] for note in notes]) == is_noted

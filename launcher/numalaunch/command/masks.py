@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..model.cpuset import CpuSet
 from ..model.machine import Machine
+from .program import Program
 from .scripts import Scripts, only_prints
 from .sources import statements, words_of
 
@@ -46,6 +47,16 @@ def counts_within_masks(
     return fitting
 
 
+def cores_behind_wrappers(program: Program, machine: Machine) -> int | None:
+    """Return how many cores a mask among a program's wrappers leaves it, if that is fewer than it has now."""
+    counts = [_core_count(cpus, machine) for cpus in _cpus_in(_wrappers_of(program), machine) if cpus]
+    return min((count for count in counts if count < len(machine.cores)), default=None)
+
+
+def _wrappers_of(program: Program) -> tuple[str, ...]:
+    return program.typed[: max(0, len(program.typed) - len(program.words))]
+
+
 def _widens(cpus: CpuSet, machine: Machine) -> bool:
     """Say whether a mask gives CPUs that the counts did not reckon with. A quota limits it all the same."""
     reachable = cpus & (machine.cpuset or machine.all_cpus)
@@ -61,7 +72,7 @@ def _masks_in(scripts: Scripts, machine: Machine) -> Iterator[Mask]:
     """Yield the masks that the command's words, its shell texts and its scripts set."""
     program = scripts.program
     is_compiled = program.kind == "program" and scripts.own in ("", None)
-    wrappers = program.typed[: len(program.typed) - len(program.words)]
+    wrappers = _wrappers_of(program)
     words = (*wrappers, *program.words) if is_compiled else wrappers
     yield from (Mask(cpus, True) for cpus in _cpus_in(words, machine))
     if is_compiled:

@@ -1,44 +1,21 @@
 """Leave the hooks in a command's environment, so that an engine's start comes back to the launcher."""
 
-import os
-import re
 import shutil
 import sys
 from collections.abc import Iterable, Mapping
 
 from ..command import hook_variables, hooks, pythonpath
-from ..command.scripts import Scripts, only_prints
-from ..command.sources import statements, words_of
+from ..command.scripts import Scripts
 from ..engines.base import Engine
-from ..engines.generic import Generic, default_counts
+from ..engines.generic import default_counts
 from ..engines.libraries import FOLLOWERS, READ_IN_PYTHON
 from ..engines.pools import Pool
 from ..engines.registry import STEMS
-from ..model.plan import Plan
+from ..resolve.hooking import gets_hooks
 from ..system.launch_record import LaunchRecord, encoded
 from .process import self_command
 
 _LONGEST_RECORD = 1 << 15  # the kernel takes 128 KiB for one variable
-# Each runs commands, or enters an environment, that the launcher cannot see beforehand.
-_RUNNERS = (
-    *("uv", "uvx", "poetry", "pipenv", "pdm", "hatch", "pipx", "rye", "tox", "nox", "activate"),
-    *("conda", "mamba", "micromamba", "pixi", "make", "gmake", "just", "mise"),
-    *("supervisord", "honcho", "foreman", "s6-svscan", "runsvdir"),
-)
-_PYTHONS = ("python", "python3")
-_NAMES_A_PYTHON = re.compile(r"python|pypy|\.py\b")
-_MOST_FOLDERS = 16
-
-
-def gets_hooks(engine: Engine, plan: Plan) -> bool:
-    """Say whether the hooks can serve a command for which the options allow them.
-
-    They serve an engine or a pool that may start. Where the plan has counts, they also keep those as mere defaults in
-    any Python. A plan without ranks has none.
-    """
-    if type(engine) is not Generic or _may_start_an_engine(engine):
-        return True
-    return bool(plan.ranks) and _may_start_a_python(engine.scripts)
 
 
 def with_hooks(env: Mapping[str, str], engine: Engine, record: LaunchRecord) -> dict[str, str]:
@@ -72,40 +49,6 @@ def with_hooks(env: Mapping[str, str], engine: Engine, record: LaunchRecord) -> 
     if shims := _shim_folders(scripts, env, [stem for stem in stems if stem != pool]):
         hooked["PATH"] = ":".join((*shims, env["PATH"]))
     return hooked | hook_variables.joined(lists)
-
-
-def _may_start_an_engine(engine: Engine) -> bool:
-    """Say whether an engine or a pool is on PATH, installed or named, or a runner may start one."""
-    scripts = engine.scripts
-    if any(map(scripts.program.which, STEMS)):
-        return True
-    commands = [line for line in statements(scripts.all_text) if not only_prints(line)]
-    text = "\n".join([*scripts.program.typed[: -len(scripts.program.words) or None], *commands])
-    return (
-        _names_any(text, (*STEMS, *_RUNNERS))
-        or _names_a_folder_with_an_engine(scripts, text)
-        or engine.installation.has_any_module(STEMS)
-        or any(_names_any(source.text, STEMS) for source in scripts.python_sources())
-    )
-
-
-def _names_any(text: str, names: Iterable[str]) -> bool:
-    """Say whether one of these stands in the text as a word, or at the end of a path."""
-    return bool(re.search(rf"(?<![\w.-])({'|'.join(map(re.escape, names))})(?![\w/-])", text))
-
-
-def _names_a_folder_with_an_engine(scripts: Scripts, text: str) -> bool:
-    """Say whether an engine lies in a folder that the text puts on PATH or runs a program from."""
-    words = (scripts.files.expanded(word) for word in words_of(text) if "bin" in word or "PATH=" in word)
-    paths = dict.fromkeys(path for word in words for path in re.split("[=:]", word) if "/" in path)
-    folders = [folder for path in list(paths)[:_MOST_FOLDERS] for folder in (path, os.path.dirname(path))]
-    return any(scripts.program.which(f"{folder}/{name}") for folder in folders for name in STEMS)
-
-
-def _may_start_a_python(scripts: Scripts) -> bool:
-    """Say whether the command is a Python, names one, or has one on its PATH."""
-    is_named = scripts.is_python or bool(_NAMES_A_PYTHON.search(scripts.all_text))
-    return is_named or any(map(scripts.program.which, _PYTHONS))
 
 
 def _shim_folders(scripts: Scripts, env: Mapping[str, str], programs: Iterable[str]) -> list[str]:

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from ..engines.pools import Pool
 from ..model.machine import Machine
-from ..model.plan import AppliedPlan, Note, Plan
+from ..model.plan import AppliedPlan, Plan
 from ..render.explain import explain
 from ..resolve.planning import Job
 from ..resolve.resolution import Resolution
-from .hooks import gets_hooks
 from .process import say
 
 _MOST_EQUAL_LINES = 8
@@ -25,7 +24,7 @@ def report(plan: AppliedPlan, resolution: Resolution, *, only_warnings: bool = F
     for note in plan.notes:
         if note.level == "warning":
             lines.append(f"warning: {note.message} [{note.code}]")
-        elif is_quiet or note.logged == "never" or _promises_absent_hooks(note, plan, resolution.job):
+        elif is_quiet or note.logged == "never":
             continue
         elif note.logged == "line":
             lines.append(f"{note.message} [{note.code}]")
@@ -35,11 +34,6 @@ def report(plan: AppliedPlan, resolution: Resolution, *, only_warnings: bool = F
             lines.append(note.message)
     if lines:
         say("\n".join(f"numalaunch: {line}" for line in lines))
-
-
-def _promises_absent_hooks(note: Note, plan: Plan, job: Job) -> bool:
-    """Say whether this is the note that a hook will plan an engine, for a command that gets no hook."""
-    return job.engine is not None and note == job.engine.hand_over_note() and not gets_hooks(job.engine, plan)
 
 
 def _merged(lines: list[str], plan: Plan) -> list[str]:

@@ -2,12 +2,15 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..command.masks import cores_behind_wrappers
+from ..engines.generic import Generic
 from ..model.machine import Machine
-from ..model.options import RUNTIME_ANSWER, Options
+from ..model.options import RUNTIME_ANSWER, Given, Options
 from ..model.plan import Plan
 from ..system.accelerators import find_devices
 from ..system.probe import probe, with_load
 from ..system.reader import Reader
+from .hooking import with_hook_notes
 from .nesting import Before
 from .planning import Job, fitted_to, job_for, make_plan, refuse_if_strict, runs_on_cpu
 from .subject import Subject
@@ -54,8 +57,23 @@ def resolve(subject: Subject, reader: Reader, take: "Take | None" = None) -> Res
         from .own_cores import with_own_cores  # other launches do not pay for loading it
 
         machine, job = with_own_cores(machine, job, subject.before, reader, take)
-    job = fitted_to(machine, job)
-    plan = make_plan(machine, job)
+    job = fitted_to(machine, _within_wrappers_mask(job, machine))
+    plan = with_hook_notes(make_plan(machine, job), subject.engine, job.options)
     plan = plan._replace(env={**subject.before.undone, **plan.env}, notes=(*subject.notes, *plan.notes))
     refuse_if_strict(plan.notes, job.options)
     return Resolution(plan, job, machine)
+
+
+def _within_wrappers_mask(job: Job, machine: Machine) -> Job:
+    """Fit the counts of an engine that the user has named to a `taskset` or `numactl` before it, and pin nothing.
+
+    A generic program's counts follow such a mask in its translation, which also reads its scripts.
+    """
+    if job.engine is None or isinstance(job.engine, Generic):
+        return job
+    cores = cores_behind_wrappers(job.engine.program, machine)
+    limit = job.options.num_cpus or machine.quota
+    if not cores or (limit and limit <= cores):
+        return job
+    given = Given(str(cores), "the command's own mask")
+    return job._replace(options=job.options.overridden_by({"num-cpus": given}))
