@@ -179,4 +179,4 @@ def test_an_app_that_pins_its_worker_sees_the_whole_mask(pypi_servers, tmp_path,
     app = "import os\nos.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[1]])\n" + APP
     with pool(pypi_servers, tmp_path, "uvicorn", "--workers 2", [f"--cpus={cpus[0]},{cpus[1]}"], app=app) as running:
         workers = running.workers(2)
-        assert (masks(workers), [seen["count"] for seen in workers.values()]) == ([[cpus[1]]] * 2, ["1", "1"])
+        assert [(os.sched_getaffinity(pid), seen["count"]) for pid, seen in workers.items()] == [({cpus[1]}, "1")] * 2
