@@ -47,7 +47,8 @@ class Engine:
     env_files: tuple[str, ...] = ()
 
     def __init__(self, command: Command) -> None:
-        self.program = program = command.program
+        program = command.program
+        self.program = program
         self.env = program.env
         self.installation = command.installation
         self.scripts = command.with_env_files(self.env_files).scripts
@@ -56,7 +57,7 @@ class Engine:
 
     @classmethod
     def recognises(cls, program: Program) -> bool:
-        """Whether this command starts the engine's server."""
+        """Return whether this command starts the engine's server."""
         return program.name in cls.programs
 
     @classmethod
@@ -71,87 +72,120 @@ class Engine:
 
     @classmethod
     def plain_workload(cls, ranks: int) -> Workload:
-        """What it needs whatever its command says."""
+        """Return what the engine needs for this many ranks, whatever its command says."""
         return Workload(ranks, cls.reserve, cls.span, cls.kind)
 
     @classmethod
     def thread_setting(cls, count: int) -> str:
-        """What a user writes to give one worker this many threads, or "" if the engine takes no count."""
+        """Return what a user writes to give one worker this many threads, or "" if the engine takes no count."""
         if cls.threads_variable:
             return f"{cls.threads_variable}={count}"
-        return f"{cls.threads_flags[0]} {count}" if cls.threads_flags else ""
+        if cls.threads_flags:
+            return f"{cls.threads_flags[0]} {count}"
+        return ""
 
     def set_to_cpu(self) -> bool:
-        """Whether the engine will leave the machine's accelerators alone."""
+        """Return whether the engine will leave the machine's accelerators alone."""
         return False
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
-        """What this command needs."""
+        """Return what this command needs from the planner."""
         raise NotImplementedError
 
     def on_machine(self, workload: Workload, machine: Machine) -> Workload:
-        """What it needs on this hardware. Asking again with the answer changes nothing."""
+        """Adjust a workload to this hardware. Adjusting the result again must change nothing."""
         return workload
 
     def device_indices(self, workload: Workload, options: Options) -> Sequence[int] | None:
-        """The visible device of each rank of any replica. None gives the devices to all replicas' ranks in turn."""
+        """Return which of the visible devices each rank uses, the same in every replica.
+
+        None means that the ranks of all replicas take the devices in turn.
+        """
         return range(workload.ranks)
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
-        """The variables and arguments that put the server on a placement of that workload."""
+        """Return the variables and arguments that put the server on a placement of that workload."""
         raise NotImplementedError
 
     def setting(self, flag: str, name: str = "") -> Given | None:
-        """A flag, or else its variable, which is named after it unless `name` is given."""
+        """Return a flag's value, or else its variable's.
+
+        The variable is named after the flag unless `name` is given.
+        """
         name = name or flag.upper().replace("-", "_")
         return self.flags.get(flag) or variable(self.env, self.variable_prefix + name)
 
     def setting_text(self, flag: str, name: str = "") -> str:
-        return clean(given.text) if (given := self.setting(flag, name)) else ""
+        """Return the text of a setting, or "" if it is absent."""
+        given = self.setting(flag, name)
+        return clean(given.text) if given else ""
 
     def preset(self, name: str) -> int:
-        """A thread count that the user set, or 0. OpenMP's may go on with the counts of nested teams."""
-        return natural(clean(self.env.get(name, "")).partition(",")[0].strip()) or 0
+        """Return the thread count that the user set in a variable, or 0."""
+        # OpenMP's variable may go on with the counts of nested teams, as in "4,2".
+        outermost = clean(self.env.get(name, "")).partition(",")[0]
+        return natural(outermost.strip()) or 0
 
     def counts(self, names: Iterable[str], threads: int) -> dict[str, str | None]:
-        """Each preset count is kept if it fits, else lowered."""
+        """Set each of these variables to `threads`, but keep a count that the user set if it is no higher."""
         counts: dict[str, str | None] = {}
         for name in names:
             preset = self.preset(name)
-            counts[name] = (clean(self.env.get(name, "")) or str(preset)) if 0 < preset <= threads else str(threads)
+            if 0 < preset <= threads:
+                counts[name] = clean(self.env.get(name, "")) or str(preset)
+            else:
+                counts[name] = str(threads)
         return counts
 
     def removed(self, names: Iterable[str]) -> dict[str, str | None]:
-        """The changes that unset these variables."""
+        """Return the changes that unset these variables."""
         return {name: None for name in names if name in self.env}
 
     def can_edit_command(self) -> bool:
+        """Return whether flags can be added, which needs the engine's own command outside a shell's text."""
         return self.recognises(self.program) and not self.program.shell_text
 
     def is_set(self, name: str) -> bool:
         return variable(self.env, name) is not None
 
     def count_is_hidden(self) -> bool:
-        """Whether the command does not show how many workers it starts."""
+        """Return whether the command does not show how many workers it starts."""
         return True
 
     def wants_hooks(self, options: Options) -> bool:
-        """Whether the command may start an engine later. Whoever asks for `generic` or `openmp` wants just that."""
+        """Return whether to set the hooks, which catch an engine that the command starts later."""
+        # Whoever asks for `generic` or `openmp`, which have no programs of their own, wants just that.
         chose_a_kind = options.engine and not self.programs
         return options.hook != "never" and not chose_a_kind and not self.recognises(self.program)
 
     def left_alone(self, options: Options, why: str = "") -> Workload:
-        """For a command whose workers cannot be counted: a wrong count would crash the server or slow it."""
+        """Return a workload without ranks, for a command whose workers cannot be counted.
+
+        A wrong count would crash the server or slow it. The note says whether a hook will plan the engine later.
+        """
         shown = self.scripts.shown(self.script_phrases)
         starts = [phrase for phrase in shown if not phrase.startswith(("import ", "from "))]
         # An engine that a program imports has no start of its own for a hook to meet.
-        only_imported = not starts and (shown or self.scripts.is_python)
-        is_imported = only_imported or (self.scripts.is_python and starts != shown)
-        missed = next(filter(None, (why_no_hook(self.scripts, start, in_python=True) for start in starts)), "")
-        if self.wants_hooks(options) and not is_imported and not missed:
+        shows_an_import = starts != shown
+        if self.scripts.is_python:
+            is_imported = shows_an_import or not starts
+        else:
+            is_imported = shows_an_import and not starts
+        obstacle = self._hook_obstacle(starts)
+        if self.wants_hooks(options) and not is_imported and not obstacle:
             return Workload(ranks=0, notes=(self.hand_over_note(),))
+
         why = why or f"{self.program.title} hides how many workers it starts"
-        return Workload(ranks=0, notes=(self.unplaced_note(f"{why} ({missed})" if missed else why),))
+        if obstacle:
+            why += f" ({obstacle})"
+        return Workload(ranks=0, notes=(self.unplaced_note(why),))
+
+    def _hook_obstacle(self, starts: Iterable[str]) -> str:
+        """Return why no hook would meet one of these starts of an engine, or "" if a hook meets them all."""
+        for start in starts:
+            if why := why_no_hook(self.scripts, start, in_python=True):
+                return why
+        return ""
 
     def hand_over_note(self) -> Note:
         message = f"if {self.program.title} starts an engine through a hook, it is planned then and logs its own ranks"
@@ -163,12 +197,13 @@ class Engine:
         return warning("opaque-command", f"{why}, so it starts unchanged; {remedy}")
 
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
-        """For the launch's log. It is empty unless the server will follow the count."""
-        values = (value for name, value in plan.env.items() if name not in ALLOCATOR_VARIABLES)
-        instructed = any(values) or plan.command != plan.typed_command
-        overridden = any(note.harm is Harm.COUNT_OVERRIDDEN for note in plan.notes)
-        if not instructed or overridden or workload.accelerated:
+        """Describe a rank's thread count for the launch's log, or return "" if the server will not follow it."""
+        sets_a_variable = any(value for name, value in plan.env.items() if name not in ALLOCATOR_VARIABLES)
+        is_instructed = sets_a_variable or plan.command != plan.typed_command
+        is_overridden = any(note.harm is Harm.COUNT_OVERRIDDEN for note in plan.notes)
+        if not is_instructed or is_overridden or workload.accelerated:
             return ""
+        if plan.enforced_by == "engine" or self.recognises(self.program):
+            return plural(rank.threads, "thread")
         # A hidden command can have a flag that beats the variables.
-        sure = plan.enforced_by == "engine" or self.recognises(self.program)
-        return plural(rank.threads, "thread") if sure else f"thread variables at {rank.threads}"
+        return f"thread variables at {rank.threads}"

@@ -53,7 +53,7 @@ class WorkerPool:
 
     @cached_property
     def size(self) -> int | Unnumbered:
-        """The size of the pool, from the flags, their variables and the app's settings, in celery's own order."""
+        """Return the size of the pool, from the flags, their variables and the app's settings, in celery's own order."""
         if not starts_a_worker(self.program):
             return 1
         pool = self.flag("pool")
@@ -84,7 +84,7 @@ class WorkerPool:
 
     @cached_property
     def _app_sources(self) -> list[str]:
-        """The texts of the app's module and of the files that usually hold its settings."""
+        """Return the texts of the app's module and of the files that usually hold its settings."""
         app = self.flag("app").partition(":")[0].replace(".", "/")
         package = app.rpartition("/")[0]
         named = (self.flag("config"), self.env.get("CELERY_CONFIG_MODULE"), self.env.get("DJANGO_SETTINGS_MODULE"))

@@ -83,7 +83,7 @@ class Counted(Generic):
         return self.flags.text("config") if self.config_flag else ""
 
     def _has_own_count(self) -> bool:
-        """Whether the command, or the config file that it names, sizes those pools."""
+        """Return whether the command, or the config file that it names, sizes those pools."""
         path = self._config_file()
         config = head_of(self.program.path(path)) if path else None
         return any(_HAS_A_COUNT.search(text) for text in (self.scripts.text, config or ""))
@@ -100,7 +100,7 @@ class Counted(Generic):
         return f"{self.threads_variable}={count}" if count else ""
 
     def _count_flag(self) -> Given | None:
-        """The flag that beats the variable. A count of 0 chooses none."""
+        """Return the flag that beats the variable. A count of 0 chooses none."""
         given = self.flags.get("threads")
         return given if given and natural(given.text) else None
 

@@ -44,7 +44,7 @@ def default_counts(variables: Mapping[str, str | None], engine: Engine) -> dict[
 
 
 class _Room(NamedTuple):
-    """How many threads fit one rank, in each of the ways that libraries count."""
+    """This says how many threads fit one rank, in each of the ways that libraries count."""
 
     # Its cores, or the lower count that the user has set for OpenMP.
     openmp: int
@@ -65,7 +65,7 @@ class Generic(Engine):
         return super().preset(name) or super().preset(_FALLBACKS.get(name, ""))
 
     def device_indices(self, workload: Workload, options: Options) -> None:
-        """As under torchrun, where a process takes the device of its local rank."""
+        """Give the devices to all ranks in turn, as under torchrun, where each takes that of its local rank."""
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
         ranks = options.ranks or 1
@@ -93,8 +93,7 @@ class Generic(Engine):
         if confined != counts:
             message = "the command sets a mask with taskset or numactl, so the thread counts follow that"
             notes.append(info("own-count", message, logged=True))
-        is_compiled = self.scripts.own == ""
-        if not is_compiled:
+        if not self._is_compiled():
             notes += libraries_without_a_knob(self.installation, self.env, placement, machine, options)
         is_limited = machine.is_limited or options.num_cpus or options.cpus or options.replica[1] > 1
         if is_limited and not options.ranks and rank.threads > 1 and "supervisord" in self.scripts.text:
@@ -184,8 +183,11 @@ class Generic(Engine):
         return f"thread variables at {threads}"
 
     def _own_counts(self, names: Iterable[str]) -> list[str]:
-        """The counts that the program's script or env file chooses, which ours would displace or outrank."""
-        own = [name for name in names if any(map(self.scripts.chooses, {name, _FALLBACKS.get(name, name)}))]
+        """Return the variables that the program's script or env file chooses, which ours would displace or outrank."""
+        own = []
+        for name in names:
+            if self.scripts.chooses(name) or self.scripts.chooses(_FALLBACKS.get(name, name)):
+                own.append(name)
         if OPENMP in own:
             own += FOLLOWERS
         if "llama" in self.scripts.all_text and THREADS_FLAG.search(self.scripts.all_text):
@@ -193,27 +195,47 @@ class Generic(Engine):
         return [name for name in own if not self.is_set(name)]
 
     def _hints(self, options: Options) -> tuple[Note, ...]:
-        """What to say of an engine that the command may start, and that needs no count of ranks."""
-        hooked, title = self.wants_hooks(options), self.program.title
-        for pattern in (_POOL_START, _COMPILED_START) if hooked else ():
-            found = pattern.search(self.scripts.text)
-            if found and (why := why_no_hook(self.scripts, found[1], in_python=pattern is _POOL_START)):
-                message = f"{found[1]} is not placed, since {why}; put numalaunch directly before it"
-                return (warning("opaque-command", message),)
-        if not self.program.words or self.scripts.own == "":
+        """Say what will become of an engine that this unknown command may start later."""
+        wants_hooks = self.wants_hooks(options)
+        if wants_hooks and (note := self._server_that_hooks_miss()):
+            return (note,)
+        if not self.program.words or self._is_compiled():
             return ()
-        if hooked and (why := why_unsafe(SITE)):
+
+        title = self.program.title
+        if not wants_hooks:
+            return (Note("opaque-command", "info", f"if {title} starts an engine, set --engine and --ranks", "aside"),)
+        if why := why_unsafe(SITE):
             message = f"an engine that {title} starts is not planned, since {why}; install numalaunch elsewhere"
             return (warning("opaque-command", message),)
-        if hooked and self.scripts.is_python:
+        if self.scripts.is_python:
             return ()  # it would most likely import an engine, which no hook meets
-        if hooked:
-            return (self.hand_over_note(),)
-        return (Note("opaque-command", "info", f"if {title} starts an engine, set --engine and --ranks", "aside"),)
+        return (self.hand_over_note(),)
+
+    def _server_that_hooks_miss(self) -> Note | None:
+        """Warn of a pool or a compiled server that the script starts in a way that no hook meets."""
+        for pattern in (_POOL_START, _COMPILED_START):
+            found = pattern.search(self.scripts.text)
+            if not found:
+                continue
+            server = found[1]
+            if why := why_no_hook(self.scripts, server, in_python=pattern is _POOL_START):
+                message = f"{server} is not placed, since {why}; put numalaunch directly before it"
+                return warning("opaque-command", message)
+        return None
+
+    def _is_compiled(self) -> bool:
+        return self.scripts.own == ""
+
+
+def _as_places(cpus: range) -> str:
+    """Write evenly spaced CPUs as OMP_PLACES takes them: `{first}:count:step`, with one place for each."""
+    first = f"{{{cpus.start}}}"
+    return f"{first}:{len(cpus)}:{cpus.step}" if len(cpus) > 1 else first
 
 
 class OpenMp(Generic):
-    """One thread on each core, under libgomp, LLVM's libomp or Intel's libiomp."""
+    """This pins one thread to each core, under libgomp, LLVM's libomp or Intel's libiomp."""
 
     name = "openmp"
 
@@ -223,19 +245,16 @@ class OpenMp(Generic):
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         counts = super().translate(placement, machine, workload, options)
+        env = {**counts.env, **self.removed(OPENMP_BINDING)}
         if not placement.pinned:
-            return Translation({**counts.env, **self.removed(OPENMP_BINDING)})
-        places = ",".join(
-            f"{{{run.start}}}" + (f":{len(run)}:{run.step}" if len(run) > 1 else "")
-            for run in placement.ranks[0].cpus.strides()
-        )
+            return Translation(env)
+        places = ",".join(map(_as_places, placement.ranks[0].cpus.strides()))
         if len(placement.ranks) > 1:
             problem = "every rank would inherit the same OMP_PLACES; start each through numalaunch --replica I/N"
         elif len(places) > _LONGEST_PLACES:
             problem = "these CPUs are too scattered to write as OMP_PLACES; choose regular ranges with --cpus"
         else:
-            env = {**counts.env, **self.removed(OPENMP_BINDING), "OMP_PLACES": places, "OMP_PROC_BIND": "close"}
-            return Translation(env, "engine")
+            return Translation({**env, "OMP_PLACES": places, "OMP_PROC_BIND": "close"}, "engine")
         note = warning("binding-bypassed", f"threads are not pinned: {problem}", Harm.RANKS_NOT_APART)
         return counts._replace(notes=(note,))
 

@@ -28,7 +28,9 @@ from .serving import Serving
 from .thread_notes import cpus_of_a_rank, too_many_threads
 
 _THREADS = "LLAMA_ARG_THREADS"
-# Newer builds have only the second.
+# Under a quota between this and 2, two throttled threads were measured to beat one.
+_TWO_THREADS_ABOVE = 1.25
+# These make it read the weights into its own memory instead of mapping them. Newer builds have only the second.
 _UNMAPPING = {"LLAMA_ARG_NO_MMAP": "1", "LLAMA_ARG_LOAD_MODE": "none"}
 _SUBCOMMANDS = ("serve", "server", "cli", "completion")
 _OTHER_COUNTS = {
@@ -101,46 +103,65 @@ class LlamaCpp(Engine):
         return program.name in cls.programs
 
     def set_to_cpu(self) -> bool:
-        if self.setting_text("device") == "none" or natural(self.setting_text("gpu-layers", "N_GPU_LAYERS")) == 0:
+        offloads_no_layer = natural(self.setting_text("gpu-layers", "N_GPU_LAYERS")) == 0
+        if self.setting_text("device") == "none" or offloads_no_layer:
             return True
         backends = [name for name in self.installation.libraries() if name.startswith("libggml")]
-        return bool(backends) and not any(name.startswith(_GPU_BACKENDS) for name in backends)
+        has_gpu_backend = any(name.startswith(_GPU_BACKENDS) for name in backends)
+        return bool(backends) and not has_gpu_backend
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
-        weights, spreads = self._weights(), self._spreads_threads()
-        # `isolate` moves every thread to the node that the process starts on.
-        isolates = self.setting_text("numa") == "isolate"
-        anywhere = self._is_router() or (accelerated and not self._computes_only_on_gpus())
-        fixed = max(natural(self.flags.text(name)) or 0 for name in ("threads", *_OTHER_COUNTS))
-        wanted = 0 if isolates else fixed
-        may_be_copied = bool(weights.files) and not accelerated and not spreads and not self._chooses_how_to_load()
-        return self.plain_workload(options.ranks or 1)._replace(
-            span="node" if isolates else self.span,
-            threads=Threads(
-                wanted=MAX_ID if spreads else wanted,
-                preset=natural(self.flags.text("threads")) or self.preset(_THREADS),
-                two_above=1.25,
-            ),
-            binding=Binding(uses_all_devices=True, narrows_mask=True, may_compute_anywhere=anywhere and not isolates),
-            memory=MemoryUse(
-                # A router's models need not fit the nodes of a replica's share.
-                follows_threads=spreads or (self._is_router() and options.pin != "node"),
-                interleaves=True,
-                weight_bytes=0 if accelerated else weights.size,
-                most_bytes=0 if accelerated else self._most_bytes(weights),
-                mapped_files=weights.files if may_be_copied else (),
-                unmapping=_UNMAPPING if may_be_copied else {},
-            ),
+        may_compute_anywhere = self._is_router() or (accelerated and not self._computes_only_on_gpus())
+        binding = Binding(
+            uses_all_devices=True,
+            narrows_mask=True,
+            may_compute_anywhere=may_compute_anywhere and not self._isolates(),
         )
+        threads = Threads(
+            wanted=self._wanted_threads(),
+            preset=natural(self.flags.text("threads")) or self.preset(_THREADS),
+            two_above=_TWO_THREADS_ABOVE,
+        )
+        return self.plain_workload(options.ranks or 1)._replace(
+            span="node" if self._isolates() else self.span,
+            threads=threads,
+            binding=binding,
+            memory=self._memory_use(options, accelerated),
+        )
+
+    def _wanted_threads(self) -> int:
+        """Return how many cores the command's own flags call for, or 0 if they leave that open."""
+        if self._spreads_threads():
+            return MAX_ID
+        if self._isolates():
+            return 0
+        return max(natural(self.flags.text(name)) or 0 for name in ("threads", *_OTHER_COUNTS))
+
+    def _memory_use(self, options: Options, accelerated: bool) -> MemoryUse:
+        """Say how the server takes memory, and on CPU how much, and whether it may be given a copy of the weights."""
+        weights = self._weights()
+        # A router's models need not fit the nodes of a replica's share.
+        follows_threads = self._spreads_threads() or (self._is_router() and options.pin != "node")
+        memory = MemoryUse(follows_threads=follows_threads, interleaves=True)
+        if accelerated:
+            return memory
+        memory = memory._replace(weight_bytes=weights.size, most_bytes=self._most_bytes(weights))
+        may_be_copied = bool(weights.files) and not self._spreads_threads() and not self._chooses_how_to_load()
+        if may_be_copied:
+            return memory._replace(mapped_files=weights.files, unmapping=_UNMAPPING)
+        return memory
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         threads = min(rank.threads for rank in placement.ranks)
         env = {} if self._has_other_count(threads) else {_THREADS: str(threads)}
         escapes = list(self._escapes(placement, machine))
         notes = [*self._too_many_threads(threads, placement, machine, options), *escapes]
-        if placement.pinned and threads > 1 and placement.affinity <= machine.isolated:
-            # A build with OpenMP follows these. Any other is no worse off.
-            env |= {"OMP_PLACES": ",".join(f"{{{cpu}}}" for cpu in placement.ranks[0].cpus), "OMP_PROC_BIND": "close"}
+        is_all_isolated = placement.affinity <= machine.isolated
+        if placement.pinned and threads > 1 and is_all_isolated:
+            # The kernel does not spread threads over isolated CPUs. A build with OpenMP follows these places, and
+            # any other is no worse off.
+            env["OMP_PLACES"] = ",".join(f"{{{cpu}}}" for cpu in placement.ranks[0].cpus)
+            env["OMP_PROC_BIND"] = "close"
         # Replicas that start together would fill the page cache from several nodes at once.
         on_different_nodes = len({share.nodes for share in placement.shares}) > 1
         if workload.memory.mapped_files and on_different_nodes and holds_a_copy(placement, machine, workload):
@@ -159,30 +180,40 @@ class LlamaCpp(Engine):
             yield from too_many_threads(self.flags.get(name), max(threads, most))
 
     def _has_other_count(self, threads: int) -> bool:
-        """Whether a -t may differ from the plan. The fork ik_llama.cpp would let the variable override it."""
+        """Return whether a -t may differ from the plan.
+
+        The variable is then left unset, since the fork ik_llama.cpp would let it override the flag.
+        """
         if not self.recognises(self.program):
             return bool(THREADS_FLAG.search(self.scripts.text))
         return bool(self.flags.get("threads")) and natural(self.flags.text("threads")) != threads
 
     def _spreads_threads(self) -> bool:
-        """Whether --numa may put threads on every node: `distribute` does, and forks have modes of their own."""
+        """Return whether --numa may put threads on every node. `distribute` does, and forks have modes of their own."""
         return bool(self.setting("numa")) and self.setting_text("numa") not in ("isolate", "numactl")
+
+    def _isolates(self) -> bool:
+        """Return whether `--numa isolate` moves every thread to the node that the process starts on."""
+        return self.setting_text("numa") == "isolate"
 
     def _escapes(self, placement: Placement, machine: Machine) -> Iterator[Note]:
         """Warn of a --numa mode that leaves the plan, by setting each thread's mask to a whole node."""
-        isolates = self.setting_text("numa") == "isolate"
-        if (isolates or self._spreads_threads()) and len(machine.nodes) > 1:
-            nodes = placement.nodes_of_cpus(placement.affinity) if isolates else machine.nodes
-            if beyond := machine.reachable(nodes) - machine.isolated - placement.affinity:
-                yield warning(
-                    "binding-bypassed",
-                    f"{self.setting('numa')} also puts threads on CPUs {beyond.brief()}, outside the plan; "
-                    "write numactl in its place, which keeps the mask",
-                    Harm.RANKS_NOT_APART,
-                )
+        sets_masks = self._isolates() or self._spreads_threads()
+        if not sets_masks or len(machine.nodes) <= 1:
+            return
+        nodes = placement.nodes_of_cpus(placement.affinity) if self._isolates() else machine.nodes
+        if beyond := machine.reachable(nodes) - machine.isolated - placement.affinity:
+            message = (
+                f"{self.setting('numa')} also puts threads on CPUs {beyond.brief()}, outside the plan; "
+                "write numactl in its place, which keeps the mask"
+            )
+            yield warning("binding-bypassed", message, Harm.RANKS_NOT_APART)
 
     def _is_router(self) -> bool:
-        """Whether the server loads models on demand, as it does without one. It then runs several of unknown size."""
+        """Return whether the server loads models on demand, as it does when the command names none.
+
+        It then runs several, of unknown size.
+        """
         if any(map(self.setting, _ROUTER_FLAGS)):
             return True
         serves = self.program.name == "llama-server" or self.flags.args[:1] in (("serve",), ("server",))
@@ -190,21 +221,32 @@ class LlamaCpp(Engine):
         return serves and self.recognises(self.program) and not has_model
 
     def _computes_only_on_gpus(self) -> bool:
-        """Whether the command surely leaves the CPU nothing to compute. By default it gets the layers that overflow."""
+        """Return whether the command surely leaves the CPU nothing to compute.
+
+        By default the CPU gets the layers that do not fit the GPUs.
+        """
         layers = [self.setting_text("gpu-layers", "N_GPU_LAYERS")]
         if self.setting("spec-draft-model") or self.setting("spec-draft-hf-repo"):
             layers.append(self.setting_text("spec-draft-ngl", "N_GPU_LAYERS_DRAFT"))
         has_all_layers = all(text == "all" or (natural(text) or 0) >= ALL_LAYERS for text in layers)
+        return self.recognises(self.program) and has_all_layers and not self._keeps_a_part_on_cpu()
+
+    def _keeps_a_part_on_cpu(self) -> bool:
+        """Return whether a setting keeps some tensors, experts, the KV cache or the projector on the CPU."""
         overrides = (*self.flags.args, self.env.get("LLAMA_ARG_OVERRIDE_TENSOR", ""))
-        keeps_a_part_on_cpu = (
-            any("=CPU" in word for word in overrides)
-            or any(map(self._is_on, ("cpu-moe", "spec-draft-cpu-moe", "no-kv-offload", "no-mmproj-offload")))
-            or any(self.setting_text(flag) not in ("", "0") for flag in ("n-cpu-moe", "spec-draft-n-cpu-moe"))
-            or any(self.setting(flag) and not self._is_on(flag) for flag in ("kv-offload", "mmproj-offload"))
-        )
-        return self.recognises(self.program) and has_all_layers and not keeps_a_part_on_cpu
+        keeps_tensors = any("=CPU" in word for word in overrides)
+        keeps_all_experts = any(map(self._is_on, ("cpu-moe", "spec-draft-cpu-moe")))
+        expert_layers = map(self.setting_text, ("n-cpu-moe", "spec-draft-n-cpu-moe"))
+        keeps_some_experts = any(text not in ("", "0") for text in expert_layers)
+        stops_offloading = any(map(self._is_switched_off, ("kv-offload", "mmproj-offload")))
+        return keeps_tensors or keeps_all_experts or keeps_some_experts or stops_offloading
+
+    def _is_switched_off(self, flag: str) -> bool:
+        """Return whether a switch that is on by default is negated, or is set to something other than on."""
+        return self._is_on(f"no-{flag}") or (bool(self.setting(flag)) and not self._is_on(flag))
 
     def _chooses_how_to_load(self) -> bool:
+        """Return whether the user has said if the weights are mapped or read."""
         chosen = any(map(self.setting, ("mmap", "load-mode"))) or any(name in self.env for name in _UNMAPPING)
         return chosen or self._is_on("direct-io", "DIO")
 

@@ -75,14 +75,17 @@ class LlamaCppPython(Engine):
         return "" if overridden else super().describe_threads(plan, rank, workload)
 
     def _computes_only_on_gpus(self) -> bool:
-        """Whether the settings surely put every layer and the attention on the GPU."""
+        """Return whether the settings surely put every layer and the attention on the GPU."""
         layers = self.setting_text("n-gpu-layers")
         has_all_layers = layers == "-1" or (natural(layers) or 0) >= ALL_LAYERS
         offloads_attention = (self.setting_text("offload-kqv") or "true").lower() not in _FALSE
         return has_all_layers and offloads_attention and not self._hides_settings()
 
     def _hides_settings(self) -> bool:
-        """Whether a script or a config file has the settings. That replaces the flags and beats the variables."""
+        """Return whether a script or a config file has the settings.
+
+        Such a file replaces the flags and beats the variables.
+        """
         return bool(self.setting_text("config-file")) or not self.recognises(self.program)
 
     def _spreads_threads(self) -> bool:

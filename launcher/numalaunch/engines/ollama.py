@@ -63,6 +63,9 @@ class Ollama(Engine):
         return "" if self._lacks_llama_server() else super().describe_threads(plan, rank, workload)
 
     def _lacks_llama_server(self) -> bool:
-        """Whether its files show a release before 0.30. Asking would start it, and reach for a running server."""
+        """Return whether its files show a release before 0.30.
+
+        Asking for the version would start it, and reach for a running server.
+        """
         files = self.installation.libraries("ollama") if self.recognises(self.program) else []
         return bool(files) and "llama-server" not in files

@@ -10,7 +10,7 @@ from ..model.errors import LaunchError
 from ..model.machine import Machine
 from ..model.options import Given, Options, variable
 from ..model.phrases import quoted
-from ..model.plan import Binding, Harm, Placement, Plan, Rank, Threads, Translation, Workload, info, warning
+from ..model.plan import Binding, Harm, Note, Placement, Plan, Rank, Threads, Translation, Workload, info, warning
 from .flags import Flags
 from .generic import Generic
 from .serving import Serving
@@ -31,7 +31,7 @@ class Pool(Generic):
         raise NotImplementedError
 
     def file_with_count(self) -> str:
-        """A file that may set the count, and that only the pool can read."""
+        """Name a file that may set the number of workers and that only the pool can read, or return ""."""
         return ""
 
     def count_is_hidden(self) -> bool:
@@ -41,40 +41,55 @@ class Pool(Generic):
         return options.hook != "never"
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
-        path = "" if options.ranks else self.file_with_count()
-        ranks = 1 if path else options.ranks or self._count()
-        is_sole = ranks == 1 and not path
-        workload = self.plain_workload(ranks)._replace(
+        count_file = "" if options.ranks else self.file_with_count()
+        if count_file:
+            ranks = 1
+            notes = [self._unknown_workers_note(count_file, options)]
+        else:
+            ranks = options.ranks or self._count()
+            notes = []
+
+        implied = {}
+        if accelerated and ranks > 1:  # nothing says which device a worker will use
+            implied["pin"] = Given("never", "the accelerator")
+        elif options.pin == "auto" and (pinning_file := self._file_that_pins()):
+            implied["pin"] = Given("never", pinning_file)
+            message = f"{pinning_file} pins the workers itself, so they get only counts"
+            notes.append(info("own-pinning", message, logged=True))
+
+        is_sole = ranks == 1 and not count_file
+        return self.plain_workload(ranks)._replace(
             independent=True,
             threads=Threads(preset=self.preset("OMP_NUM_THREADS")),
             binding=Binding(uses_all_devices=accelerated, may_compute_anywhere=accelerated, narrows_mask=is_sole),
+            implied=implied,
+            notes=tuple(notes),
         )
-        if path:
-            later = "they get their shares as they start" if self._is_hooked(options) else "set --ranks to that number"
-            note = info("workers-unknown", f"{path} may set the number of workers; {later}", logged=True)
-            workload = workload._replace(notes=(note,))
-        if accelerated and workload.ranks > 1:  # nothing says which device a worker will use
-            workload = workload._replace(implied={"pin": Given("never", "the accelerator")})
-        elif options.pin == "auto" and (path := self._file_that_pins()):
-            note = info("own-pinning", f"{path} pins the workers itself, so they get only counts", logged=True)
-            workload = workload._replace(implied={"pin": Given("never", path)}, notes=(*workload.notes, note))
-        return workload
+
+    def _unknown_workers_note(self, count_file: str, options: Options) -> Note:
+        later = "they get their shares as they start" if self._is_hooked(options) else "set --ranks to that number"
+        return info("workers-unknown", f"{count_file} may set the number of workers; {later}", logged=True)
 
     def _file_that_pins(self) -> str:
-        """Return the name of a file of the app or its config that sets masks. Its sums need the whole mask."""
-        sources = self.scripts.python_sources(*self.unnamed_files())
-        paths = (source.path for source in sources if _SETS_A_MASK.search(source.text))
-        return quoted(os.path.basename(path)) if (path := next(paths, "")) else ""
+        """Return the name of a file of the app or its config that sets masks, or "".
+
+        Such code divides the CPUs by itself, so it must find the whole mask.
+        """
+        for source in self.scripts.python_sources(*self.unnamed_files()):
+            if _SETS_A_MASK.search(source.text):
+                return quoted(os.path.basename(source.path))
+        return ""
 
     def unnamed_files(self) -> tuple[str, ...]:
         """Return the Python files that the pool may load, other than those that its command names."""
         return ()
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
-        """The smallest share's counts, which an app that is loaded before the fork keeps."""
+        """Give the pool the counts of the smallest share, since an app that is loaded before the fork keeps them."""
         translation = super().translate(placement, machine, workload, options)
         given = options.given.get("ranks")
-        if options.ranks and given and given.from_file and not self.count_is_hidden():
+        ranks_are_from_settings = given and given.from_file
+        if options.ranks and ranks_are_from_settings and not self.count_is_hidden():
             translation = self._with_workers(translation, options.ranks)
         has_shares = placement.pinned and len(placement.ranks) > 1
         if self._is_hooked(options):
@@ -89,19 +104,24 @@ class Pool(Generic):
         return translation
 
     def describe_threads(self, plan: Plan, rank: Rank, workload: Workload) -> str:
-        """Nothing while the number of workers, on which their counts depend, is unknown."""
+        """Describe the workers' thread count, unless their number, on which it depends, is still unknown."""
         return "" if self.file_with_count() else super().describe_threads(plan, rank, workload)
 
     def _with_workers(self, translation: Translation, count: int) -> Translation:
         """Start as many workers as the settings have ranks, unless the pool has a count of its own."""
-        if not (own := self.worker_count()):
+        own = self.worker_count()
+        if not own:
             return translation._replace(env={**translation.env, self.count_variable: str(count)})
+        if self._count() == count:
+            return translation
         message = f"{own} decides the workers, but the settings have {count}; write {{ranks}} for the number"
-        return translation if self._count() == count else translation.noted(warning("other-worker-count", message))
+        return translation.noted(warning("other-worker-count", message))
 
     def _count(self) -> int:
+        """Return how many workers the pool will start."""
         try:
-            return given.parse(parsers.whole(1)) if (given := self.worker_count()) else 1
+            given = self.worker_count()
+            return given.parse(parsers.whole(1)) if given else 1
         except LaunchError:  # the pool itself reports a count that it cannot read
             return 1
 
@@ -135,6 +155,7 @@ class Gunicorn(Pool):
         return (config.text.removeprefix("file:") if config else _GUNICORN_CONFIG,)
 
     def _setting(self, name: str) -> Given | None:
+        """Return a flag from the command, or else from GUNICORN_CMD_ARGS."""
         words = [word.strip("\"'") for word in self.env.get("GUNICORN_CMD_ARGS", "").split()]
         return self.flags.get(name) or Flags(words, self.spellings, prefixes=False).get(name)
 
@@ -149,13 +170,16 @@ class Uvicorn(Pool):
     spellings = {"workers": "", "reload": "", "env-file": ""}
 
     def worker_count(self) -> Given | None:
-        return None if self._reloads() else self.setting("workers") or variable(self.env, "WEB_CONCURRENCY")
+        if self._reloads():
+            return None
+        return self.setting("workers") or variable(self.env, "WEB_CONCURRENCY")
 
     def file_with_count(self) -> str:
-        return "its env file" if self.setting("env-file") and not self._reloads() and not self.worker_count() else ""
+        count_is_open = not self._reloads() and not self.worker_count()
+        return "its env file" if self.setting("env-file") and count_is_open else ""
 
     def _reloads(self) -> bool:
-        """Whether it watches its sources, and so runs one worker whatever the count."""
+        """Return whether it watches its sources, and so runs one worker whatever the count."""
         return self.flags.is_on("reload") or parsers.is_true(self.env.get("UVICORN_RELOAD", ""))
 
 
@@ -187,6 +211,7 @@ class Granian(Pool):
 
     def worker_count(self) -> Given | None:
         python = os.path.realpath(self.program.python or self.scripts.shebang[2:].strip())
-        if python.endswith("t") and python[-2].isdigit():
+        is_free_threaded = python.endswith("t") and python[-2].isdigit()  # as in python3.13t
+        if is_free_threaded:
             return None
         return self.flags.get("workers") or variable(self.env, "GRANIAN_WORKERS")

@@ -37,7 +37,10 @@ class Ray(Engine):
 
     @classmethod
     def is_imported_by(cls, script: str) -> bool:
-        """Whether a program imports Ray, as `serve` does. It then starts a node of its own unless it finds one."""
+        """Return whether a program imports Ray, as `serve` does.
+
+        It then starts a node of its own unless it finds one.
+        """
         return bool(_IMPORT.search(script))
 
     def workload(self, options: Options, accelerated: bool) -> Workload:

@@ -58,7 +58,7 @@ def engine_named(name: str) -> type[Engine]:
 
 
 def engines_mentioned(text: str) -> Iterator[type[Engine]]:
-    """Those whose programs this text could name."""
+    """Return the engines whose programs this text could name."""
     return (engine for engine in _ENGINES if any(name.partition(".")[0] in text for name in engine.programs))
 
 

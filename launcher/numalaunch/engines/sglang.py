@@ -29,8 +29,9 @@ _SPELLINGS = {
     "model-path": "--model",
 }
 _DEFAULT_FRACTION = 0.95  # of a server with a bind list
+# The part of the memory left after its weights that a rank's cache gets when the launcher sizes it.
 _HEADROOM = 0.9
-_COUNTS = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")  # torch prefers the first
+_COUNTS = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")
 _KERNELS = ("sgl_kernel", "sgl_kernel_cpu", "sglang_kernel", "sglang_kernel_cpu")
 _OWN_AFFINITY = "SGLANG_SET_CPU_AFFINITY"
 _MUST_PIN = "SGLang on CPU cannot run unpinned, so it is pinned to CPUs that others may use; give it a cpuset"
@@ -43,7 +44,7 @@ _RANKS_NOT_APART = warning(
 
 
 class _Sizes(NamedTuple):
-    """Tensor-, pipeline- and data-parallel sizes, over so many hosts."""
+    """These are the tensor-, pipeline- and data-parallel sizes, and the number of hosts that they cover."""
 
     tp: int
     pp: int = 1
@@ -83,66 +84,83 @@ class Sglang(BindingEngine):
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
         sizes = self._sizes(options, accelerated)
-        if not options.ranks and self.count_is_hidden() and (accelerated or not self.own_groups()):
+        if self.cannot_count_ranks(options, accelerated):
             return self.left_alone(options, self.unreadable)
         if accelerated:
-            chooses_devices = self._may_run_a_recipe() or bool(self.flags.get("num-gpus"))
-            own_nodes = bool(self.flags.get("numa-node"))  # it binds a worker only to CPUs of its mask
-            return self.plain_workload(sizes.ranks)._replace(
-                binding=Binding(
-                    may_compute_anywhere=self._has_expert_pools(),
-                    uses_all_devices=chooses_devices,
-                    keeps_mask=own_nodes,
-                ),
-                memory=MemoryUse(follows_threads=own_nodes),
-            )
+            return self._gpu_workload(sizes)
         if self._needs_an_accelerator(options):
             message = "no accelerator was found, and SGLang is not set to --device cpu, so it starts unchanged"
             return Workload(ranks=0, notes=(warning("device-node-unknown", f"{message}; name one with --device"),))
+        return self._cpu_workload(sizes)
+
+    def _gpu_workload(self, sizes: _Sizes) -> Workload:
+        chooses_devices = self._may_run_a_recipe() or bool(self.flags.get("num-gpus"))
+        has_own_nodes = bool(self.flags.get("numa-node"))
+        binding = Binding(
+            may_compute_anywhere=self._has_expert_pools(),
+            uses_all_devices=chooses_devices,
+            keeps_mask=has_own_nodes,  # it binds a worker only to CPUs of its mask
+        )
+        memory = MemoryUse(follows_threads=has_own_nodes)
+        return self.plain_workload(sizes.ranks)._replace(binding=binding, memory=memory)
+
+    def _cpu_workload(self, sizes: _Sizes) -> Workload:
         positions = self._positions(sizes)
         notes: tuple[Note, ...] = ()
         if self._lists_by_tp_rank() and len(positions) < sizes.ranks:
             message = "before 0.5.19, SGLang's data- and pipeline-parallel workers share the same CPUs; upgrade it"
             notes = (warning("binding-bypassed", message, Harm.RANKS_NOT_APART),)
         weights = self.installation.weights(self._model(), self.flags.text("revision"), self.flags.text("download-dir"))
+        binding = Binding(
+            own_list=self.own_list(positions),
+            pins_threads=True,
+            # It divides the free memory by the nodes in its mask, so a narrower one would raise its budget.
+            keeps_mask=True,
+            must_pin=_MUST_PIN,
+        )
+        memory = MemoryUse(
+            # On a device that was not found, a fraction would cut that device's memory.
+            has_budget=self.set_to_cpu() and not self.flags.get("max-total-tokens"),
+            interleaves=True,
+            rebinds=True,
+            weight_bytes=weights.size // (sizes.tp * sizes.pp),
+        )
         return self.plain_workload(len(positions))._replace(
             implied=self.implied_pin(),
             lockstep=True,
             heads=weights.heads,
             notes=notes,
             threads=Threads(from_list=True, fills_two_cores=True),
-            binding=Binding(
-                own_list=self.own_list(positions),
-                pins_threads=True,
-                # It divides the free memory by the nodes in its mask, so a narrower one would raise its budget.
-                keeps_mask=True,
-                must_pin=_MUST_PIN,
-            ),
-            memory=MemoryUse(
-                # On a device that was not found, a fraction would cut that device's memory.
-                has_budget=self.set_to_cpu() and not self.flags.get("max-total-tokens"),
-                interleaves=True,
-                rebinds=True,
-                weight_bytes=weights.size // (sizes.tp * sizes.pp),
-            ),
+            binding=binding,
+            memory=memory,
         )
 
     def on_machine(self, workload: Workload, machine: Machine) -> Workload:
-        """Where it ignores its list, give it a count and no reserve, and a sole rank every core, as by default."""
-        binds = machine.processor == "arm" or (machine.processor == "amx" and not self._lacks_cpu_kernels())
-        if binds or not workload.binding.pins_threads:
+        """Adjust the workload to a processor on which SGLang ignores its bind list.
+
+        There it gets a thread count and no reserve, and a sole rank gets every core, as it would by default.
+        """
+        if self._follows_its_list(machine) or not workload.binding.pins_threads:
             return workload
         if machine.processor == "unknown":  # it gets both the list and a count
             return workload._replace(threads=workload.threads._replace(from_list=False))
+        preset = self.preset("MKL_NUM_THREADS") or self.preset("OMP_NUM_THREADS")  # torch prefers the first
         return workload._replace(
             reserve=0,
-            threads=Threads(preset=next(filter(None, map(self.preset, _COUNTS)), 0), wanted=MAX_ID),
+            threads=Threads(preset=preset, wanted=MAX_ID),
             binding=Binding(own_list=workload.binding.own_list),
             memory=workload.memory._replace(rebinds=False),
         )
 
+    def _follows_its_list(self, machine: Machine) -> bool:
+        if machine.processor == "amx":
+            return not self._lacks_cpu_kernels()
+        return machine.processor == "arm"
+
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
-        env: dict[str, str | None] = {_OWN_AFFINITY: "0"} if self.is_set(_OWN_AFFINITY) else {}
+        env: dict[str, str | None] = {}
+        if self.is_set(_OWN_AFFINITY):  # that binding ignores the cpuset
+            env[_OWN_AFFINITY] = "0"
         if workload.accelerated:
             if not self._needs_numa_nodes(placement, workload):
                 return Translation(env)
@@ -158,27 +176,34 @@ class Sglang(BindingEngine):
             env.update(self.counts(["OMP_NUM_THREADS", *filter(self.is_set, _COUNTS)], threads))
         if workload.binding.pins_threads:
             translation = Translation(env, "engine", notes=tuple(_memory_overrides(placement, machine)))
+        elif len(placement.ranks) > 1:
+            translation = Translation(env, notes=(_RANKS_NOT_APART,))
         else:
-            translation = Translation(env, notes=(_RANKS_NOT_APART,) if len(placement.ranks) > 1 else ())
+            translation = Translation(env)
         if workload.memory.has_budget:
             return self._with_budget(translation, placement, machine, workload)
         return translation
 
     def _needs_an_accelerator(self, options: Options) -> bool:
-        """Whether it cannot be a CPU server. A script, or an installation that was not found, may yet make it one."""
+        """Return whether the command surely starts no CPU server.
+
+        A script, or an installation that was not found, may yet make it one.
+        """
         is_known = self.can_edit_command() and self.installation.release("sglang") and options.device != "cpu"
         return bool(self.flags.text("device") or is_known) and not self.set_to_cpu()
 
     def _lacks_cpu_kernels(self) -> bool:
-        """Whether it is installed without its kernels or with those for a GPU. It then makes no use of AMX."""
-        release, torch = self.installation.release, self.installation.release("torch")
-        return bool(release("sglang")) and not (torch and torch.build == "cpu" and any(map(release, _KERNELS)))
+        """Return whether SGLang is installed without its kernels or with those for a GPU. It then uses no AMX."""
+        release = self.installation.release
+        torch = release("torch")
+        has_cpu_kernels = torch and torch.build == "cpu" and any(map(release, _KERNELS))
+        return bool(release("sglang")) and not has_cpu_kernels
 
     def _has_expert_pools(self) -> bool:
         return any(map(self.flags.get, _EXPERT_POOLS)) or "--kt-" in self.scripts.text
 
     def _needs_numa_nodes(self, placement: Placement, workload: Workload) -> bool:
-        """Whether to add --numa-node for the store cores. It binds each worker and its memory strictly."""
+        """Return whether to add --numa-node for the store cores. It binds each worker and its memory strictly."""
         has_store = any(rank.store for rank in placement.ranks)
         uses_first_gpus = self._gpu_ids(workload.ranks)[-1] < workload.ranks and not workload.binding.uses_all_devices
         needs_other_nodes = workload.binding.may_compute_anywhere or self.flags.any_in_use(_OFFLOADING)
@@ -188,7 +213,10 @@ class Sglang(BindingEngine):
     def _with_budget(
         self, translation: Translation, placement: Placement, machine: Machine, workload: Workload
     ) -> Translation:
-        """Keep each rank within its allowance. Its cache is (fraction * free memory - this host's weights) / nodes."""
+        """Lower SGLang's memory fraction until each rank stays within its allowance, or warn that it will not.
+
+        SGLang gives each rank a cache of (fraction * free memory - this host's weights) / nodes.
+        """
         allowance = min(allowances(placement, machine), key=lambda each: each.size, default=None)
         free, nodes = self._free_memory_and_nodes(placement, machine)
         weights = workload.memory.weight_bytes
@@ -199,7 +227,8 @@ class Sglang(BindingEngine):
             return ((size - weights) * nodes + weights * len(placement.ranks)) / free
 
         given = self.flags.get(_FRACTION)
-        if (decimal(given.text) if given else _DEFAULT_FRACTION) <= fraction_for(allowance.size):
+        fraction = decimal(given.text) if given else _DEFAULT_FRACTION
+        if fraction <= fraction_for(allowance.size):
             return translation
         thousandths = int(1000 * fraction_for(weights + (allowance.size - weights) * _HEADROOM))
         fitting = f"{max(1, thousandths) / 1000:g}"
@@ -219,34 +248,54 @@ class Sglang(BindingEngine):
         return min(free, machine.visible_memory_limit or free), len(placement.nodes_of_cpus(placement.affinity))
 
     def _model(self) -> str:
-        positional = self.flags.args[1:2] if self.flags.args[:1] == ("serve",) else ()
-        return self.flags.text("model-path") or "".join(word for word in positional if not word.startswith("-"))
+        """Return the model that --model-path names, or else the word after `serve`."""
+        if path := self.flags.text("model-path"):
+            return path
+        args = self.flags.args
+        has_positional = len(args) > 1 and args[0] == "serve" and not args[1].startswith("-")
+        return args[1] if has_positional else ""
 
     def _may_run_a_recipe(self) -> bool:
-        """Whether it is given only a model. It then takes its flags from a recipe, and most use every visible GPU."""
+        """Return whether the command names only a model.
+
+        SGLang then takes its flags from a recipe, and most recipes use every visible GPU.
+        """
         return len(self.flags.args) == 2 and self.flags.args == ("serve", self._model())
 
     def _sizes(self, options: Options, accelerated: bool) -> _Sizes:
-        tp, pp, hosts = map(self.flags.count, ("tp-size", "pp-size", "nnodes"))
-        dp = 1 if self.flags.is_on("enable-dp-attention") else self.flags.product(*_SIZES) // (tp * pp)
+        """Return the sizes in the flags, unless --ranks or the user's bind list gives another number of ranks."""
+        tp = self.flags.count("tp-size")
+        pp = self.flags.count("pp-size")
+        hosts = self.flags.count("nnodes")
+        if self.flags.is_on("enable-dp-attention"):  # that kind of data parallelism adds no process
+            dp = 1
+        else:
+            dp = self.flags.product(*_SIZES) // (tp * pp)  # `product` refuses an absurd total
         sizes = _Sizes(tp, pp, dp, hosts)
-        counted = options.ranks or (len(self.own_groups()) if not accelerated and self.count_is_hidden() else 0)
-        return _Sizes(counted) if counted and counted != sizes.ranks else sizes
+
+        counted = options.ranks
+        if not counted and not accelerated and self.count_is_hidden():
+            counted = len(self.own_groups())
+        if counted and counted != sizes.ranks:
+            return _Sizes(tp=counted)
+        return sizes
 
     def _gpu_ids(self, ranks: int) -> list[int]:
-        first, step = self.flags.count("base-gpu-id", 0, least=0), self.flags.count("gpu-id-step")
+        first = self.flags.count("base-gpu-id", 0, least=0)
+        step = self.flags.count("gpu-id-step")
         return list(range(first, min(first + step * ranks, MAX_ID + 1), step))
 
     def _lists_by_tp_rank(self) -> bool:
-        """Whether the list has one group for each tensor-parallel rank of all hosts, as it does before 0.5.19."""
+        """Return whether the list has one group for each tensor-parallel rank of all hosts, as before 0.5.19."""
         return self._is_before(0, 5, 19)
 
     def _is_before(self, *number: int) -> bool:
+        """Return whether the installed release is older than this. An unknown one counts as the newest."""
         release = self.installation.release("sglang") or self.installation.release("sglang_cpu")
         return release is not None and (0, 1) < release.number < number
 
     def _positions(self, sizes: _Sizes) -> list[int]:
-        """Where this host's groups stand in the list."""
+        """Return where this host's groups stand in the list."""
         if not self._lists_by_tp_rank():
             return self._gpu_ids(sizes.ranks)
         local = max(1, sizes.tp // max(1, sizes.hosts // sizes.pp))
@@ -255,7 +304,10 @@ class Sglang(BindingEngine):
 
 
 def _memory_overrides(placement: Placement, machine: Machine) -> Iterator[Note]:
-    """Warn of foreign nodes in a rank's memory: SGLang binds it to all between its first and last CPU's."""
+    """Warn of nodes in a rank's memory that are not planned for it.
+
+    SGLang binds a rank's memory to every node from that of its first CPU to that of its last.
+    """
     node_of = {cpu: core.node for core in placement.cores for cpu in core.cpus}
     for index, rank in enumerate(placement.ranks):
         low, high = sorted((node_of[min(rank.cpus)], node_of[max(rank.cpus)]))

@@ -31,9 +31,13 @@ class Spyre(Vllm):
     def workload(self, options: Options, accelerated: bool) -> Workload:
         if not options.ranks and self.count_is_hidden():
             return self.left_alone(options)
-        counts = [variable(self.env, name) for name in (*self._variables("NUM_CPUS"), *_named(_PLUGINS, "NUM_CPUS"))]
+        # The installed plugin's variable comes first, but the user's count is also taken under the other name.
+        names = (*self._variables("NUM_CPUS"), *_named(_PLUGINS, "NUM_CPUS"))
+        counts = [variable(self.env, name) for name in names]
         own = [given for given in counts if given and clean(given.text) != "0"]
-        preset = 0 if self._sets_its_threads() else self.preset("MKL_NUM_THREADS") or self.preset("OMP_NUM_THREADS")
+        preset = 0
+        if not self._sets_its_threads():
+            preset = self.preset("MKL_NUM_THREADS") or self.preset("OMP_NUM_THREADS")
         return self.plain_workload(layout_of(self.flags, options.ranks).ranks)._replace(
             implied={"num-cpus": own[0]} if own else {},
             threads=Threads(preset=preset),
@@ -48,10 +52,11 @@ class Spyre(Vllm):
         return Translation(env | dict.fromkeys(self._variables("NUM_CPUS"), str(count)))
 
     def _sets_its_threads(self) -> bool:
+        """Return whether the plugin sets its workers' thread counts, as it does unless told not to."""
         return all(natural(clean(self.env.get(name, "1"))) != 0 for name in self._variables("UPDATE_THREAD_CONFIG"))
 
     def _variables(self, suffix: str) -> list[str]:
-        """A variable as the installed plugin names it, or as both do if none was found."""
+        """Return a variable's name under the installed plugin, or under both if none was found."""
         return _named(tuple(filter(self.installation.release, _PLUGINS)) or _PLUGINS, suffix)
 
 

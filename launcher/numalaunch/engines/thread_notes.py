@@ -13,7 +13,7 @@ NO_KNOB = "no-thread-knob"
 
 
 def cpus_of_a_rank(placement: Placement, machine: Machine, options: Options) -> int:
-    """How many CPUs one rank can keep busy, SMT siblings included."""
+    """Return how many CPUs one rank can keep busy, SMT siblings included."""
     budget = min(options.num_cpus or machine.quota or len(placement.allowed), len(placement.allowed))
     return max(1, min(len(placement.affinity) // len(placement.ranks), int(budget / len(placement.shares))))
 

@@ -55,7 +55,7 @@ class Vllm(VllmCommand):
 
     def workload(self, options: Options, accelerated: bool) -> Workload:
         layout = self._layout(options, accelerated)
-        if not options.ranks and self.count_is_hidden() and (accelerated or not self.own_groups()):
+        if self.cannot_count_ranks(options, accelerated):
             return self.left_alone(options, self.unreadable)
         if not layout.ranks or self._runs_no_worker():
             return Workload(ranks=0, notes=(info("no-local-workers", "this vLLM runs no worker here"),))
@@ -94,10 +94,14 @@ class Vllm(VllmCommand):
         return first in (("launch",), ("download-kernels",)) or ".render" in self.program.name
 
     def _layout(self, options: Options, accelerated: bool) -> Layout:
+        """Return the workers on this host. Where the command hides them, the user's bind list may count them."""
         layout = layout_of(self.flags, options.ranks)
-        if not options.ranks and not accelerated and self.count_is_hidden() and (groups := self.own_groups()):
-            layout = Layout(1, len(groups))
-        return Layout(1, layout.world, hosts=layout.world) if self._is_one_worker_of_torchrun(options) else layout
+        may_count_by_list = not options.ranks and not accelerated and self.count_is_hidden()
+        if may_count_by_list and (groups := self.own_groups()):
+            layout = Layout(engines=1, world=len(groups))
+        if self._is_one_worker_of_torchrun(options):
+            return Layout(engines=1, world=layout.world, hosts=layout.world)
+        return layout
 
     def _is_one_worker_of_torchrun(self, options: Options) -> bool:
         return self.flags.text("distributed-executor-backend") == "external_launcher" and options.replica[1] > 1

@@ -31,22 +31,33 @@ _MULTIPROCESSING = "VLLM_ENABLE_V1_MULTIPROCESSING"
 _COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _REPLACED = (_RESERVED, "VLLM_CPU_SIM_MULTI_NUMA")
 _CRASHES_UNPINNED = "vLLM 0.20 crashes with nobind, so it is pinned to CPUs that others may use; upgrade to 0.21"
+# The part of a node's memory that a worker takes unless it is told a size: from 0.20, and from 0.13 until then.
+_DEFAULT_FRACTION = 0.92
+_OLDER_FRACTION = 0.5
 
 
 class CpuWorkers:
-    """The workers of one vLLM command on CPU."""
+    """This plans the workers of one vLLM command on CPU."""
 
     def __init__(self, vllm: VllmCommand, layout: Layout) -> None:
-        self.vllm, self.layout, self.flags, self.version = vllm, layout, vllm.flags, vllm.version
+        self.vllm = vllm
+        self.layout = layout
+        self.flags = vllm.flags
+        self.version = vllm.version
         self.device_ids = device_ids_of(self.flags)
-        # Before 0.22 the variable changes nothing about the workers.
-        self.told_in_process = parsers.clean(vllm.env.get(_MULTIPROCESSING, "")) == "0" and self.version >= (0, 22)
         self.is_sole = layout.world * layout.engines == 1 and backends_of(self.flags) <= {"", "uni"}
-        untold = vllm.is_known_server() and not vllm.is_set(_MULTIPROCESSING) and self.version >= (0, 30)
-        self.may_be_in_process = self.is_sole and (untold or self.told_in_process)
+
+        # With multiprocessing off, a sole worker runs "in process", inside EngineCore, and follows no bind list.
+        # Before 0.22 the variable changes nothing about the workers.
+        multiprocessing_is_off = parsers.clean(vllm.env.get(_MULTIPROCESSING, "")) == "0"
+        self.told_in_process = multiprocessing_is_off and self.version >= (0, 22)
+        launcher_may_choose = vllm.is_known_server() and not vllm.is_set(_MULTIPROCESSING) and self.version >= (0, 30)
+        self.may_be_in_process = self.is_sole and (launcher_may_choose or self.told_in_process)
 
     def workload(self, common: Workload, options: Options) -> Workload:
-        vllm, bypasses = self.vllm, tuple(self._bypasses())
+        """Add to the common workload what vLLM needs on CPU."""
+        vllm = self.vllm
+        bypasses = tuple(self._bypasses())
         inherited = self._inherited_reserve() if options.reserve is None else None
         return self._with_memory(common)._replace(
             reserve=common.reserve if inherited is None else inherited,
@@ -69,64 +80,81 @@ class CpuWorkers:
         )
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
+        """Return the variables that put the workers on a placement."""
         translation = self._pinned(placement, workload) if placement.pinned else self._unpinned(placement)
-        env = dict(translation.env)
         if placement.cache_gib:
-            env[_CACHE] = str(placement.cache_gib)
-        if self.may_be_in_process and (
-            self.told_in_process or _gains_in_process(placement, machine, workload, options)
-        ):
-            if placement.pinned:
-                # No list applies there. It stays all the same, for a build that starts a worker regardless.
-                env["OMP_NUM_THREADS"] = str(placement.ranks[0].threads)
-            translation = translation._replace(enforced_by="mask")
-            if not self.told_in_process:
-                env[_MULTIPROCESSING] = "0"
-                message = (
-                    f"the worker stays inside EngineCore, so no CPU goes to polling; {_MULTIPROCESSING}=1 undoes it"
-                )
-                translation = translation.noted(info("in-process", message, logged=True))
-        return translation._replace(env=env)
+            translation = translation._replace(env={**translation.env, _CACHE: str(placement.cache_gib)})
+        if not self.may_be_in_process:
+            return translation
+        if self.told_in_process or _gains_in_process(placement, machine, workload, options):
+            return self._in_process(translation, placement)
+        return translation
+
+    def _in_process(self, translation: Translation, placement: Placement) -> Translation:
+        """Keep the sole worker inside EngineCore, where only a thread count and the mask hold it."""
+        env = dict(translation.env)
+        if placement.pinned:
+            # The bind list stays beside the count, for a build that starts a worker regardless.
+            env["OMP_NUM_THREADS"] = str(placement.ranks[0].threads)
+        if not self.told_in_process:
+            env[_MULTIPROCESSING] = "0"
+            message = f"the worker stays inside EngineCore, so no CPU goes to polling; {_MULTIPROCESSING}=1 undoes it"
+            translation = translation.noted(info("in-process", message, logged=True))
+        return translation._replace(env=env, enforced_by="mask")
 
     def _with_memory(self, common: Workload) -> Workload:
-        vllm, flags = self.vllm, self.flags
-        weights = vllm.installation.weights(model_of(flags), flags.text("revision"), flags.text("download-dir"))
-        cache = (parsers.natural(parsers.clean(vllm.env.get(_CACHE, ""))) or 0) * GIB or cache_bytes_of(flags)
-        # Releases before 0.20 ignore the flag, and take half of a node, or a fixed 4 GiB before 0.13.
-        own_fraction, fraction = 0.0, 0.5 if self.version >= (0, 13) else 0.0
-        if self.version >= (0, 20):
-            own_fraction = parsers.decimal(flags.text("gpu-memory-utilization"))
-            fraction = own_fraction or 0.92
+        """Add the size of each worker's weights and of its KV cache to a workload."""
+        flags = self.flags
+        weights = self.vllm.installation.weights(model_of(flags), flags.text("revision"), flags.text("download-dir"))
         # Checkpoints hold 16-bit numbers as a rule.
         widening = 2 if flags.text("dtype") in ("float32", "float") else 1
-        has_nodes = self.layout.engines > 1 or vllm.is_set(_MEMORY_NODES) or bool(self.device_ids)
-        return common._replace(
-            heads=weights.heads,
-            memory=MemoryUse(
-                interleaves=True,
-                rebinds=True,
-                crowds_first_node=self.version >= (0, 20) and not has_nodes,
-                weight_bytes=weights.size * widening // self.layout.world,
-            ),
-            cache=Cache(
-                variable=_CACHE,
-                size=cache,
-                node_fraction=0.0 if cache else fraction,
-                sees_limit=self.version >= (0, 30),
-                is_open=not (own_fraction or vllm.is_set(_CACHE) or flags.get("kv-cache-memory-bytes")),
-            ),
+        has_nodes = self.layout.engines > 1 or self.vllm.is_set(_MEMORY_NODES) or bool(self.device_ids)
+        memory = MemoryUse(
+            interleaves=True,
+            rebinds=True,
+            crowds_first_node=self.version >= (0, 20) and not has_nodes,
+            weight_bytes=weights.size * widening // self.layout.world,
+        )
+        return common._replace(heads=weights.heads, memory=memory, cache=self._cache())
+
+    def _cache(self) -> Cache:
+        """Return the size that each worker's KV cache is set to, or else the part of a node that it will take."""
+        gibibytes = parsers.natural(parsers.clean(self.vllm.env.get(_CACHE, ""))) or 0
+        size = gibibytes * GIB or cache_bytes_of(self.flags)
+        own_fraction = 0.0  # releases before 0.20 ignore the flag
+        if self.version >= (0, 20):
+            own_fraction = parsers.decimal(self.flags.text("gpu-memory-utilization"))
+            fraction = own_fraction or _DEFAULT_FRACTION
+        elif self.version >= (0, 13):
+            fraction = _OLDER_FRACTION
+        else:
+            fraction = 0.0  # it takes a fixed 4 GiB
+        chosen_by_user = own_fraction or self.vllm.is_set(_CACHE) or self.flags.get("kv-cache-memory-bytes")
+        return Cache(
+            variable=_CACHE,
+            size=size,
+            node_fraction=0.0 if size else fraction,
+            sees_limit=self.version >= (0, 30),
+            is_open=not chosen_by_user,
         )
 
     def _pinned(self, placement: Placement, workload: Workload) -> Translation:
-        ranks, layout = placement.ranks, self.layout
+        """Give each worker its CPUs and its memory node, and remove the variables that would override them."""
+        ranks = placement.ranks
         node_of = {cpu: core.node for core in placement.cores for cpu in core.cpus}
         homes = [node_of[min(rank.cpus)] for rank in ranks]
         nodes = [home if home in rank.nodes else min(rank.nodes) for home, rank in zip(homes, ranks, strict=True)]
-        # From 0.20 such a follower does not pick its part of the list, and asserts that there is no more.
-        hosts = 1 if layout.follows_an_engine and self.version >= (0, 20) else layout.hosts
+
+        # The list repeats this host's groups for each host. From 0.20, a host that only follows an engine does not
+        # pick its part of the list, and asserts that there is no more.
+        takes_only_its_own = self.layout.follows_an_engine and self.version >= (0, 20)
+        hosts = 1 if takes_only_its_own else self.layout.hosts
         groups = self.vllm.bind_list(placement, workload, self._positions(), len(ranks) * hosts)
+        if hosts != self.layout.hosts:
+            groups = "|".join(groups.split("|")[: len(ranks)])
+
         env = {
-            self.vllm.bind_variable: groups if hosts == layout.hosts else "|".join(groups.split("|")[: len(ranks)]),
+            self.vllm.bind_variable: groups,
             _MEMORY_NODES: ",".join(map(str, self._as_indexed(nodes * hosts))),
             **self.vllm.removed((*OPENMP_BINDING, *_COUNTS, *_REPLACED)),
         }
@@ -134,21 +162,28 @@ class CpuWorkers:
         return Translation(env, "engine" if workload.binding.pins_threads else "mask", notes=notes)
 
     def _unpinned(self, placement: Placement) -> Translation:
-        vllm, ranks = self.vllm, placement.ranks
-        length = len(ranks) * self.layout.hosts
-        env = {
-            vllm.bind_variable: "nobind" if self.version >= (0, 11, 1) else "|".join(["all"] * length),
-            **vllm.counts(["OMP_NUM_THREADS", *filter(vllm.is_set, _COUNTS)], ranks[0].threads),
-            # Whoever writes nobind may mean to bind through OpenMP's own variables.
-            **({} if vllm.implied_pin() else vllm.removed(OPENMP_BINDING)),
-            **vllm.removed(_REPLACED),
-        }
-        own, nodes = self._own_nodes(), list(ranks[0].nodes)
-        needs_nodes = own.isdisjoint(nodes) if own else self.layout.engines > 1
-        if needs_nodes:
-            spread = [nodes[index * len(nodes) // length] for index in range(length)]
+        """Turn vLLM's binding off, and give the workers a thread count."""
+        vllm = self.vllm
+        rank = placement.ranks[0]
+        workers = len(placement.ranks) * self.layout.hosts
+        knows_nobind = self.version >= (0, 11, 1)
+        env: dict[str, str | None] = {vllm.bind_variable: "nobind" if knows_nobind else "|".join(["all"] * workers)}
+        env |= vllm.counts(["OMP_NUM_THREADS", *filter(vllm.is_set, _COUNTS)], rank.threads)
+        if not vllm.implied_pin():  # whoever writes nobind may mean to bind through OpenMP's own variables
+            env |= vllm.removed(OPENMP_BINDING)
+        env |= vllm.removed(_REPLACED)
+
+        nodes = list(rank.nodes)
+        if self._needs_memory_nodes(nodes):
+            spread = [nodes[index * len(nodes) // workers] for index in range(workers)]
             env[_MEMORY_NODES] = ",".join(map(str, self._as_indexed(spread)))
         return Translation(env)
+
+    def _needs_memory_nodes(self, planned: list[int]) -> bool:
+        """Return whether unpinned workers might bind their memory outside the planned nodes unless told."""
+        if own := self._own_nodes():
+            return own.isdisjoint(planned)
+        return self.layout.engines > 1  # vLLM would give engine i node i
 
     def _as_indexed(self, nodes: list[int]) -> list[int]:
         """Order the nodes as the workers look them up: with --device-ids, each reads the entry that its id names."""
@@ -158,21 +193,27 @@ class CpuWorkers:
         return [by_id.get(index, nodes[0]) for index in range(max(self.device_ids) + 1)]
 
     def _own_nodes(self) -> CpuSet | None:
-        """The nodes that the user named, as people do to keep two servers apart."""
+        """Return the memory nodes that the user named, as people do to keep two servers apart."""
         given = variable(self.vllm.env, _MEMORY_NODES)
         if given is None:
             return CpuSet(self.device_ids) or None
-        nodes, words = given.parse(parsers.id_list), parsers.clean(given.text).split(",")
-        chosen = (parsers.natural(words[id].strip()) for id in self.device_ids if id < len(words))
-        return CpuSet(node for node in chosen if node is not None) or nodes
+        listed = given.parse(parsers.id_list)
+        # On CPU, --device-ids picks entries of that list.
+        entries = parsers.clean(given.text).split(",")
+        picked = (parsers.natural(entries[index].strip()) for index in self.device_ids if index < len(entries))
+        return CpuSet(node for node in picked if node is not None) or listed
 
     def _positions(self) -> range:
-        """Where this host's groups stand in the list: before 0.20 a worker looks up its global rank."""
+        """Return where this host's groups stand in the list. Before 0.20 a worker looks up its global rank."""
         first = self.layout.host_index * self.layout.ranks if self.version < (0, 20) else 0
         return range(first, first + self.layout.ranks)
 
     def _memory_overrides(self, placement: Placement, homes: list[int], nodes: list[int]) -> Iterator[Note]:
-        """Warn of a worker's own binding: to its first CPU's node if its engine lists that, else to the first."""
+        """Warn of each worker that will bind its memory elsewhere than planned.
+
+        A worker binds to the node of its first CPU if its engine lists that node, and otherwise to the first node that
+        its engine lists.
+        """
         per_engine = len(nodes) // self.layout.engines
         for index, (rank, home) in enumerate(zip(placement.ranks, homes, strict=True)):
             first = index // per_engine * per_engine
@@ -187,7 +228,7 @@ class CpuWorkers:
                 )
 
     def _inherited_reserve(self) -> int | None:
-        """Each rank's part of vLLM's own variable, which from 0.20 is a total for the ranks of an engine."""
+        """Return each rank's part of vLLM's own reserve, which from 0.20 is a total for an engine's ranks."""
         given = variable(self.vllm.env, _RESERVED)
         if given is None:
             return None
@@ -195,27 +236,36 @@ class CpuWorkers:
         return math.ceil(given.parse(parsers.whole(0)) / sharing)
 
     def _bypasses(self) -> Iterator[Note]:
-        backends = backends_of(self.flags)
+        """Name each setting under which the workers do not follow the bind list."""
         # Several workers get processes of their own, and the list, whatever the variable says.
         if self.told_in_process and self.is_sole:
             yield info("binding-bypassed", f"with {_MULTIPROCESSING}=0 no bind list applies, so only the mask holds")
-        for found, cause in (
-            ("ray" in backends, "the Ray backend"),
-            ("external_launcher" in backends, "external_launcher"),
-            (self.told_in_process and self.layout.world == 1 < self.layout.engines, f"{_MULTIPROCESSING}=0"),
-            (self.flags.is_on("data-parallel-multi-port-external-lb"), "multi-port data parallelism"),
-        ):
-            if found:
-                yield warning(
-                    "binding-bypassed",
-                    f"with {cause}, vLLM does not give each worker its own part of the bind list; "
-                    "leave it out, or start each worker through numalaunch --replica I/N",
-                    Harm.RANKS_NOT_APART,
-                )
+
+        backends = backends_of(self.flags)
+        causes = []
+        if "ray" in backends:
+            causes.append("the Ray backend")
+        if "external_launcher" in backends:
+            causes.append("external_launcher")
+        has_several_sole_workers = self.layout.world == 1 and self.layout.engines > 1
+        if self.told_in_process and has_several_sole_workers:
+            causes.append(f"{_MULTIPROCESSING}=0")
+        if self.flags.is_on("data-parallel-multi-port-external-lb"):
+            causes.append("multi-port data parallelism")
+        for cause in causes:
+            message = (
+                f"with {cause}, vLLM does not give each worker its own part of the bind list; "
+                "leave it out, or start each worker through numalaunch --replica I/N"
+            )
+            yield warning("binding-bypassed", message, Harm.RANKS_NOT_APART)
 
 
 def _gains_in_process(placement: Placement, machine: Machine, workload: Workload, options: Options) -> bool:
-    """Whether the CPU on which EngineCore polls a separate worker is missed: under a budget, or on two cores."""
+    """Return whether the worker is better off inside EngineCore.
+
+    EngineCore keeps a whole CPU busy by polling a separate worker. That CPU is missed under a CPU budget, and in a
+    share of two cores.
+    """
     if not placement.pinned:
         return bool(machine.quota or options.num_cpus)
     cores = [core for core in placement.cores if not placement.affinity.isdisjoint(core.cpus)]

@@ -46,7 +46,7 @@ _NEWEST = (9999, 0, 0)
 
 
 class VllmCommand(BindingEngine):
-    """A command's flags, and the release that will read them."""
+    """This holds a command's flags, and the release of vLLM that will read them."""
 
     spellings = SPELLINGS
     sizes = SIZES
@@ -62,13 +62,13 @@ class VllmCommand(BindingEngine):
             self.env = {**self.env, "CUDA_VISIBLE_DEVICES": ",".join(uuids.replace(",", " ").split())}
 
     def is_known_server(self) -> bool:
-        """Whether it serves, in a release that was found: not a batch job, a benchmark or a script."""
+        """Return whether the command serves, in a release that was found, and is no batch job or script."""
         serves = self.flags.args[:1] == ("serve",) or "api_server" in self.program.name
         return serves and self.recognises(self.program) and not self.installation.lacks("vllm")
 
 
 class Layout(NamedTuple):
-    """`engines` data-parallel engines on this host, each with `world` workers over `hosts` hosts."""
+    """This host runs `engines` data-parallel engines, each with `world` workers spread over `hosts` hosts."""
 
     engines: int
     world: int
@@ -86,15 +86,20 @@ def layout_of(flags: Flags, ranks: int | None = None) -> Layout:
     """Count the workers on this host. `ranks` is the user's own count, which beats the flags."""
     within_engine = [f"{kind}-parallel-size" for kind in ("tensor", "pipeline", "prefill-context")]
     world = flags.product(*within_engine)
-    replicas, nnodes = flags.product(*within_engine, "data-parallel-size") // world, flags.count("nnodes")
+    all_engines = flags.product(*within_engine, "data-parallel-size") // world  # `product` refuses an absurd total
+    all_hosts = flags.count("nnodes")
     if flags.is_on("data-parallel-external-lb") or flags.get("data-parallel-rank"):
         engines = 1
     else:
-        engines = min(replicas, flags.count("data-parallel-size-local", max(1, replicas // nnodes), least=0))
-    hosts = max(1, nnodes // max(1, replicas // max(1, engines)))
+        even_part = max(1, all_engines // all_hosts)
+        engines = min(all_engines, flags.count("data-parallel-size-local", even_part, least=0))
+    groups_of_hosts = max(1, all_engines // max(1, engines))
+    hosts = max(1, all_hosts // groups_of_hosts)
     host_index = flags.count("node-rank", 0, least=0) % hosts
-    layout = Layout(engines, world, hosts, host_index, follows_an_engine=replicas > 1 and host_index > 0)
-    return Layout(1, ranks) if ranks and ranks != layout.ranks else layout
+    layout = Layout(engines, world, hosts, host_index, follows_an_engine=all_engines > 1 and host_index > 0)
+    if ranks and ranks != layout.ranks:
+        return Layout(engines=1, world=ranks)
+    return layout
 
 
 def backends_of(flags: Flags) -> set[str]:
@@ -102,13 +107,18 @@ def backends_of(flags: Flags) -> set[str]:
 
 
 def device_ids_of(flags: Flags) -> list[int]:
-    """The indices in --device-ids; none if it is absent or names UUIDs."""
-    ids = [natural(word) for word in flags.text("device-ids").replace(",", " ").split()]
-    return [] if any(id is None or id > MAX_ID for id in ids) else [id or 0 for id in ids]
+    """Return the indices in --device-ids. There are none if the flag is absent or names UUIDs."""
+    indices = []
+    for word in flags.text("device-ids").replace(",", " ").split():
+        index = natural(word)
+        if index is None or index > MAX_ID:
+            return []
+        indices.append(index)
+    return indices
 
 
 def cache_bytes_of(flags: Flags) -> int:
-    """The size in --kv-cache-memory-bytes, or 0. vLLM itself reports one that it cannot read."""
+    """Return the size in --kv-cache-memory-bytes, or 0. vLLM itself reports one that it cannot read."""
     text = flags.text("kv-cache-memory-bytes")
     if text[-1:] in _UNITS:
         return int(decimal(text[:-1]) * _UNITS[text[-1]])
@@ -116,5 +126,7 @@ def cache_bytes_of(flags: Flags) -> int:
 
 
 def model_of(flags: Flags) -> str:
-    positional = flags.args[1] if flags.args[:1] == ("serve",) and len(flags.args) > 1 else "-"
-    return flags.text("model") if positional.startswith("-") else positional
+    """Return the word after `serve`, or else the model that --model names."""
+    args = flags.args
+    has_positional = len(args) > 1 and args[0] == "serve" and not args[1].startswith("-")
+    return args[1] if has_positional else flags.text("model")

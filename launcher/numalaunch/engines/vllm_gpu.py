@@ -27,7 +27,10 @@ def gpu_workload(vllm: VllmCommand, common: Workload, options: Options) -> Workl
 
 
 def divides_its_mask(machine: Machine) -> bool:
-    """Whether vllm-ascend binds its workers, as on Arm. It divides the mask by all the host's NPUs, used or not."""
+    """Return whether vllm-ascend binds its workers, as it does on Arm.
+
+    It divides the mask by all the host's NPUs, used or not.
+    """
     return machine.has_npus and machine.processor in ("arm", "unknown")
 
 
@@ -76,7 +79,7 @@ def _left_to_ascend(placement: Placement) -> Translation:
 
 
 def _whole_nodes_fit_the_plan(nodes: list[int], placement: Placement, machine: Machine) -> bool:
-    """Whether binding each worker to the whole of its GPU's node keeps it where the plan has it."""
+    """Return whether binding each worker to the whole of its GPU's node keeps it where the plan has it."""
     at_home = all(rank.nodes == CpuSet([node]) for rank, node in zip(placement.ranks, nodes, strict=True))
     has_cpus = all(machine.reachable([node]) for node in nodes)
     return at_home and has_cpus and machine.reachable(nodes) <= placement.affinity
@@ -108,6 +111,7 @@ def _has_own_binding(vllm: VllmCommand) -> bool:
 
 
 def _misreads_lists(vllm: VllmCommand) -> bool:
+    """Return whether every multi-port child would read the binding lists from their start."""
     return vllm.flags.is_on(_MULTI_PORT) and vllm.version < (0, 36)
 
 
@@ -127,12 +131,15 @@ def _binding_obstacle(vllm: VllmCommand) -> str:
 def _completed(vllm: VllmCommand, placement: Placement, machine: Machine, finds_nodes: bool) -> Translation:
     """Complete the user's --numa-bind with the nodes. Under a narrowed mask, vLLM raises rather than find them."""
     usable = CpuSet(node for node in machine.usable_nodes if machine.reachable([node]))
-    nodes = [
-        device.node if device.node in usable else min(rank.nodes & usable or usable or rank.nodes)
-        for rank, device in zip(placement.ranks, placement.devices, strict=True)
-    ]
+    nodes = []
+    for rank, device in zip(placement.ranks, placement.devices, strict=True):
+        if device.node in usable:
+            nodes.append(device.node)
+        else:
+            nodes.append(min((rank.nodes & usable) or usable or rank.nodes))
     notes = []
-    if not vllm.flags.get("numa-bind-cpus") and not machine.reachable(nodes) <= placement.affinity | machine.isolated:
+    nodes_fit_the_mask = machine.reachable(nodes) <= placement.affinity | machine.isolated
+    if not vllm.flags.get("numa-bind-cpus") and not nodes_fit_the_mask:
         message = f"--numa-bind moves each worker to a whole node, beyond CPUs {placement.affinity.brief()}; remove it"
         notes.append(warning("binding-bypassed", message, Harm.RANKS_NOT_APART))
     listed = list(map(str, nodes))
@@ -151,24 +158,21 @@ def _is_asked_to_bind(vllm: VllmCommand) -> bool:
 
 
 def _binds_unasked(vllm: VllmCommand) -> bool:
-    """Whether it binds its workers by itself, as it does from 0.34 under a whole mask and no memory policy."""
-    if (
-        vllm.version < (0, 34)
-        or _has_own_binding(vllm)
-        or vllm.flags.get("device-ids")
-        or vllm.flags.is_on(_MULTI_PORT)
-    ):
+    """Return whether vLLM binds its workers by itself, as from 0.34 under a whole mask and no memory policy."""
+    is_turned_off_by_flags = _has_own_binding(vllm) or vllm.flags.get("device-ids") or vllm.flags.is_on(_MULTI_PORT)
+    if vllm.version < (0, 34) or is_turned_off_by_flags:
         return False
     return _spawns_its_workers(vllm) and not _binding_obstacle(vllm) and vllm.installation.may_set_memory_policy()
 
 
 def _may_be_bound(vllm: VllmCommand) -> bool:
+    """Return whether the launcher can add --numa-bind unasked, without risk to the server."""
     offloads = vllm.flags.any_in_use(_OFFLOADED_WEIGHTS + _OFFLOADED_CACHE)
     known = vllm.is_known_server() and vllm.can_edit_command()
     return known and not offloads and _spawns_its_workers(vllm) and not _binding_obstacle(vllm)
 
 
 def _spawns_its_workers(vllm: VllmCommand) -> bool:
-    """Whether its workers are spawned. Only then can it put numactl in front of them."""
+    """Return whether vLLM spawns its workers. Only then can it put numactl in front of them."""
     method = vllm.env.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     return backends_of(vllm.flags) <= {"", "mp", "uni"} and method == "spawn"

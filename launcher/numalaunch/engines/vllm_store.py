@@ -15,7 +15,7 @@ _FILE_KEY = "UCM_CONFIG_FILE"
 
 
 class _Undeliverable(Exception):
-    """Why the config cannot take the cores."""
+    """The config cannot take the cores, and the message says why."""
 
 
 def refusals_on_cpu(vllm: VllmCommand) -> list[Note]:
@@ -38,7 +38,8 @@ def with_store_cores(vllm: VllmCommand, translation: Translation, placement: Pla
 
 
 def _to_ucm(translation: Translation, vllm: VllmCommand, cores: list[int]) -> Translation:
-    flags, installation = vllm.flags, vllm.installation
+    """Add the cores to UCM's config, which stands in the flag itself or in a file that the flag names."""
+    flags = vllm.flags
     try:
         config = json.loads(flags.text(_FLAG))
     except (ValueError, RecursionError):
@@ -48,34 +49,39 @@ def _to_ucm(translation: Translation, vllm: VllmCommand, cores: list[int]) -> Tr
         raise _Undeliverable(f"pass UCM's kv_connector_extra_config in one JSON value of --{_FLAG}")
     files = {}
     if _FILE_KEY in extra:
-        import hashlib  # slow to load, and only this needs it
-
-        from ..config.yamlfile import dump  # PyYAML is optional
-
-        if not isinstance(extra[_FILE_KEY], str):
-            raise _Undeliverable(f"{_FILE_KEY} holds no path; name a file there")
-        try:
-            document = installation.config(extra[_FILE_KEY], _FILE_KEY)
-        except Unreadable as path:
-            raise _Undeliverable(f"{path} is not a regular file; name one in {_FILE_KEY}") from None
-        text = dump(_with_cores(document, cores))
-        digest = hashlib.sha256(os.fsencode(vllm.program.user or "") + text.encode()).hexdigest()
-        name = f"numalaunch-ucm-{os.getuid()}-{digest[:16]}.yaml"
-        extra[_FILE_KEY] = os.path.join(installation.scratch_folder(), name)
-        files[extra[_FILE_KEY]] = text
+        path, text = _copy_with_cores(vllm, extra[_FILE_KEY], cores)
+        extra[_FILE_KEY] = path
+        files[path] = text
     else:
         config["kv_connector_extra_config"] = _with_cores(extra, cores)
+    value = json.dumps(config, separators=(",", ":"))
     return translation._replace(
         env={**translation.env, "VLLM_CPU_AFFINITY": "0"},  # at 1, UCM overwrites the list
-        args=Flags(translation.args or flags.args, SPELLINGS).replaced(
-            _FLAG, json.dumps(config, separators=(",", ":"))
-        ),
+        args=Flags(translation.args or flags.args, SPELLINGS).replaced(_FLAG, value),
         files=files,
     )
 
 
+def _copy_with_cores(vllm: VllmCommand, original: object, cores: list[int]) -> tuple[str, str]:
+    """Return the path and the text of a copy of UCM's config file that has the cores."""
+    import hashlib  # slow to load, and only this needs it
+
+    from ..config.yamlfile import dump  # PyYAML is optional
+
+    if not isinstance(original, str):
+        raise _Undeliverable(f"{_FILE_KEY} holds no path; name a file there")
+    try:
+        document = vllm.installation.config(original, _FILE_KEY)
+    except Unreadable as path:
+        raise _Undeliverable(f"{path} is not a regular file; name one in {_FILE_KEY}") from None
+    text = dump(_with_cores(document, cores))
+    digest = hashlib.sha256(os.fsencode(vllm.program.user or "") + text.encode()).hexdigest()
+    name = f"numalaunch-ucm-{os.getuid()}-{digest[:16]}.yaml"
+    return os.path.join(vllm.installation.scratch_folder(), name), text
+
+
 def _with_cores(document: dict[Any, Any], cores: list[int]) -> dict[Any, Any]:
-    """A copy of the config in which every connector has the cores."""
+    """Return a copy of the config in which every connector has the cores."""
     connectors = document.get("ucm_connectors")
     if not isinstance(connectors, list) or not connectors or not all(isinstance(item, dict) for item in connectors):
         raise _Undeliverable("the KV connector's config has no ucm_connectors list; only UCM takes store cores")

@@ -59,5 +59,5 @@ class WhisperCpp(Engine):
         return Translation(notes=(info(NO_KNOB, message, logged=True),))
 
     def _takes_a_flag(self) -> bool:
-        """Whether -t can be added. It reads its arguments from @FILE only if that is the sole one."""
+        """Return whether -t can be added. The program reads its arguments from @FILE only if that is the sole one."""
         return self.can_edit_command() and not (self.flags.args and self.flags.args[0].startswith("@"))
