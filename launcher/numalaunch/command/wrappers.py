@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 
 from ..config.arguments import parse_run
 from .clients import container_client
 from .program import SHELLS, Program
 from .shell import through_shell
 
+# No real command has more wrappers than this. The limit bounds the work on an absurd one.
 _MAX_WRAPPERS = 32
 # Wrappers that change nothing that a plan depends on: their options that take a value, and their operands.
 _PLAIN_WRAPPERS = {
@@ -23,8 +25,13 @@ _PLAIN_WRAPPERS = {
     "stdbuf": ("-i -o -e", 0),
     "timeout": ("-s -k --signal --kill-after", 1),
 }
-# The first two take the user as their first word. The others are not seen through.
-_CHANGE_USER = ("gosu", "su-exec", "sudo", "su", "runuser", "setpriv", "chroot", "chpst", "s6-setuidgid")
+# Of the wrappers that change the user, only those that take the user as their first word are seen through.
+_TAKE_A_USER = ("gosu", "su-exec")
+_CHANGE_USER = (*_TAKE_A_USER, "sudo", "su", "runuser", "setpriv", "chroot", "chpst", "s6-setuidgid")
+# Python's options of one letter that take no value, and those of them that make it ignore PYTHONPATH or site hooks.
+_PYTHON_SWITCHES = "bBdEiIOPqRsSuvx"
+_ISOLATING_SWITCHES = frozenset("EIS")
+# uv's options that take a value.
 _UV_VALUED = (
     "-p --python -w --with --with-editable --with-requirements --extra --no-extra --group --no-group --only-group "
     "--package --project --directory --env-file --index --default-index -i --index-url --extra-index-url -f "
@@ -37,12 +44,15 @@ _UV_VALUED = (
 def see_through(
     command: Sequence[str], env: Mapping[str, str], is_engine: Callable[[Program], object], *, forecast: bool = True
 ) -> Program:
-    """With `forecast` off, a shell text is followed only if it is one plain command."""
+    """Return the program behind all wrappers.
+
+    With `forecast` off, a shell text is followed only if it is one plain command.
+    """
     return _unwrap(Program(tuple(command), env, tuple(command)), is_engine, forecast)
 
 
 def past_wrappers(command: Sequence[str], env: Mapping[str, str]) -> Program:
-    """The program behind all wrappers but a shell. It opens no file, so the command may be another user's."""
+    """Return the program behind all wrappers but a shell. It opens no file, so the command may be another user's."""
     return _unwrap_to_a_shell(Program(tuple(command), env, tuple(command)), _MAX_WRAPPERS)[0]
 
 
@@ -61,41 +71,44 @@ def find_engine(program: Program, is_engine: Callable[[Program], object]) -> Pro
 def _unwrap(
     program: Program, is_engine: Callable[[Program], object], forecast: bool, budget: int = _MAX_WRAPPERS
 ) -> Program:
+    """Remove up to `budget` wrappers. Each shell halves what is left, since its text may hold many commands."""
     program, budget = _unwrap_to_a_shell(program, budget)
-    if not (budget and program.kind == "program" and program.name in SHELLS):
+    is_shell = program.kind == "program" and program.name in SHELLS
+    if not budget or not is_shell:
         return program
-    return through_shell(program, lambda inner: _unwrap(inner, is_engine, forecast, budget // 2), is_engine, forecast)
+
+    def unwrap_inner(inner: Program) -> Program:
+        return _unwrap(inner, is_engine, forecast, budget // 2)
+
+    return through_shell(program, unwrap_inner, is_engine, forecast)
 
 
 def _unwrap_to_a_shell(program: Program, budget: int) -> tuple[Program, int]:
-    while budget and (inner := _unwrap_once(program)) and inner.words:
-        program, budget = inner, budget - 1
+    """Remove wrappers other than shells, and return the program with what is left of the budget."""
+    while budget:
+        inner = _unwrap_once(program)
+        if inner is None or not inner.words:
+            break
+        program = inner
+        budget -= 1
     return program, budget
 
 
 def _unwrap_once(program: Program) -> Program | None:
-    name, args = program.name, program.words[1:]
+    """Return what a wrapper starts, or None if the program is no known wrapper."""
+    name = program.name
+    args = program.words[1:]
     if name in ("numalaunch", "numalaunch.pyz"):
-        parsed = parse_run(args)
-        if parsed is None:
-            return None
-        flags = {**(program.inner_flags or {}), **parsed[0]}
-        following = program.inner_words or len(args) - (args[0] == "run")
-        return program._replace(
-            words=parsed[1],
-            kind="program",
-            python="",
-            isolated=False,
-            inner_flags=flags,
-            inner_words=following,
-        )
+        return _through_launcher(program)
     if program.kind != "program":
         return None
     if name in _PLAIN_WRAPPERS:
         valued, operands = _PLAIN_WRAPPERS[name]
-        return program._replace(words=_split_options(args, valued)[1][operands:])
-    if name in _CHANGE_USER[:2]:
-        return program._replace(words=args[1:], user="".join(args[:1]).partition(":")[0])
+        _, words = _split_options(args, valued)
+        return program._replace(words=words[operands:])
+    if name in _TAKE_A_USER:
+        user_and_group = args[0] if args else ""
+        return program._replace(words=args[1:], user=user_and_group.partition(":")[0])
     if name == "env":
         return _through_env(program)
     if name == "uv":
@@ -105,20 +118,42 @@ def _unwrap_once(program: Program) -> Program | None:
     return None
 
 
+def _through_launcher(program: Program) -> Program | None:
+    """Return what a further numalaunch in the command starts, and keep its flags."""
+    args = program.words[1:]
+    parsed = parse_run(args)
+    if parsed is None:
+        return None
+    flags, words = parsed
+    following = len(args) - 1 if args[:1] == ("run",) else len(args)
+    return program._replace(
+        words=words,
+        kind="program",
+        python="",
+        isolated=False,
+        inner_flags={**(program.inner_flags or {}), **flags},
+        inner_words=program.inner_words or following,
+    )
+
+
 def _split_options(args: Sequence[str], valued: str) -> tuple[list[tuple[str, str]], tuple[str, ...]]:
-    """Leading options with their values, and the words after them."""
+    """Return the leading options with their values, and the words after them. `valued` lists those that take one."""
     takes_value = valued.split()
-    options, at = [], 0
+    options = []
+    at = 0
     while at < len(args) and args[at].startswith("-"):
         word = args[at]
         at += 1
         if word == "--":
             break
         if word in takes_value:
-            options.append((word, "".join(args[at : at + 1])))
+            options.append((word, args[at] if at < len(args) else ""))
             at += 1
+        elif word[:2] in takes_value:  # as in -n5
+            options.append((word[:2], word[2:]))
         else:
-            options.append((word[:2], word[2:]) if word[:2] in takes_value else word.partition("=")[::2])
+            flag, _, value = word.partition("=")
+            options.append((flag, value))
     return options, tuple(args[at:])
 
 
@@ -133,13 +168,13 @@ def _through_env(program: Program) -> Program | None:
             program = program._replace(cwd=program.path(value))
         elif flag in ("-S", "--split-string"):
             return program._replace(words=("sh", "-c", f'{value} "$@"', "env", *words))
-    count = next((index for index, word in enumerate(words) if "=" not in word), len(words))
-    return program.with_variables(dict(word.partition("=")[::2] for word in words[:count]))._replace(
-        words=words[count:]
-    )
+    assignments = list(takewhile(lambda word: "=" in word, words))
+    variables = dict(word.split("=", 1) for word in assignments)
+    return program.with_variables(variables)._replace(words=words[len(assignments) :])
 
 
 def _through_uv(program: Program) -> Program | None:
+    """Return what `uv run` starts, with the project's environment first on its PATH."""
     before, words = _split_options(program.words[1:], _UV_VALUED)
     if words[:1] != ("run",):
         return None
@@ -157,15 +192,24 @@ def _through_uv(program: Program) -> Program | None:
 
 
 def _through_python(program: Program) -> Program | None:
+    """Return the module, code or file that a Python runs."""
     python, *args = program.words
     while args and args[0].startswith("-") and args[0] != "-":
         word = args.pop(0)
-        letters = "" if word.startswith("--") else word[1:].lstrip("bBdEiIOPqRsSuvx")
-        if not word.startswith("--") and set("EIS") & set(word[: len(word) - len(letters)]):
+        if word.startswith("--"):
+            if word == "--check-hash-based-pycs":
+                args = args[1:]
+            continue
+        # One word may hold switches, then an option, then that option's value, as in -Iumvllm.
+        rest = word[1:].lstrip(_PYTHON_SWITCHES)
+        switches = word.removesuffix(rest)
+        if not _ISOLATING_SWITCHES.isdisjoint(switches):
             program = program._replace(isolated=True)
-        if letters[:1] in ("m", "c"):
-            words = (letters[1:], *args) if letters[1:] else tuple(args)
-            return program._replace(words=words, python=python, kind="module" if letters[0] == "m" else "code")
-        if letters in ("W", "X") or word == "--check-hash-based-pycs":
+        option = rest[:1]
+        value = rest[1:]
+        if option in ("m", "c"):
+            words = (value, *args) if value else tuple(args)
+            return program._replace(words=words, python=python, kind="module" if option == "m" else "code")
+        if option in ("W", "X") and not value:
             args = args[1:]
     return program._replace(words=tuple(args), python=python, kind="file")

@@ -167,10 +167,8 @@ class Engine:
         starts = [phrase for phrase in shown if not phrase.startswith(("import ", "from "))]
         # An engine that a program imports has no start of its own for a hook to meet.
         shows_an_import = starts != shown
-        if self.scripts.is_python:
-            is_imported = shows_an_import or not starts
-        else:
-            is_imported = shows_an_import and not starts
+        only_imported = not starts and (shows_an_import or self.scripts.is_python)
+        is_imported = only_imported or (shows_an_import and self.scripts.is_python)
         obstacle = self._hook_obstacle(starts)
         if self.wants_hooks(options) and not is_imported and not obstacle:
             return Workload(ranks=0, notes=(self.hand_over_note(),))

@@ -6,7 +6,7 @@ from ..command.installation import Unreadable
 from ..command.reading import Command
 from ..model import parsers
 from ..model.cpuset import CpuSet
-from ..model.options import Given, variable
+from ..model.options import Given, Options, variable
 from ..model.plan import Kind, OwnList, Placement, Workload
 from .base import Engine
 from .flags import Flags

@@ -53,7 +53,7 @@ class WorkerPool:
 
     @cached_property
     def size(self) -> int | Unnumbered:
-        """Return the size of the pool, from the flags, their variables and the app's settings, in celery's own order."""
+        """Return the pool's size, from the flags, their variables and the app's settings, in celery's own order."""
         if not starts_a_worker(self.program):
             return 1
         pool = self.flag("pool")

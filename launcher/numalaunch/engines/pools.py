@@ -27,7 +27,7 @@ class Pool(Generic):
     count_variable = "WEB_CONCURRENCY"
 
     def worker_count(self) -> Given | None:
-        """The setting that decides it, as the pool itself finds it. None means one worker."""
+        """Return the setting that decides the number of workers, as the pool finds it. None means one worker."""
         raise NotImplementedError
 
     def file_with_count(self) -> str:

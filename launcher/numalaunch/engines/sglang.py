@@ -267,9 +267,8 @@ class Sglang(BindingEngine):
         tp = self.flags.count("tp-size")
         pp = self.flags.count("pp-size")
         hosts = self.flags.count("nnodes")
-        if self.flags.is_on("enable-dp-attention"):  # that kind of data parallelism adds no process
-            dp = 1
-        else:
+        dp = 1
+        if not self.flags.is_on("enable-dp-attention"):  # that kind of data parallelism adds no process
             dp = self.flags.product(*_SIZES) // (tp * pp)  # `product` refuses an absurd total
         sizes = _Sizes(tp, pp, dp, hosts)
 

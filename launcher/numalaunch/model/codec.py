@@ -12,6 +12,7 @@ from .plan import Binding, Cache, EnforcedBy, Kind, Memory, MemoryUse, OwnList, 
 T = TypeVar("T")
 
 SCHEMA = 1
+# Roughly what one id takes in a CpuSet.
 _BYTES_PER_ID = 64
 _RANK_LISTS = ("cpus", "reserved", "store", "nodes")
 # The keys of a stored workload, which never change, and the field that each holds.
@@ -53,10 +54,11 @@ _WORKLOAD_KEYS = {
 
 
 class MemoryBudget:
-    """The bytes that decoded values may take. It is needed because seven characters can list 65,536 CPUs."""
+    """This limits the bytes that decoded values take, since seven characters can list 65,536 CPUs."""
 
     def __init__(self, limit: int = 8 << 20) -> None:
-        self.limit, self.spent = limit, 0
+        self.limit = limit
+        self.spent = 0
 
     def spend(self, size: int) -> None:
         if self.spent + size > self.limit:
@@ -70,7 +72,7 @@ class MemoryBudget:
 
 
 def plan_document(plan: Plan) -> dict[str, object]:
-    """The fields that cannot hold a secret: all but the command and the notes."""
+    """Return the fields of a plan that cannot hold a secret, which leaves out the command and the notes."""
     return {
         "schema": SCHEMA,
         "engine": plan.engine,
@@ -79,10 +81,7 @@ def plan_document(plan: Plan) -> dict[str, object]:
         "replica": {"index": plan.replica[0], "count": plan.replica[1]},
         "allowed": str(plan.allowed),
         "affinity": str(plan.affinity),
-        "ranks": [
-            {**{name: str(getattr(rank, name)) for name in _RANK_LISTS}, "threads": rank.threads, "device": rank.device}
-            for rank in plan.ranks
-        ],
+        "ranks": [_rank_document(rank) for rank in plan.ranks],
         "memory": {"policy": plan.memory.policy, "nodes": str(plan.memory.nodes)},
         "env": dict(plan.env),
         "limits": [limit._asdict() for limit in plan.limits],
@@ -90,7 +89,9 @@ def plan_document(plan: Plan) -> dict[str, object]:
 
 
 def plan_from(document: object, budget: MemoryBudget) -> Plan:
-    replica, memory = field(document, "replica", dict), field(document, "memory", dict)
+    """Read a stored plan."""
+    replica = field(document, "replica", dict)
+    memory = field(document, "memory", dict)
     plan = Plan(
         pinned=field(document, "pinned", bool),
         allowed=ids_field(document, "allowed", budget),
@@ -101,32 +102,28 @@ def plan_from(document: object, budget: MemoryBudget) -> Plan:
         enforced_by=choice_field(document, "enforced_by", get_args(EnforcedBy)),
         replica=(field(replica, "index", int), field(replica, "count", int)),
         env=variables_field(document, "env"),
-        limits=tuple(
-            Limit(*(field(limit, name, str) for name in ("name", "value", "source")))
-            for limit in field(document, "limits", list)
-        ),
+        limits=tuple(map(_limit_from, field(document, "limits", list))),
     )
-    if (
-        not plan.affinity
-        or not plan.replica[0] < plan.replica[1]
-        or (plan.pinned and not all(r.cpus for r in plan.ranks))
-    ):
+    index, count = plan.replica
+    pins_a_rank_nowhere = plan.pinned and not all(rank.cpus for rank in plan.ranks)
+    if not plan.affinity or index >= count or pins_a_rank_nowhere:
         raise ValueError("the plan leaves a rank without CPUs")
     return plan
 
 
 def workload_document(workload: Workload) -> dict[str, object]:
-    """All that the planner reads. Its notes and the options that it implies belong to one launch."""
-    own, nodes = workload.binding.own_list, workload.binding.only_nodes
-    return {
-        **{key: attrgetter(path)(workload) for key, path in _WORKLOAD_KEYS.items()},
-        "own_list": own and {"groups": list(map(str, own.groups)), "source": own.given.source},
-        "only_nodes": str(nodes) if nodes else None,
-    }
+    """Return all of a workload that the planner reads. Its notes and implied options belong to one launch."""
+    own = workload.binding.own_list
+    nodes = workload.binding.only_nodes
+    document = {key: attrgetter(path)(workload) for key, path in _WORKLOAD_KEYS.items()}
+    document["own_list"] = {"groups": list(map(str, own.groups)), "source": own.given.source} if own else None
+    document["only_nodes"] = str(nodes) if nodes else None
+    return document
 
 
 def workload_from(document: dict[str, Any], budget: MemoryBudget) -> Workload:
     """Read a stored workload. A field that it lacks keeps its default, and an unknown one is skipped."""
+    # The fields of each part of the workload, such as "threads". Its own fields stand under "".
     groups: dict[str, dict[str, Any]] = defaultdict(dict)
     for key in _WORKLOAD_KEYS.keys() & document.keys():
         default = attrgetter(_WORKLOAD_KEYS[key])(Workload())
@@ -149,15 +146,17 @@ def workload_from(document: dict[str, Any], budget: MemoryBudget) -> Workload:
 
 
 def choice_field(document: object, name: str, choices: tuple[T, ...]) -> T:
+    """Read a field that must hold one of these texts."""
     if (text := field(document, name, str)) not in choices:
         raise ValueError(f"{name} is missing or invalid")
     return cast(T, text)
 
 
 def field(document: object, name: str, kind: type[T]) -> T:
-    """A value of this type. No number in a plan is negative or beyond 64 bits."""
+    """Read a field that must have this type. No number in a plan is negative or beyond 64 bits."""
     value = document.get(name) if isinstance(document, dict) else None
-    if not isinstance(value, kind) or (isinstance(value, (int, float)) and not 0 <= value < 1 << 64):
+    is_out_of_range = isinstance(value, (int, float)) and not 0 <= value < 1 << 64
+    if not isinstance(value, kind) or is_out_of_range:
         raise ValueError(f"{name} is missing or invalid")
     return value
 
@@ -167,13 +166,25 @@ def ids_field(document: object, name: str, budget: MemoryBudget) -> CpuSet:
 
 
 def variables_field(document: object, name: str) -> dict[str, str | None]:
-    """Changes to an environment, all of which exec would accept."""
+    """Read changes to an environment, and refuse any that exec would not accept."""
     variables = field(document, name, dict)
     for key, value in variables.items():
-        if not key or "=" in key or not isinstance(value, (str, type(None))) or "\0" in key + (value or ""):
+        is_valid_name = bool(key) and "=" not in key and "\0" not in key
+        is_valid_value = value is None or (isinstance(value, str) and "\0" not in value)
+        if not (is_valid_name and is_valid_value):
             raise ValueError(f"{name} holds an invalid variable")
+        # This raises a ValueError for a character that has no bytes.
         (key + (value or "")).encode(errors="surrogateescape")
     return variables
+
+
+def _limit_from(document: object) -> Limit:
+    return Limit(field(document, "name", str), field(document, "value", str), field(document, "source", str))
+
+
+def _rank_document(rank: Rank) -> dict[str, object]:
+    lists = {name: str(getattr(rank, name)) for name in _RANK_LISTS}
+    return {**lists, "threads": rank.threads, "device": rank.device}
 
 
 def _rank_from(document: object, budget: MemoryBudget) -> Rank:

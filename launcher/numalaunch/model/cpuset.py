@@ -8,10 +8,14 @@ from collections.abc import Iterable, Iterator, Set
 MAX_ID = 65535
 _RANGE = re.compile(r"([0-9]+)(?:\s*-\s*([0-9]+)(?:\s*:\s*0*([1-9][0-9]*))?)?")
 _LIST_FORM = "write ids and ranges such as 0-3,8 or, with a stride, 0-14:2"
+# Overlapping ranges may name this many ids in all. More would only keep the parser busy.
+_MOST_NAMED_IDS = 16 * MAX_ID
+# Strides are less familiar than plain lists, so they are shown only where they save more characters than this.
+_WORTHWHILE_SAVING = 12
 
 
 class CpuSet(frozenset[int]):
-    """Iterates in ascending order and prints as a kernel list."""
+    """This set iterates in ascending order and prints as a kernel list."""
 
     __slots__ = ()
 
@@ -19,14 +23,15 @@ class CpuSet(frozenset[int]):
     def parse(cls, text: str) -> CpuSet:
         """Read `0-3, 8` or `0-14:2`. The ValueError says what to write instead."""
         ids: set[int] = set()
-        work = 0
+        named = 0
         for part in dict.fromkeys(text.split(",")):
-            if part.strip():
-                span = _parse_range(part)
-                work += len(span)
-                if work > 16 * MAX_ID:
-                    raise ValueError("it repeats the same ids beyond reason; name each once")
-                ids.update(span)
+            if not part.strip():
+                continue
+            span = _parse_range(part)
+            named += len(span)
+            if named > _MOST_NAMED_IDS:
+                raise ValueError("it repeats the same ids beyond reason; name each once")
+            ids.update(span)
         return cls(ids)
 
     @classmethod
@@ -63,26 +68,27 @@ class CpuSet(frozenset[int]):
 
     def strides(self) -> list[range]:
         """Cover the set with arithmetic progressions, taken greedily from the lowest id."""
-        ids, found, start = list(self), [], 0
+        ids = list(self)
+        found = []
+        start = 0
         while start < len(ids):
             end = start + 1
             step = ids[end] - ids[start] if end < len(ids) else 1
             while end < len(ids) and ids[end] - ids[end - 1] == step:
                 end += 1
+            # Any two ids make a progression, but the second may begin a longer one.
             if end - start == 2 and step > 1:
-                end, step = start + 1, 1
+                end = start + 1
+                step = 1
             found.append(range(ids[start], ids[end - 1] + 1, step))
             start = end
         return found
 
     def brief(self) -> str:
-        """The list for people: with strides, which `parse` also reads, where they shorten it much."""
+        """Write the list for people, with strides where they shorten it much. `parse` reads those too."""
         plain = str(self)
-        strided = ",".join(
-            str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" + (f":{run.step}" if run.step > 1 else "")
-            for run in self.strides()
-        )
-        return strided if len(strided) + 12 < len(plain) else plain
+        strided = ",".join(map(_format_range, self.strides()))
+        return strided if len(plain) - len(strided) > _WORTHWHILE_SAVING else plain
 
 
 NO_CPUS = CpuSet()
@@ -92,11 +98,21 @@ def union(sets: Iterable[CpuSet]) -> CpuSet:
     return CpuSet(frozenset[int]().union(*set(sets)))
 
 
+def _format_range(ids: range) -> str:
+    if len(ids) == 1:
+        return str(ids[0])
+    if ids.step == 1:
+        return f"{ids[0]}-{ids[-1]}"
+    return f"{ids[0]}-{ids[-1]}:{ids.step}"
+
+
 def _parse_range(part: str) -> range:
     found = _RANGE.fullmatch(part.strip())
     if not found:
         raise ValueError(_LIST_FORM)
-    texts = found[1], found[2] or found[1], found[3] or "1"
+    first, last, stride = found.groups()
+    texts = (first, last or first, stride or "1")
+    # The length is checked first, since int() refuses a very long number with an error of its own.
     if any(len(text) > 20 or int(text) > MAX_ID for text in texts):
         raise ValueError(f"ids end at {MAX_ID}; name only ids that exist")
     start, stop, step = map(int, texts)

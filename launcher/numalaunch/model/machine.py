@@ -7,6 +7,7 @@ from .cpuset import NO_CPUS, CpuSet, union
 
 UNKNOWN_NODE = -1
 FULL_CAPACITY = 1024  # the kernel's figure for a machine's fastest core
+_UNREACHABLE = 255  # the kernel's greatest distance between two nodes
 # An Intel processor with AMX, an Arm one, or another. Older snapshots do not say.
 Processor = Literal["amx", "arm", "other", "unknown"]
 
@@ -95,17 +96,17 @@ class Machine(NamedTuple):
 
     @property
     def has_every_cpu(self) -> bool:
-        """Whether neither the mask nor the cpuset is narrower than the machine."""
+        """Return whether neither the mask nor the cpuset is narrower than the machine."""
         return len(self.allowed) >= (self.host_cpu_count or len(self.all_cpus))
 
     @property
     def is_limited(self) -> bool:
-        """Whether someone has given the process a quota, or only some of the CPUs."""
+        """Return whether someone has given the process a quota, or only some of the CPUs."""
         return self.quota is not None or not self.has_every_cpu
 
     @property
     def has_neighbours(self) -> bool:
-        """Whether other containers probably have the same CPUs, although no quota may show it."""
+        """Return whether other containers probably have the same CPUs, although no quota may show it."""
         if self.leased:
             return False
         return self.in_shared_pool or (self.is_wrapped and self.has_every_cpu)
@@ -119,19 +120,21 @@ class Machine(NamedTuple):
 
     @property
     def is_uniform(self) -> bool:
-        """Whether all memory is equally near to every CPU, however many nodes the kernel shows."""
+        """Return whether all memory is equally near to every CPU, however many nodes the kernel shows."""
         return len({node.cpus for node in self.nodes.values()}) <= 1
 
     def reachable(self, nodes: Iterable[int]) -> CpuSet:
-        """The CPUs that a thread gets when it asks for whole nodes: only the cpuset limits it, not its mask."""
+        """Return the CPUs that a thread gets by asking for whole nodes. The cpuset limits them, but not its mask."""
         cpus = union(self.nodes[node].cpus for node in nodes if node in self.nodes)
         return cpus & self.cpuset if self.cpuset else cpus
 
     def nearest(self, origin: int, candidates: Iterable[int]) -> CpuSet:
-        """All the candidates at the least distance from a node; all of them when distances are unknown."""
-        known = (self.nodes[origin].distances if origin in self.nodes else None) or {}
+        """Return the candidates at the least distance from a node, or all of them if distances are unknown."""
+        known: dict[int, int] = {}
+        if origin in self.nodes:
+            known = self.nodes[origin].distances or {}
         local = self.parts_of(origin)
-        distances = {node: 0 if node in local else known.get(node, 255) for node in candidates}
+        distances = {node: 0 if node in local else known.get(node, _UNREACHABLE) for node in candidates}
         least = min(distances.values(), default=0)
         return CpuSet(node for node, distance in distances.items() if distance == least)
 

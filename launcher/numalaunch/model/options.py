@@ -43,7 +43,7 @@ class Given(NamedTuple):
 
 
 def variable(env: Mapping[str, str], name: str) -> Given | None:
-    """An environment variable, unless it is absent or empty."""
+    """Return an environment variable, or None if it is absent or empty."""
     return Given(env[name], name) if parsers.clean(env.get(name, "")) else None
 
 
@@ -59,6 +59,10 @@ class Option(NamedTuple):
     @property
     def variable(self) -> str:
         return f"NUMALAUNCH_{self.name.upper().replace('-', '_')}"
+
+
+def _field_of(name: str) -> str:
+    return name.replace("-", "_")
 
 
 def _choice(name: str, choices: tuple[str, ...], help: str, aliases: Mapping[str, str] = {}) -> Option:
@@ -132,19 +136,19 @@ class Options(NamedTuple):
         return self.overridden_by({name: given for name, given in layer.items() if name not in self.given})
 
     def overridden_by(self, layer: Mapping[str, Given]) -> "Options":
-        values: dict[str, Any] = {
-            name.replace("-", "_"): given.parse(OPTIONS[name].parser) for name, given in layer.items()
-        }
+        """Parse the options of a layer of higher precedence, and put them in place of these."""
+        values: dict[str, Any] = {_field_of(name): given.parse(OPTIONS[name].parser) for name, given in layer.items()}
         return self._replace(given={**self.given, **layer}, **values)
 
     def as_flags(self) -> dict[str, Given]:
-        """The options of every source, to hand on to launchers that should not read the sources again."""
+        """Return the options of every source, to hand on to launchers that should not read the sources again."""
         return {name: given for name, given in self.given.items() if name != "settings"}
 
     def as_texts(self) -> dict[str, str]:
-        """The given options for another process to read, with `auto` replicas and CPU lists worked out."""
-        texts = {
-            name: given.text for name, given in self.given.items() if getattr(self, name.replace("-", "_")) is not None
-        }
+        """Return the given options for another process to read, with `auto` replicas and CPU lists worked out."""
         worked_out = {"replica": "{}/{}".format(*self.replica), "cpus": str(self.cpus)}
-        return {name: worked_out.get(name, text) for name, text in texts.items()}
+        texts = {}
+        for name, given in self.given.items():
+            if getattr(self, _field_of(name)) is not None:
+                texts[name] = worked_out.get(name, given.text)
+        return texts

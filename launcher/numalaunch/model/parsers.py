@@ -11,7 +11,9 @@ DeviceKind = Literal["auto", "cpu", "cuda", "rocm", "ascend"]
 PinMode = Literal["auto", "always", "never", "node"]
 # So many cores, the fraction A/B of them, or one for each CPU of the quota.
 CoreRequest = int | tuple[int, int] | Literal["auto"]
-DEVICE_KINDS, PIN_MODES = get_args(DeviceKind), get_args(PinMode)
+DEVICE_KINDS = get_args(DeviceKind)
+PIN_MODES = get_args(PinMode)
+_MOST_DIGITS = 20  # enough for any 64-bit number
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 _DASHES = dict.fromkeys(map(ord, "\u2010\u2011\u2012\u2013\u2014\u2212"), "-")
@@ -26,21 +28,24 @@ def clean(text: str) -> str:
 
 
 def name_of(text: str) -> str:
-    """One spelling for `Mem_Policy`, `mem policy` and `mem-policy`."""
+    """Return one spelling for `Mem_Policy`, `mem policy` and `mem-policy`."""
     return "-".join(clean(text).lower().replace("_", " ").split())
 
 
 def natural(text: str) -> int | None:
-    """A plain decimal number of a sane length, or None."""
-    return int(text) if text.isascii() and text.isdigit() and len(text) <= 20 else None
+    """Read a plain decimal number of a sane length, or return None."""
+    is_number = text.isascii() and text.isdigit() and len(text) <= _MOST_DIGITS
+    return int(text) if is_number else None
 
 
 def decimal(text: str) -> float:
-    """A plain number with at most one point, or 0 for anything else."""
+    """Read a plain number with at most one point, or return 0 for anything else."""
     return float(text) if natural(text.replace(".", "", 1)) is not None else 0.0
 
 
 def whole(least: int, most: int = MAX_ID, what: str = "a whole number") -> Callable[[str], int]:
+    """Return a parser for a whole number within these bounds."""
+
     def parse(text: str) -> int:
         number = natural(text.removeprefix("+").removesuffix(".0"))
         if number is None or not least <= number <= most:
@@ -51,7 +56,7 @@ def whole(least: int, most: int = MAX_ID, what: str = "a whole number") -> Calla
 
 
 def amount(least: float, most: float, what: str, units: Mapping[str, int]) -> Callable[[str], float]:
-    """A parser for a number above 0. It may end in one of the `units`, each with how many of it make 1."""
+    """Return a parser for a number above 0. It may end in one of the `units`, each with how many of it make 1."""
 
     def parse(text: str) -> float:
         unit = next(filter(text.endswith, units), "")
@@ -110,7 +115,8 @@ def replica(text: str) -> tuple[int, int] | str:
     if text.lower() == "auto":
         return "auto"
     first, _, second = text.partition("/")
-    index, count = natural(first.strip()), natural(second.strip())
+    index = natural(first.strip())
+    count = natural(second.strip())
     if index is None or count is None or not 0 < count <= MAX_ID:
         raise ValueError("write I/N, such as 0/2 for the first of two, or auto")
     if index >= count:
@@ -161,7 +167,7 @@ def device(text: str) -> str | tuple[str, ...]:
 
 
 def pci_address(text: str) -> str:
-    """The sysfs form of `81:00.0` or of nvidia-smi's `00000000:81:00.0`."""
+    """Return the sysfs form of `81:00.0`, or of nvidia-smi's `00000000:81:00.0`."""
     match = re.fullmatch(r"(?:([0-9a-f]+):)?([0-9a-f]+):([0-9a-f]+)\.([0-9a-f]+)", text.lower())
     if not match:
         raise ValueError("write PCI addresses such as 0000:81:00.0, separated by commas")

@@ -7,31 +7,41 @@ from difflib import get_close_matches
 from .redact import Redactor, redact_text
 
 GIB = 1 << 30
+# A message shows this many characters of a value, so no more than a little beyond that need be redacted.
+_LONGEST_SHOWN = 80
+_LONGEST_REDACTED = 1000
+# These show that a text is more than one value: an assignment, a URL, a header, a command or JSON.
+_MARKS_OF_MORE = ("=", "://", ": ", " -", '{"')
 
 
 def quoted(text: str) -> str:
-    """A user's value or path inside a message: on one line, short, and without a secret if it is more than a value."""
-    if any(mark in text for mark in ("=", "://", ": ", " -", '{"')):
+    """Quote a user's value or path for a message, short and on one line.
+
+    A text that is more than one value is redacted, since it may hold a secret.
+    """
+    if any(mark in text for mark in _MARKS_OF_MORE):
         return quoted_program(text)
     return _shortened(text)
 
 
 def quoted_program(word: str) -> str:
-    """The first word of a command, which by mistake may be an assignment or the whole command."""
+    """Quote the first word of a command, which by mistake may be an assignment or the whole command."""
     if not re.fullmatch(r"[\w/.+-]*", word):
-        word = redact_text(word[:1000])
+        word = redact_text(word[:_LONGEST_REDACTED])
     return _shortened(word)
 
 
 def unopened(path: str) -> str:
-    """A path that could not be opened, perhaps because it is a URL, with credentials or a query."""
+    """Show a path that could not be opened. It may be a URL, whose credentials and query are then hidden."""
     if not set(path) & set("@?#"):
         return path
     return Redactor().value("path", path)
 
 
 def _shortened(text: str) -> str:
-    return repr(text if len(text) <= 80 else text[:77] + "...")
+    if len(text) > _LONGEST_SHOWN:
+        text = text[: _LONGEST_SHOWN - len("...")] + "..."
+    return repr(text)
 
 
 def plural(count: float, noun: str) -> str:
@@ -44,7 +54,8 @@ def gibibytes(size: float) -> str:
 
 
 def nearest(word: str, names: Iterable[str], cutoff: float = 0.0) -> str | None:
-    """The name most like a word. One that the word begins is preferred, since an abbreviation resembles little."""
+    """Return the name most like a word. A name that it abbreviates is preferred, however little they resemble."""
     known = list(names)
-    begun = [name for name in known if name.startswith(word)]
-    return next(iter(get_close_matches(word[:80], begun or known, 1, cutoff)), None)
+    abbreviated = [name for name in known if name.startswith(word)]
+    matches = get_close_matches(word[:_LONGEST_SHOWN], abbreviated or known, n=1, cutoff=cutoff)
+    return matches[0] if matches else None

@@ -88,6 +88,7 @@ class Threads(NamedTuple):
     fills_two_cores: bool = False
 
     def within(self, fitting: int) -> int:
+        """Return a thread count that fits, or the user's own if that is lower."""
         return min(fitting, self.preset or fitting)
 
 
@@ -172,11 +173,11 @@ class Workload(NamedTuple):
 
     @property
     def is_untouched(self) -> bool:
-        """Whether the launcher has no reason to change the program, or to keep a record of it."""
+        """Return whether the launcher has no reason to change the program, or to keep a record of it."""
         return self.kind == "unknown" and not self.ranks
 
     def with_cache(self, gib: int) -> Workload:
-        """The workload once each rank has been given a cache of this size."""
+        """Return the workload once each rank has been given a cache of this size."""
         return self._replace(cache=self.cache._replace(size=gib * GIB, node_fraction=0.0))
 
 
@@ -274,7 +275,7 @@ class Plan(NamedTuple):
 
     @property
     def placement(self) -> Placement:
-        """The CPUs and memory alone, for the rules that take a placement."""
+        """Return the CPUs and memory alone, for the rules that take a placement."""
         return Placement(self.pinned, self.allowed, self.affinity, self.ranks, self.cores, self.shares, self.memory)
 
     @property

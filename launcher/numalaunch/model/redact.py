@@ -16,7 +16,11 @@ _SHELL_PIECE = re.compile(
     re.DOTALL,
 )
 _REFERENCE = re.compile(r'"?\$([A-Z_]+|\{[A-Z_]+\}|[@*0-9])"?')
+# JSON that is nested deeper than this is hidden unread.
 _DEEPEST = 20
+# A shell's -c, alone or among other letters, as in -exc.
+_SHELL_TEXT_FLAG = re.compile(r"-[a-z]*c[a-z]*")
+_PYTHON = re.compile(r"python[23]?(\.\d\d?)?")
 _SHELLS = {"sh", "bash", "dash", "ash", "zsh", "ksh"}
 # The word after one of these is the model or the next program.
 _LEADING = ("--", "serve")
@@ -40,6 +44,7 @@ _SECRET_WORD = re.compile(
     r"(api|access)?keys?|(hf|auth|access)?token|hft|pwd?|sig(nature)?|salt|bearer|cookies?"
     r"|headers?|.*(secret|passw|passphrase|credential).*|pass|creds?|auth(orization)?"
 )
+# argparse also takes these abbreviations of --api-key and --hf-token.
 _SHORTENED = re.compile(r"--api[-_]ke?|--hf[-_]to?k?e?")
 _FLAG = re.compile(r"--[a-z][a-z0-9]*([-_.][a-z0-9]+)*|-[a-zA-Z]{1,4}\d{0,3}(\.[a-z_]+)?")
 _SMALL = re.compile(
@@ -62,14 +67,17 @@ def redact_command(words: Sequence[str]) -> list[str]:
 
 
 def redact_text(text: str) -> str:
-    """For one value that a user typed: a URL, JSON, or a command as a shell would take it."""
-    redactor = Redactor()
-    whole = text.lstrip().startswith(("{", "[")) or _URL.match(text)
-    return redactor.value("url", text) if whole else redactor.shell_text(text, is_command=True)
+    """Redact one value that a user typed: a URL, JSON, or a command as a shell would take it."""
+    if _looks_like_json(text) or _URL.match(text):
+        return Redactor().value("url", text)
+    return Redactor().shell_text(text, is_command=True)
 
 
 class Redactor:
-    """`hidden` collects what it hid, and `secrets` those of them that were named as keys, passwords or the like."""
+    """This redacts, and remembers what it hid.
+
+    `hidden` collects every hidden text, and `secrets` those of them that were named as keys, passwords or the like.
+    """
 
     def __init__(self) -> None:
         self.hidden: list[str] = []
@@ -81,7 +89,8 @@ class Redactor:
 
     def shell_text(self, text: str, is_command: bool = False) -> str:
         """Redact a script. The start of a line is not taken for a program: it may be a comment or a here-document."""
-        walk, shown = _Walk(self, previous="--" if is_command else "", in_text=True), []
+        walk = _Walk(self, previous="--" if is_command else "", in_text=True)
+        shown = []
         for match in _SHELL_PIECE.finditer(text):
             piece = match[0]
             if match["operator"]:
@@ -97,7 +106,7 @@ class Redactor:
         return "".join(shown)
 
     def value(self, name: str, value: str) -> str:
-        """The value of a flag, a variable or a JSON key."""
+        """Redact the value of a flag, a variable or a JSON key."""
         if _names_a_secret(name):
             if value and _is_secret_itself(name):
                 self.secrets.append(value)
@@ -107,13 +116,17 @@ class Redactor:
             return self._url(url, is_setting)
         if is_small(value) or (is_setting and _PLAIN.fullmatch(value)):
             return value
-        return self._json(name, value) if value.lstrip().startswith(("{", "[")) else self.hide(value)
+        if _looks_like_json(value):
+            return self._json(name, value)
+        return self.hide(value)
 
     def hide(self, value: str) -> str:
+        """Remember a text, and return what stands in its place. An empty one stays empty."""
         self.hidden.append(value)
-        return value and HIDDEN
+        return HIDDEN if value else ""
 
     def _url(self, url: re.Match[str], shows_path: bool) -> str:
+        """Show a URL's scheme and host, and its path if that is a plain setting. Hide its credentials and query."""
         scheme, credentials, host, path, query = url.groups("")
         if credentials:
             self.secrets.append(credentials.partition(":")[2] or credentials)
@@ -126,6 +139,7 @@ class Redactor:
         return f"{scheme}{login}{host}{path}{query[:1]}{self.hide(query[1:])}"
 
     def _json(self, name: str, text: str) -> str:
+        """Redact a JSON text. One with nothing to hide keeps its layout."""
         try:
             document = json.loads(text, object_pairs_hook=_without_repeats)
         except (ValueError, RecursionError):
@@ -134,52 +148,82 @@ class Redactor:
         return text if shown == document else json.dumps(shown, separators=(",", ":"))
 
     def _json_value(self, name: str, value: object, depth: int) -> object:
-        if depth < _DEEPEST and not _names_a_secret(name):
-            if isinstance(value, list):
-                return [self._json_value(name, item, depth + 1) for item in value]
-            if isinstance(value, dict):
-                return {
-                    key if _JSON_KEY.fullmatch(key) else self.hide(key): self._json_value(key, item, depth + 1)
-                    for key, item in value.items()
-                }
+        """Redact one value of a JSON document, which stands under the key `name`."""
         if isinstance(value, (list, dict)) and depth >= _DEEPEST:
             return HIDDEN
+        if isinstance(value, list) and not _names_a_secret(name):
+            return [self._json_value(name, item, depth + 1) for item in value]
+        if isinstance(value, dict) and not _names_a_secret(name):
+            return {self._json_key(key): self._json_value(key, item, depth + 1) for key, item in value.items()}
         if isinstance(value, str):
-            return self.value(name, value) if not value.lstrip().startswith(("{", "[")) else self.hide(value)
+            # JSON inside a string is not read, since it could nest without end.
+            return self.hide(value) if _looks_like_json(value) else self.value(name, value)
+        if value is None:
+            return None
+        # What is left is a number, a boolean, or a list or object under a secret's name.
         text = json.dumps(value, ensure_ascii=False)
-        return value if value is None or self.value(name, text) == text else HIDDEN
+        return value if self.value(name, text) == text else HIDDEN
+
+    def _json_key(self, key: str) -> str:
+        return key if _JSON_KEY.fullmatch(key) else self.hide(key)
 
 
 class _Walk:
-    """Goes through one command. A flag governs the words up to the next flag, since it may take several."""
+    """This goes through one command. A flag governs the words up to the next flag, since it may take several."""
 
     def __init__(self, redactor: Redactor, previous: str, in_text: bool = False) -> None:
-        self.redactor, self.previous, self.in_text = redactor, previous, in_text
-        self.flag, self.after_shell = "", False
+        self.redactor = redactor
+        self.previous = previous
+        # The words come from a shell's text, and a further text inside that is not read as a command.
+        self.in_text = in_text
+        self.flag = ""
+        self.after_shell = False
 
     def word(self, word: str) -> str:
-        previous, self.previous = self.previous, word
-        redactor, under_secret = self.redactor, _names_a_secret(self.flag)
-        name, equals, value = word.partition("=")
-        # A key may itself begin with a dash.
-        may_be_key = under_secret and previous == self.flag and not _names_a_setting(name)
-        if word == "--" or (_FLAG.fullmatch(name) and not (may_be_key and _is_secret_itself(self.flag))):
-            self.flag = name
-            return f"{name}={redactor.value(name, value)}" if equals else word
-        if under_secret:
+        """Return the next word of the command as it may be shown."""
+        shown = self._flag(word) if self._is_flag(word) else self._operand(word)
+        self.previous = word
+        return shown
+
+    def _is_flag(self, word: str) -> bool:
+        """Return whether a word is a flag. One that follows --api-key may be a key that begins with a dash."""
+        if word == "--":
+            return True
+        name = word.partition("=")[0]
+        expects_a_secret = self.previous == self.flag and _is_secret_itself(self.flag)
+        may_be_the_secret = expects_a_secret and not _names_a_setting(name)
+        return bool(_FLAG.fullmatch(name)) and not may_be_the_secret
+
+    def _flag(self, word: str) -> str:
+        self.flag, equals, value = word.partition("=")
+        if not equals:
+            return word
+        return f"{self.flag}={self.redactor.value(self.flag, value)}"
+
+    def _operand(self, word: str) -> str:
+        """Redact a word that is no flag: a flag's value, a shell's text, an assignment, a program or a model."""
+        redactor = self.redactor
+        if _names_a_secret(self.flag):
             return redactor.value(self.flag, word)
-        if self.after_shell and re.fullmatch(r"-[a-z]*c[a-z]*", previous) and not self.in_text:
+        is_shell_text = self.after_shell and _SHELL_TEXT_FLAG.fullmatch(self.previous)
+        if is_shell_text and not self.in_text:
             return redactor.shell_text(word)
         if assignment := _ASSIGNMENT.fullmatch(word):
-            return f"{name}={redactor.value(name, assignment[2])}"
+            name, value = assignment.groups()
+            return f"{name}={redactor.value(name, value)}"
         if _is_known_word(word):
             self.after_shell |= word.rpartition("/")[2] in _SHELLS
             return word
-        if previous not in _LEADING:
-            return redactor.value(self.flag if previous == self.flag else "", word)
-        if " " in word and not self.in_text:
+        if self.previous not in _LEADING:
+            follows_its_flag = self.previous == self.flag
+            return redactor.value(self.flag if follows_its_flag else "", word)
+        if " " in word and not self.in_text:  # a whole command that was quoted as one word
             return redactor.shell_text(word, is_command=True)
         return redactor.value("model", word)
+
+
+def _looks_like_json(text: str) -> bool:
+    return text.lstrip().startswith(("{", "["))
 
 
 def _unquoted(piece: str) -> str:
@@ -198,11 +242,12 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def _words_in(name: str) -> list[str]:
+    """Split a name into its words in lower case, whether dashes, underscores or capitals part them."""
     return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "-", name).lower())
 
 
 def _names_a_secret(name: str) -> bool:
-    """Under such a name not even a number is shown."""
+    """Return whether a name has to do with a secret. Under such a name not even a number is shown."""
     return bool(_SHORTENED.fullmatch(name)) or any(map(_SECRET_WORD.fullmatch, _words_in(name)))
 
 
@@ -212,17 +257,18 @@ def _names_a_setting(name: str) -> bool:
 
 
 def is_small(value: str) -> bool:
-    """A short number, a CPU list or a switch."""
+    """Return whether a value is a short number, a CPU list or a switch."""
     return bool(_SMALL.fullmatch(value))
 
 
 def _is_known_word(word: str) -> bool:
-    """A well-known program or subcommand, or a path that reads as one."""
-    name = word.rpartition("/")[2] if word.startswith("/") and _PLAIN.fullmatch(word) else word
-    is_program = name in (*_SHELLS, *_COMMAND_WORDS.split()) or re.fullmatch(r"python[23]?(\.\d\d?)?", name)
+    """Return whether a word is a well-known program or subcommand, or an ordinary path."""
+    is_absolute_path = word.startswith("/") and _PLAIN.fullmatch(word)
+    name = word.rpartition("/")[2] if is_absolute_path else word
+    is_program = name in _SHELLS or name in _COMMAND_WORDS.split() or _PYTHON.fullmatch(name)
     return bool(is_program or _FILE.fullmatch(word) or _IN_A_USUAL_FOLDER.fullmatch(word))
 
 
 def _is_secret_itself(name: str) -> bool:
-    """--api-key is one, and --api-key-file or --key-cache-size only has to do with one."""
+    """Return whether a name's value is the secret, as for --api-key but not for --api-key-file."""
     return bool(_SHORTENED.fullmatch(name)) or any(map(_SECRET_WORD.fullmatch, _words_in(name)[-1:]))

@@ -9,7 +9,9 @@ from ..model.machine import Machine, Node
 from ..model.phrases import GIB, gibibytes
 from ..model.plan import Harm, Note, Placement, Rank, Workload, info, warning
 
-_HEADROOM = 0.8  # of a rank's memory, what its weights, its cache and its runtime may fill
+# The part of a rank's memory that its weights, its cache and its runtime may fill.
+_HEADROOM = 0.8
+# What a rank is taken to need beside its weights and its cache.
 _RUNTIME_BYTES = GIB
 
 
@@ -44,12 +46,12 @@ def allowances(placement: Placement, machine: Machine, *, cautious: bool = True)
 
 
 def holds_a_copy(placement: Placement, machine: Machine, workload: Workload) -> bool:
-    """Whether each rank is known to have room for weights of its own, which the kernel cannot reclaim."""
+    """Return whether each rank is known to have room for weights of its own, which the kernel cannot reclaim."""
     return workload.memory.weight_bytes <= _HEADROOM * _smallest(allowances(placement, machine))
 
 
 def is_known_to_fit(placement: Placement, machine: Machine, workload: Workload) -> bool:
-    """Whether the most that each rank can take is known, and its nodes have that much to spare."""
+    """Return whether the most that each rank can take is known, and its nodes have that much to spare."""
     most = workload.memory.most_bytes
     room = _smallest(_of_nodes(placement, machine, cautious=True))
     return most > 0 and most + _RUNTIME_BYTES <= _HEADROOM * room
@@ -135,7 +137,10 @@ def _ranks_per_node(ranks: Sequence[Rank]) -> dict[int, float]:
 
 
 def _on_single_nodes(placement: Placement) -> Placement:
-    """Bind each rank to one node, as an engine does that takes a part of it: its first, or unpinned, each in turn."""
+    """Put each rank on one node, as an engine does that takes a part of a node's memory.
+
+    A pinned rank gets the first of its nodes, and unpinned ranks spread over theirs.
+    """
     count = len(placement.ranks)
 
     def bound(ranks: Sequence[Rank]) -> Iterator[Rank]:
@@ -147,11 +152,15 @@ def _on_single_nodes(placement: Placement) -> Placement:
 
 
 def _overfill(allowance: Allowance, bounds: Sequence[Allowance], machine: Machine, workload: Workload) -> str:
-    """Say how the ranks' own choice of size would leave nothing of this memory, if it would."""
-    seen = allowance.total if allowance.nodes else max((each.total for each in bounds if each.nodes), default=0)
+    """Say how the ranks' own choice of size would leave nothing of this memory, or return "" if it would not."""
+    # A rank takes its fraction of the memory that it sees: its nodes', or the cgroup's limit if it reads that.
+    seen = allowance.total
+    if not allowance.nodes:
+        seen = max((each.total for each in bounds if each.nodes), default=0)
     if workload.cache.sees_limit and (limit := machine.visible_memory_limit):
         seen = min(seen or limit, limit)
-    if not allowance.total or allowance.ranks * workload.cache.node_fraction * seen < allowance.part * allowance.total:
+    taken = allowance.ranks * workload.cache.node_fraction * seen
+    if not allowance.total or taken < allowance.part * allowance.total:
         return ""
     part = f"{workload.cache.node_fraction:.0%} of the memory that it sees"
     if allowance.ranks == 1:
@@ -177,7 +186,9 @@ def _shortfall(allowance: Allowance, workload: Workload) -> str:
 def _cache_within(size: float, at_best: float, workload: Workload) -> int:
     """Return the GiB of cache that fit a size. Weights that are yet to be downloaded are left half of it."""
     spare = size * _HEADROOM - workload.memory.weight_bytes - _RUNTIME_BYTES
-    return int((spare if workload.memory.weight_bytes else min(spare, at_best / 2)) / GIB)
+    if not workload.memory.weight_bytes:
+        spare = min(spare, at_best / 2)
+    return int(spare / GIB)
 
 
 def _remedy(size: float, workload: Workload) -> str:

@@ -18,7 +18,7 @@ _TOLERATED_IDLE = 0.25
 
 
 class Divider:
-    """One division in the making. `divide` narrows its cores step by step, and collects the notes."""
+    """This is one division in the making. `divide` narrows its cores step by step, and collects the notes."""
 
     def __init__(self, question: Question) -> None:
         self.question = question
@@ -65,7 +65,7 @@ class Divider:
         )
 
     def _wants_pins(self) -> bool:
-        """Whether the user asks for pins, or the CPUs look like this server's own."""
+        """Return whether the user asks for pins, or the CPUs look like this server's own."""
         if self.options.pin == "always":
             return True
         if self.machine.ignores_masks:  # a mask or a bind list then only carries a count
@@ -89,8 +89,9 @@ class Divider:
         if not pinned:
             return "no thread is pinned; --pin always overrides this"
         binding = self.binding
-        is_held = binding.pins_threads or binding.narrows_mask or self.share_count > 1
-        return "only that many cores are pinned" if is_held else "it is planned for that many cores, but keeps its mask"
+        if binding.pins_threads or binding.narrows_mask or self.share_count > 1:
+            return "only that many cores are pinned"
+        return "it is planned for that many cores, but keeps its mask"
 
     def _divided_quota(self) -> Iterator[Note]:
         """Say that --replica takes a part of the quota, which is too little where each replica has its own."""
@@ -151,7 +152,9 @@ class Divider:
         if self.workload.lockstep:
             raise LaunchError(f"{problem}, and ranks that share one spin against each other; use fewer, or more CPUs")
         note = warning("too-few-cores", f"{problem}, so nothing is pinned; allow more CPUs", Harm.RANKS_NOT_APART)
-        self.notes.append(note._replace(level="info", logged="never") if self.workload.independent else note)
+        if self.workload.independent:  # such workers share cores as a matter of course
+            note = note._replace(level="info", logged="never")
+        self.notes.append(note)
 
     def _reserve_of(self, cores: int) -> int:
         """Return the reserve of a share of this size. An inherited one shrinks to leave most of the share computing."""
@@ -207,7 +210,7 @@ class Divider:
         return ranks
 
     def _fills_two_cores(self, size: int, largest: int) -> bool:
-        """Whether a share of two cores, which is all of its mask, computes on both and reserves none."""
+        """Return whether a share of two cores, which is all of its mask, computes on both and reserves none."""
         divided_by_user = self.options.reserve is not None or self.options.store_cores
         is_alone = largest >= len(self.cores) and not self.machine.isolated
         return self.workload.threads.fills_two_cores and size == 2 and is_alone and not divided_by_user
@@ -225,7 +228,9 @@ class Divider:
             shares = share_out(self.machine, computing, count, span, largest, equal=equal, covers_all=covers_all)
         chosen_by_user = self.options.span or isinstance(self.options.device, tuple)
         wants_more = len(shares[0]) < workload.threads.wanted and not chosen_by_user
-        return [computing[:largest]] if count == 1 and (wants_more or self.question.keeps_every_cpu) else shares
+        if count == 1 and (wants_more or self.question.keeps_every_cpu):
+            return [computing[:largest]]
+        return shares
 
     def _around_own_list(self, own: OwnList) -> Division:
         """Place this replica by the bind list that the user wrote. A reserve also takes its unlisted siblings."""
@@ -247,6 +252,11 @@ class Divider:
         else:
             nodes = nodes_of(cores_within(self.cores, listed))
             affinity = cpus_of(core for core in self.cores if core.node in nodes)
+        self._note_own_list(own)
+        return self._division(ranks, pinned=True)._replace(own_mask=affinity)
+
+    def _note_own_list(self, own: OwnList) -> None:
+        """Say that the user's list is kept, and warn if other containers probably have the same one."""
         self.notes.append(info("own-list", f"the bind list in {own.given.source} is kept"))
         why_shared = self.question.why_shared
         cpus_are_its_own = self.options.pin == "always" or self.machine.leased
@@ -256,7 +266,6 @@ class Divider:
                 "unset it, or pass --pin always if these CPUs are this server's alone"
             )
             self.notes.append(warning("own-list-on-shared-cpus", message))
-        return self._division(ranks, pinned=True)._replace(own_mask=affinity)
 
     def _with_siblings(self, cpus: CpuSet) -> CpuSet:
         return cpus_of(core for core in self.cores if not cpus.isdisjoint(core.cpus))
@@ -278,7 +287,7 @@ def _layout_for(nodes: int, workload: Workload) -> str:
         return f"{nodes} replicas"
     if not workload.heads:
         return f"{nodes} replicas, or {nodes} ranks if the model's attention heads divide by {nodes}"
-    ranks = max(count for count in range(1, nodes + 1) if nodes % count == workload.heads % count == 0)
+    ranks = max(count for count in range(1, nodes + 1) if nodes % count == 0 and workload.heads % count == 0)
     if ranks == nodes:
         return f"{nodes} ranks or replicas"
     layout = f"{nodes} replicas" if ranks == 1 else f"{nodes // ranks} replicas of {ranks} ranks"

@@ -9,13 +9,13 @@ _NO_EVIDENCE = frozenset({"quiet", "verbose", "strict", "hook", "settings"})
 
 
 def is_bystander(machine: Machine, workload: Workload, options: Options) -> bool:
-    """Whether the program is unknown, and neither a limit nor an option gives a reason to change it."""
+    """Return whether the program is unknown, and neither a limit nor an option gives a reason to change it."""
     has_an_option = not options.given.keys() <= _NO_EVIDENCE
     return workload.kind == "unknown" and not machine.is_limited and not has_an_option
 
 
 def asks_for_a_part(options: Options) -> bool:
-    """Whether an option asks for a place that is narrower than the allowed CPUs."""
+    """Return whether an option asks for a place that is narrower than the allowed CPUs."""
     return (
         options.replica[1] > 1
         or options.device not in ("auto", "cpu")
@@ -25,7 +25,7 @@ def asks_for_a_part(options: Options) -> bool:
 
 
 def keeps_every_cpu(machine: Machine, workload: Workload, options: Options) -> bool:
-    """Whether the program keeps its whole mask and gets no memory policy.
+    """Return whether the program keeps its whole mask and gets no memory policy.
 
     That is so if it may compute anywhere. It is also so among neighbours, who would all be narrowed to the same socket.
     """
@@ -37,6 +37,6 @@ def keeps_every_cpu(machine: Machine, workload: Workload, options: Options) -> b
 
 
 def keeps_whole_mask(machine: Machine, workload: Workload, options: Options) -> bool:
-    """Whether the launcher takes no allowed CPU from the program, apart from isolated ones."""
+    """Return whether the launcher takes no allowed CPU from the program, apart from isolated ones."""
     only_takes_counts = workload.kind in ("unknown", "counted") and not asks_for_a_part(options)
     return only_takes_counts or keeps_every_cpu(machine, workload, options)

@@ -71,7 +71,7 @@ def _far_memory(placement: Placement, question: Question, homes: CpuSet) -> Iter
 
 
 def _is_held(placement: Placement, question: Question) -> bool:
-    """Whether the replica's threads stay on the nodes that were chosen for them."""
+    """Return whether the replica's threads stay on the nodes that were chosen for them."""
     return placement.pinned or question.options.pin == "node"
 
 

@@ -1,11 +1,20 @@
 """Choose a server's nodes: those of its accelerators, or under --pin node the one with the most to spare."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..model.cpuset import CpuSet, union
 from ..model.machine import UNKNOWN_NODE, Device, Machine, nodes_of
 from ..model.plan import Note, Placement, Workload, warning
 from .shares import GOOD_ENOUGH, Cores, share_near
+
+# Beside a CPU for each worker, a server needs one for its scheduler and one for its API.
+_HELPER_CPUS = 2
+# A sole server gets the whole mask if the CPUs near its devices are too few for that, and also under this part of
+# all the allowed ones. Above it, the mask is small as a whole, and the server stays near its devices.
+_FAIR_PART_OF_CPUS = 0.25
+# A node whose CPUs are all busy counts as this idle, so that it still ranks by its memory.
+_LEAST_IDLE = 0.01
 
 
 def shares_near_devices(
@@ -36,17 +45,20 @@ def beside_devices(
     else:
         placed = [(device, nodes_of(shares[index])) for device, index in zip(own_devices, indices, strict=True)]
     notes = list(_distance_notes(placed)) if len(machine.nodes) > 1 else []
-    affinity, allowed = placement.affinity, placement.allowed
+    affinity = placement.affinity
+    allowed = placement.allowed
     is_only_replica = len(indices) == len(shares)
-    # A server needs a CPU for each worker, its scheduler and its API; far CPUs are better than none.
-    if is_only_replica and len(affinity) < min(len(shares) + 2, len(allowed) / 4):
+    lacks_cpus = len(affinity) < len(shares) + _HELPER_CPUS
+    is_a_small_part = len(affinity) < _FAIR_PART_OF_CPUS * len(allowed)
+    if is_only_replica and lacks_cpus and is_a_small_part:  # far CPUs are better than none
         message = f"only CPUs {affinity} are near the device, too few for a server, so it may use all; allow more there"
         notes.append(warning("device-not-local", message))
         affinity |= allowed - machine.isolated
     # On one node, the mask and the policy do all that the engine would. Otherwise they would only stop it.
     nodes = {device.node for device in own_devices}
     on_one_node = len(nodes) == 1 and affinity <= machine.reachable(nodes)
-    if is_only_replica and workload.binding.binds_workers and not on_one_node and allowed == machine.all_cpus:
+    engine_can_bind = workload.binding.binds_workers and allowed == machine.all_cpus
+    if is_only_replica and engine_can_bind and not on_one_node:
         affinity = allowed
     return placement._replace(ranks=ranks, devices=own_devices, affinity=affinity).noted(*notes)
 
@@ -54,7 +66,11 @@ def beside_devices(
 def nodes_of_replicas(
     machine: Machine, cores: Cores, budget: int, replicas: int, devices: Sequence[Device]
 ) -> list[CpuSet]:
-    """For --pin node, give each replica a node, or those of its devices. Several take turns, as they must agree."""
+    """Choose each replica's node for --pin node, or the nodes of its devices.
+
+    Several replicas take the large enough nodes in order, since each works out the same plan by itself. A sole server
+    takes one of the nodes whose spare capacity is within GOOD_ENOUGH of the best.
+    """
     present = nodes_of(cores)
     if devices:
         each = max(1, len(devices) // replicas)
@@ -62,7 +78,8 @@ def nodes_of_replicas(
         return [_nodes_near(machine, devices[start : start + each], present) for start in starts]
     candidates = (present & machine.usable_nodes) or present
     wanted = max(1, budget // replicas)
-    large = _near_the_best({node: min(wanted, sum(core.node == node for core in cores)) for node in candidates})
+    cores_on = Counter(core.node for core in cores)
+    large = _near_the_best({node: min(wanted, cores_on[node]) for node in candidates})
     if replicas > 1:
         return [CpuSet([large[replica % len(large)]]) for replica in range(replicas)]
     # Servers that start together see the same figures, so each takes its own turn among the nodes that look alike.
@@ -75,26 +92,32 @@ def _nodes_near(machine: Machine, devices: Sequence[Device], candidates: CpuSet)
 
 
 def _spare_capacity(machine: Machine, node_id: int) -> float:
-    """Free memory times idle CPU time. A node whose CPUs are all busy still ranks by its memory."""
+    """Return a node's free memory times the idle part of its CPUs' time, which the probe watches for 0.1 s."""
     node = machine.nodes.get(node_id)
-    return (node.available or 1) * max(node.idle, 0.01) if node else 0
+    if node is None:
+        return 0
+    return (node.available or 1) * max(node.idle, _LEAST_IDLE)
 
 
 def _near_the_best(scores: dict[int, float]) -> list[int]:
+    """Return the nodes whose score is good enough beside the best."""
     return [node for node, score in scores.items() if score >= GOOD_ENOUGH * max(scores.values())]
 
 
 def _distance_notes(placed: Sequence[tuple[Device, CpuSet]]) -> Iterator[Note]:
-    if unknown := {device.name: device.doubt for device, _ in placed if device.node == UNKNOWN_NODE}:
-        yield warning(
-            "device-node-unknown",
-            f"the node of {', '.join(unknown)} is unknown ({'; '.join(dict.fromkeys(unknown.values()))}), "
-            "so ranks are spread evenly; --cpus can name the CPUs near it",
+    """Warn of devices whose node is unknown, and of each whose rank runs on other nodes than its own."""
+    doubts = {device.name: device.doubt for device, _ in placed if device.node == UNKNOWN_NODE}
+    if doubts:
+        reasons = "; ".join(dict.fromkeys(doubts.values()))
+        message = (
+            f"the node of {', '.join(doubts)} is unknown ({reasons}), "
+            "so ranks are spread evenly; --cpus can name the CPUs near it"
         )
-    far = (
-        f"{device.name} is on node {device.node}, which has no allowed core to spare, so its rank runs on node "
-        f"{nodes}; allow CPUs of node {device.node}"
-        for device, nodes in placed
-        if device.node != UNKNOWN_NODE and device.node not in nodes
-    )
-    yield from (warning("device-not-local", message) for message in dict.fromkeys(far))
+        yield warning("device-node-unknown", message)
+    for device, nodes in dict.fromkeys(placed):
+        if device.node != UNKNOWN_NODE and device.node not in nodes:
+            message = (
+                f"{device.name} is on node {device.node}, which has no allowed core to spare, so its rank runs on node "
+                f"{nodes}; allow CPUs of node {device.node}"
+            )
+            yield warning("device-not-local", message)

@@ -41,13 +41,13 @@ class Question:
 
     @property
     def budget_fills_lease(self) -> bool:
-        """Whether the CPUs are a lease with no more cores than its budget has CPUs, as under `--cores auto`."""
+        """Return whether the CPUs are a lease of no more cores than the budget has CPUs, as under --cores auto."""
         budget = self.options.num_cpus or self.machine.quota or 0
         return self.machine.leased and math.ceil(budget) >= len(self.allowed_cores)
 
     @property
     def why_shared(self) -> str:
-        """Why others probably run on these CPUs too, and would pin to the same ones, or "" if they do not."""
+        """Say why others probably run on these CPUs too and would pin to the same ones, or return ""."""
         quota = self.machine.quota
         if self.options.num_cpus:
             return f"the CPU budget is {self.options.given['num-cpus']}"

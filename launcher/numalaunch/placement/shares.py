@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.errors import LaunchError
@@ -12,64 +13,103 @@ from ..model.plan import OwnList, Rank, Workload
 
 Cores = Sequence[Core]
 
-GOOD_ENOUGH = 0.8  # of the best choice, for one that is better in another way
-_SLOW_BELOW = 0.8  # of the fastest core's capacity
+# A choice that reaches this part of the best one counts as equally good, so that another merit can decide. A share
+# stays within one node, for example, if that gives it at least 80% of the cores that a wider area would.
+GOOD_ENOUGH = 0.8
+# A core is slow under this part of the fastest core's capacity. The margin keeps cores of one kind together where
+# some of them boost a little higher.
+_SLOW_BELOW = 0.8
+# The fast cores compute alone only if they are at least this part of all cores. With fewer, too much would lie idle.
+_LEAST_FAST_PART = 0.25
+# On a core with at least this many SMT siblings, as on POWER, this many compute. On other cores only one does.
+_WIDE_SMT = 4
+
+
+class _Spread(NamedTuple):
+    """This is one way to spread the shares over domains, which are nodes, sockets or the whole machine."""
+
+    domains: list[Cores]
+    # How many shares each domain holds, and the cores in each share.
+    taken: list[int]
+    size: int
 
 
 def cores_within(cores: Iterable[Core], cpus: CpuSet) -> tuple[Core, ...]:
-    """The cores cut down to some CPUs, ordered by node, then L3 group, then id, so that neighbours are close."""
-    kept = (
-        core if cpus.issuperset(core.cpus) else core._replace(cpus=tuple(cpu for cpu in core.cpus if cpu in cpus))
-        for core in cores
-        if not cpus.isdisjoint(core.cpus)
-    )
-    by_id = sorted(kept, key=lambda core: core.cpus[0])
-    lowest: dict[int | None, int] = {}
-    for core in by_id:
-        lowest.setdefault(core.cache, core.cpus[0])
-    by_id.sort(key=lambda core: (core.node, core.cpus[0] if core.cache is None else lowest[core.cache]))
-    return tuple(by_id)
+    """Cut cores down to some CPUs, and order them by node, L3 group and id, so that neighbours are close."""
+    kept = []
+    for core in cores:
+        if cpus.issuperset(core.cpus):
+            kept.append(core)
+        elif not cpus.isdisjoint(core.cpus):
+            kept.append(core._replace(cpus=tuple(cpu for cpu in core.cpus if cpu in cpus)))
+    kept.sort(key=lambda core: core.cpus[0])
+
+    first_cpu_of_cache: dict[int | None, int] = {}
+    for core in kept:
+        first_cpu_of_cache.setdefault(core.cache, core.cpus[0])
+
+    def node_and_group(core: Core) -> tuple[int, int]:
+        group = core.cpus[0] if core.cache is None else first_cpu_of_cache[core.cache]
+        return core.node, group
+
+    return tuple(sorted(kept, key=node_and_group))
 
 
 def split_by_speed(cores: Cores, core_type: CoreType, count: int) -> tuple[Cores, Cores]:
-    """The cores that compute, and the slow ones that are left to serve as the reserve."""
+    """Return the cores that compute, and the slow ones that are left to serve as the reserve.
+
+    Threads that work in step wait for the slowest. So by default only the fast cores compute, provided that they are
+    a fair part of all and that each of the `count` ranks gets one.
+    """
     least = _SLOW_BELOW * max((core.capacity for core in cores), default=0)
     fast = [core for core in cores if core.capacity >= least]
-    enough = 4 * len(fast) >= len(cores) and len(fast) >= count
-    if fast and (core_type == "performance" or (core_type == "auto" and enough)):
-        return fast, [core for core in cores if core.capacity < least]
+    slow = [core for core in cores if core.capacity < least]
+    has_enough_fast = len(fast) >= _LEAST_FAST_PART * len(cores) and len(fast) >= count
+    uses_only_fast = core_type == "performance" or (core_type == "auto" and has_enough_fast)
+    if fast and uses_only_fast:
+        return fast, slow
     return cores, []
 
 
 def share_out(
     machine: Machine, cores: Cores, count: int, span: Span, most: int, *, equal: bool, covers_all: bool = False
 ) -> list[Cores]:
-    """Make `count` shares of at most `most` cores, in the finest kind of domain that wastes little.
+    """Make `count` shares of at most `most` cores, each within the narrowest kind of domain that wastes little.
 
+    A wider kind is taken only if the narrower gives a share under GOOD_ENOUGH of the cores that the best gives.
     With `covers_all`, a kind of domain is passed over if one of its domains would hold no share.
     """
     candidates = []
     for level in SPANS[: SPANS.index(span) + 1]:
-        domains = _domains(machine, cores, level)
-        taken = [0] * len(domains)
-        for _ in range(count):
-            taken[_roomiest(domains, taken, range(len(domains)))] += 1
-        if all(taken) or not covers_all or level == span:
-            candidates.append((_share_size(domains, taken, most), domains, taken))
-    best = max(size for size, _, _ in candidates)
-    size, domains, taken = next(each for each in candidates if each[0] >= GOOD_ENOUGH * best)
+        spread = _spread_over(_domains(machine, cores, level), count, most)
+        if all(spread.taken) or not covers_all or level == span:
+            candidates.append(spread)
+    best = max(spread.size for spread in candidates)
+    chosen = next(spread for spread in candidates if spread.size >= GOOD_ENOUGH * best)
+
     shares = []
-    for domain, holds in zip(domains, taken, strict=True):
+    for domain, holds in zip(chosen.domains, chosen.taken, strict=True):
         # Unequal shares take in turn the cores that equal ones would leave over.
-        used = size * holds if equal else min(len(domain), most * holds)
+        used = chosen.size * holds if equal else min(len(domain), most * holds)
         each, extra = divmod(used, holds or 1)
         starts = [index * each + min(index, extra) for index in range(holds + 1)]
         shares += [domain[start:end] for start, end in pairwise(starts)]
     return shares
 
 
+def _spread_over(domains: list[Cores], count: int, most: int) -> _Spread:
+    """Put each share in turn into the domain that has the most room for it."""
+    taken = [0] * len(domains)
+    for _ in range(count):
+        taken[_roomiest(domains, taken, range(len(domains)))] += 1
+    return _Spread(domains, taken, _share_size(domains, taken, most))
+
+
 def share_near(machine: Machine, cores: Cores, homes: Sequence[int], most: int) -> list[Cores]:
-    """Share i on node homes[i], or on the nearest with a core to spare. Unknown homes fill the emptiest nodes."""
+    """Put share i on node homes[i], or on the nearest node with a core to spare.
+
+    Shares whose home is unknown fill the emptiest nodes.
+    """
     domains = _domains(machine, cores, "node")
     taken = [0] * len(domains)
     slots = {}
@@ -92,13 +132,14 @@ def divide_share(
     if options.reserve is None:
         reserve = max(0, min(reserve, len(share) - fixed_store - 1))
     if reserve + fixed_store >= len(share):
-        name, other = ("reserve", fixed_store) if reserve else ("store-cores", 0)
-        raise LaunchError(
-            f"{options.given[name]} leaves no core to compute: a rank has {plural(len(share), 'core')}"
-            f"{f', {other} of them for the store' if other else ''}; lower it, or allow more CPUs"
-        )
+        culprit = options.given["reserve" if reserve else "store-cores"]
+        size = plural(len(share), "core")
+        if reserve and fixed_store:
+            size += f", {fixed_store} of them for the store"
+        raise LaunchError(f"{culprit} leaves no core to compute: a rank has {size}; lower it, or allow more CPUs")
     reserved_from = len(share) - reserve
-    store_from = reserved_from - (reserved_from // 2 if wanted == "half" else fixed_store)
+    store = reserved_from // 2 if wanted == "half" else fixed_store
+    store_from = reserved_from - store
     cpus = CpuSet(cpu for core in share[:store_from] for cpu in core.cpus[: width or _compute_width(core, options)])
     return Rank(
         len(cpus) if workload.threads.from_list else workload.threads.within(len(cpus)),
@@ -109,8 +150,10 @@ def divide_share(
 
 
 def _compute_width(core: Core, options: Options) -> int:
-    """How many of a core's SMT siblings compute."""
-    return options.threads_per_core or (4 if len(core.cpus) >= 4 else 1)
+    """Return how many of a core's SMT siblings compute."""
+    if options.threads_per_core:
+        return options.threads_per_core
+    return _WIDE_SMT if len(core.cpus) >= _WIDE_SMT else 1
 
 
 def _urgency(domains: Sequence[Cores], home: int) -> int:
@@ -126,18 +169,21 @@ def _domains(machine: Machine, cores: Cores, level: Span) -> list[Cores]:
         return [cores]
     groups: dict[tuple[str, int], list[Core]] = {}
     for core in cores:
-        package = machine.nodes[core.node].package if level == "socket" and core.node in machine.nodes else None
-        groups.setdefault(("node", core.node) if package is None else ("package", package), []).append(core)
+        key = ("node", core.node)
+        node = machine.nodes.get(core.node)
+        if level == "socket" and node and node.package is not None:
+            key = ("package", node.package)
+        groups.setdefault(key, []).append(core)
     return list(groups.values())
 
 
 def _roomiest(domains: Sequence[Cores], taken: Sequence[int], indices: Iterable[int]) -> int:
-    """The domain whose shares would be the largest if it took one more."""
+    """Return the index of the domain whose shares would be the largest if it took one more."""
     return max(indices, key=lambda index: len(domains[index]) / (taken[index] + 1))
 
 
 def _share_size(domains: Sequence[Cores], taken: Sequence[int], most: int) -> int:
-    """The size of an equal share, which the most crowded domain sets."""
+    """Return the size of an equal share, which the most crowded domain sets."""
     return min(most, *(len(domain) // holds for domain, holds in zip(domains, taken, strict=True) if holds))
 
 
