@@ -10,7 +10,8 @@ def load():
 
     if threads:
         cv2.setNumThreads(threads)
-    width, height = 1280, 960
+    width = 1280
+    height = 960
     page = numpy.random.default_rng(0).integers(0, 256, (height, width, 3), numpy.uint8)
 
     def prepare(degrees):

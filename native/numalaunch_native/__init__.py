@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterable
 from ctypes import POINTER, c_int, c_long, c_ulong, c_void_p
 
+# The kernel's modes by number. The second "preferred" is MPOL_PREFERRED_MANY, which takes several nodes.
 _MODES = ("default", "preferred", "bind", "interleave", "local", "preferred", "weighted-interleave")
 _PREFERRED_MANY = 5
 _MODE_BITS = 0xFF  # the rest are flags such as MPOL_F_STATIC_NODES
@@ -50,10 +51,12 @@ class Numa:
 
     def get_policy(self) -> tuple[str, frozenset[int]]:
         """Return the mode and the nodes that the kernel holds."""
-        mode, mask = c_int(), _Mask()
+        mode = c_int()
+        mask = _Mask()
         self._call("get_mempolicy", ctypes.byref(mode), mask, _MAXNODE, None, 0)
         number = mode.value & _MODE_BITS
-        return _MODES[number] if number < len(_MODES) else f"mode-{number}", decode_mask(mask)
+        name = _MODES[number] if number < len(_MODES) else f"mode-{number}"
+        return name, decode_mask(mask)
 
     def set_policy(self, mode: str, nodes: Iterable[int] = ()) -> frozenset[int]:
         """Set default, bind, preferred or interleave, and return the nodes read back.
@@ -80,9 +83,11 @@ class Numa:
         return result
 
     def _bind(self, name: str) -> Callable[..., int]:
+        """Return a function that makes a system call, through libnuma's wrapper or by the call's number."""
         if self.backend == "libnuma":
             function = self._library[name]
-            function.argtypes, function.restype = _SIGNATURES[name], c_long
+            function.argtypes = _SIGNATURES[name]
+            function.restype = c_long
             return function
         machine = os.uname().machine
         if sys.platform != "linux" or _WORD_BITS != 64 or machine not in _NUMBERS:
@@ -105,10 +110,9 @@ def encode_mask(nodes: Iterable[int]) -> ctypes.Array[c_ulong]:
 
 
 def decode_mask(mask: ctypes.Array[c_ulong]) -> frozenset[int]:
-    return frozenset(
-        index * _WORD_BITS + bit
-        for index, word in enumerate(mask)
-        if word
-        for bit in range(_WORD_BITS)
-        if word >> bit & 1
-    )
+    nodes = []
+    for index, word in enumerate(mask):
+        for bit in range(word.bit_length()):
+            if word & (1 << bit):
+                nodes.append(index * _WORD_BITS + bit)
+    return frozenset(nodes)

@@ -56,7 +56,7 @@ _resized: dict[str, Resized] = {}
 
 
 def _forget_in_a_child() -> None:
-    """A forked child is placed like an inner launch, from its parent's record."""
+    """Forget the placement in a forked child, which is placed like an inner launch, from its parent's record."""
     global _lock, _last
     _lock = threading.RLock()
     _last = None
@@ -117,8 +117,9 @@ def _read_subject(flags: Mapping[str, Given], env: Mapping[str, str]) -> Subject
         # The call is reason enough to act. Ray divides the CPUs among its tasks only while it sees no count.
         implied["engine"] = Given("ray" if "ray" in sys.modules else "generic", _SOURCE)
     shares_its_parents_mask = subject.before.affinity is not None and "replica" not in flags
-    if outer and shares_its_parents_mask and len(outer.plan.ranks) > 1 and not options.ranks:
-        implied["ranks"] = Given(str(len(outer.plan.ranks)), "the outer launch")
+    outer_ranks = len(outer.plan.ranks) if outer else 0
+    if shares_its_parents_mask and outer_ranks > 1 and not options.ranks:
+        implied["ranks"] = Given(str(outer_ranks), "the outer launch")
     if _last and _last.cores and options.cores is None:
         implied["cores"] = _last.cores
     return read_subject({**flags, **implied}, command, env, live=True) if implied else subject

@@ -64,7 +64,7 @@ class Plan:
 
     @property
     def warnings(self) -> tuple[Note, ...]:
-        """The notes that `strict=True` refuses."""
+        """Return the notes that `strict=True` refuses."""
         return tuple(note for note in self.notes if note.level == "warning")
 
     def as_dict(self) -> dict[str, Any]:

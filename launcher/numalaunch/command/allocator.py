@@ -23,19 +23,30 @@ _TCMALLOCS = ("libtcmalloc_minimal.so.4", "libtcmalloc.so.4")
 _OTHER_ALLOCATOR = re.compile(r"\blib(?!absl)[\w.-]*(malloc|hoard|scudo|[alt]san\b)[\w.-]*")
 _SETTING = re.compile(r"\b(MALLOC_\w+|GLIBC_TUNABLES|LD_PRELOAD|mallopt)\b")
 _GLIBC_LOADER = re.compile(r"/ld(-linux[\w-]*|64)?\.so\.\d$")
+_LOADER_SECONDS = 10
+# From a 64-bit ELF file's header: its magic, and where its program headers start, their size and their number.
+_ELF_HEADER = struct.Struct("=5s27xQ14xHH")
+_ELF_64_MAGIC = b"\x7fELF\x02"
+# From a program header: its type, and where its contents start.
+_PROGRAM_HEADER = struct.Struct("=I4xQ")
 _PT_INTERP = 3
+_PATH_MAX = 4096
 # Every descendant inherits LD_PRELOAD, and a musl program dies of a library for glibc. This path is the root folder
 # to glibc's loader, which expands $LIB. musl's loader does not, finds no such file, and silently goes on without it.
 _ROOT_FOR_GLIBC_ONLY = "/$LIB/../../.."
 
 
 def choose_allocator(choice: Allocator, scripts: Scripts, live: bool) -> Translation:
-    """The variables for that allocator, or why there are none. Without `live` the image cannot be looked at."""
+    """Return the variables for an allocator, or a note on why there are none.
+
+    Without `live`, the image's files cannot be looked at.
+    """
     if choice in ("auto", "default"):  # no program has earned `keep` by default: see docs/benchmarks.md
         return Translation()
-    program, env = scripts.program, scripts.program.env
+    program = scripts.program
     executable = _executable_of(scripts)
-    search_path, preloaded = env.get("LD_LIBRARY_PATH", ""), env.get("LD_PRELOAD", "")
+    search_path = program.env.get("LD_LIBRARY_PATH", "")
+    preloaded = program.env.get("LD_PRELOAD", "")
     libraries = _libraries(executable, search_path, preloaded) if live else ""
 
     def unchanged(why: str, warns: bool = True) -> Translation:
@@ -45,9 +56,11 @@ def choose_allocator(choice: Allocator, scripts: Scripts, live: bool) -> Transla
 
     if own := _own_choice(scripts, f"{preloaded} {libraries}"):
         return unchanged(f"your own {own} decides", warns=False)
-    if program.clears_env or program.overrides & set(_KEEP if choice == "keep" else ["LD_PRELOAD"]):
+    needed = set(_KEEP) if choice == "keep" else {"LD_PRELOAD"}
+    if program.clears_env or program.overrides & needed:
         return unchanged("the command itself resets its variables; put numalaunch directly before the server")
-    if live and ("libc.so.6" not in libraries or "ld-musl" in libraries):
+    runs_on_glibc = "libc.so.6" in libraries and "ld-musl" not in libraries
+    if live and not runs_on_glibc:
         return unchanged(f"{program.title} is static, or does not run on glibc; leave out --allocator")
     if choice == "keep":
         return Translation(_KEEP)
@@ -72,46 +85,58 @@ def _find_tcmalloc(executable: str, search_path: str, preloaded: str) -> str:
 
 
 def _own_choice(scripts: Scripts, libraries: str) -> str:
-    """The variable or library by which the user, a script or the program has set up malloc, or ""."""
+    """Name the variable or library by which the user, a script or the program has set up malloc, or return ""."""
     env = scripts.program.env
-    names = (name for name, value in env.items() if value and name.startswith("MALLOC_"))
     if "glibc.malloc." in env.get("GLIBC_TUNABLES", ""):
         return "GLIBC_TUNABLES"
+    for name, value in env.items():
+        if value and name.startswith("MALLOC_"):
+            return name
     found = _OTHER_ALLOCATOR.search(libraries) or _SETTING.search(scripts.all_text)
-    return next(names, found[0] if found else "")
+    return found[0] if found else ""
 
 
 def _executable_of(scripts: Scripts) -> str:
-    """The compiled program that will run. For one that cannot be found, the shell stands for the image."""
+    """Return the compiled program that will run. For one that cannot be found, the shell stands for the image."""
     program = scripts.program
-    names = [word for word in scripts.shebang[2:].split() if not word.endswith("/env")]
-    names = [program.python, *names, *(program.words[:1] if scripts.own == "" else ())]
-    return os.path.realpath(next(filter(None, map(program.which, names)), "/bin/sh"))
+    interpreters = [word for word in scripts.shebang.removeprefix("#!").split() if not word.endswith("/env")]
+    names = [program.python, *interpreters]
+    is_compiled = scripts.own == ""
+    if is_compiled:
+        names += program.words[:1]
+    found = filter(None, map(program.which, names))
+    return os.path.realpath(next(found, "/bin/sh"))
 
 
 @cache
 def _libraries(executable: str, search_path: str, preloaded: str) -> str:
-    """What the program's own glibc loader would load, as `ldd` lists it, or "". None of the program's code runs."""
+    """List what the program's own glibc loader would load, as `ldd` does, or return "".
+
+    None of the program's code runs.
+    """
     import subprocess  # only a launch with --allocator pays for it
 
     env = {"LD_LIBRARY_PATH": search_path, "LD_PRELOAD": preloaded}
     try:
-        if not _GLIBC_LOADER.search(loader := _loader_of(executable)):
+        loader = _loader_of(executable)
+        if not _GLIBC_LOADER.search(loader):
             return ""
-        done = subprocess.run([loader, "--list", executable], env=env, capture_output=True, timeout=10)
+        done = subprocess.run([loader, "--list", executable], env=env, capture_output=True, timeout=_LOADER_SECONDS)
     except (OSError, ValueError, struct.error, subprocess.TimeoutExpired):
         return ""
     return os.fsdecode(done.stdout) if done.returncode == 0 else ""
 
 
 def _loader_of(executable: str) -> str:
-    """The dynamic loader that a 64-bit ELF file names, or ""."""
+    """Return the dynamic loader that a 64-bit ELF file names, or ""."""
     with open(executable, "rb") as file:
-        magic, table, entry_size, entries = struct.unpack("=5s27xQ14xHH", file.read(58))
-        for index in range(entries if magic == b"\x7fELF\x02" else 0):
+        magic, table, entry_size, entries = _ELF_HEADER.unpack(file.read(_ELF_HEADER.size))
+        if magic != _ELF_64_MAGIC:
+            return ""
+        for index in range(entries):
             file.seek(table + index * entry_size)
-            kind, offset = struct.unpack("=I4xQ", file.read(16))
+            kind, offset = _PROGRAM_HEADER.unpack(file.read(_PROGRAM_HEADER.size))
             if kind == _PT_INTERP:
                 file.seek(offset)
-                return os.fsdecode(file.read(4096).partition(b"\0")[0])
+                return os.fsdecode(file.read(_PATH_MAX).partition(b"\0")[0])
     return ""

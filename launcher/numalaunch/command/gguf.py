@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 # The model's sizes come before the tokenizer's long lists, within the first few kilobytes.
 _HEADER_BYTES = 1 << 16
-_STRING, _ARRAY = 8, 9
+# The format's numbers for its types of value, with each scalar's layout as `struct` writes it.
+_STRING = 8
+_ARRAY = 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 # The widest type that llama.cpp can keep its cache in.
 _BYTES_PER_NUMBER = 4
@@ -46,7 +48,9 @@ class _Header:
     def sizes(self) -> Iterator[tuple[str, int]]:
         """Yield each whole number before the tokenizer's keys, by its name without the architecture."""
         magic, _version, _tensors, keys = self._read("4sIQQ")
-        for _ in range(keys if magic == b"GGUF" else 0):
+        if magic != b"GGUF":
+            return
+        for _ in range(keys):
             group, _, name = self._string().partition(".")
             if group == "tokenizer":
                 return

@@ -33,27 +33,34 @@ class Release(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Release:
         public, _, build = text.partition("+")
-        leading = public[: len(public) - len(public.lstrip("0123456789."))]
-        return cls(tuple(natural(part) or 0 for part in [*leading.split("."), "", ""][:3]), build.lower())
+        suffix = public.lstrip("0123456789.")  # such as rc1
+        numbers = [natural(part) or 0 for part in public.removesuffix(suffix).split(".")]
+        major, minor, patch, *_ = (*numbers, 0, 0)
+        return cls((major, minor, patch), build.lower())
 
 
 class Installation:
-    """With `live` off, as under --machine, nothing counts as installed and every tool as present.
+    """This answers an engine's questions about the files around its command.
 
+    With `live` off, as under --machine, no package counts as installed and every tool counts as present.
     `mounts` gives the host's path for each that is mounted in the container where the command will run.
     """
 
     def __init__(self, program: Program, live: bool, mounts: Mapping[str, str] | None = None) -> None:
-        self._program, self.live, self._mounts = program, live, mounts or {}
+        self._program = program
+        self.live = live
+        self._mounts = mounts or {}
 
     def release(self, package: str) -> Release | None:
         return Release.parse(self._versions[package]) if package in self._versions else None
 
     @cached_property
     def _versions(self) -> dict[str, str]:
-        """From the names of the dist-info folders, in the environment that the command will use."""
+        """Read each package's version from the name of its dist-info folder, in the command's own environment."""
+        if not self.live:
+            return {}
         versions: dict[str, str] = {}
-        for folder in self._site_folders() if self.live else ():
+        for folder in self._site_folders():
             for entry in fnmatch.filter(_listing(folder), "*.dist-info"):
                 name, _, version = entry.removesuffix(".dist-info").rpartition("-")
                 versions.setdefault(name.lower().replace("-", "_"), version)
@@ -65,7 +72,7 @@ class Installation:
         return self.live and any(entry.partition("-")[0] in names for entry in entries)
 
     def lacks(self, package: str) -> bool:
-        """Whether it was looked for in vain, so that nothing may be assumed of its release."""
+        """Return whether a package was looked for in vain, so that nothing may be assumed of its release."""
         return self.live and self.release(package) is None
 
     def has_program(self, name: str) -> bool:
@@ -83,17 +90,26 @@ class Installation:
         return True
 
     def libraries(self, subfolder: str = "") -> list[str]:
-        """The names of the files beside the program and in its prefix's lib, or only in its own folder there."""
-        path = self._program.which(self._program.words[0]) if self.live and self._program.words else None
-        folder = os.path.dirname(os.path.realpath(path)) if path else None
-        in_lib = _listing(f"{folder}/../lib/{subfolder}") if folder else []
-        return in_lib if not folder or (subfolder and in_lib) else [*_listing(folder), *in_lib]
+        """List the files beside the program and in its prefix's lib, or only those of `subfolder` if lib has that."""
+        if not self.live or not self._program.words:
+            return []
+        path = self._program.which(self._program.words[0])
+        if not path:
+            return []
+        folder = os.path.dirname(os.path.realpath(path))
+        in_lib = _listing(f"{folder}/../lib/{subfolder}")
+        if subfolder and in_lib:
+            return in_lib
+        return [*_listing(folder), *in_lib]
 
     def config(self, path: str, source: str) -> dict[Any, Any]:
+        """Read an engine's YAML config. It raises Unreadable for a file that only the server can read."""
         path = self._on_host(path)
         shell_text = self._program.shell_text
         may_be_rewritten = shell_text.count(os.path.basename(path)) > 1
-        if may_be_rewritten or (not os.path.isfile(path) and (shell_text or os.path.exists(path))):
+        may_be_written_later = bool(shell_text) and not os.path.exists(path)
+        is_special_file = os.path.exists(path) and not os.path.isfile(path)
+        if may_be_rewritten or may_be_written_later or is_special_file:
             raise Unreadable(unopened(path))
         try:
             from ..config.yamlfile import load_mapping
@@ -106,23 +122,29 @@ class Installation:
         return next((folder for folder in folders if os.path.isabs(folder) and os.access(folder, os.W_OK)), "/tmp")
 
     def weights(self, model: str, revision: str = "", hub: str = "") -> Weights:
-        """Of a local path, or of a repository in the Hugging Face cache; `hub` names that cache if the engine does."""
-        path = self._on_host(model) if model else ""
-        if model and not os.path.exists(path):
+        """Find the weights at a local path, or of a repository in the Hugging Face cache.
+
+        `hub` is that cache's folder, if the engine's command names one.
+        """
+        if not model:
+            return Weights()
+        path = self._on_host(model)
+        if not os.path.exists(path):
             path = self._cached_repository(model, hub)
         return read_weights(path, revision) if path else Weights()
 
     def _cached_repository(self, model: str, hub: str) -> str:
         env = self._program.env
         caches = env.get("XDG_CACHE_HOME") or "~/.cache"
-        hub = hub or env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or ""
-        hub = hub or f"{env.get('HF_HOME') or f'{caches}/huggingface'}/hub"
+        home = env.get("HF_HOME") or f"{caches}/huggingface"
+        hub = hub or env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
         if hub.startswith("~/") and env.get("HOME"):
             hub = env["HOME"] + hub[1:]
         folder = self._on_host(f"{hub}/models--{model.replace('/', '--')}")
         return folder if os.path.isdir(folder) else ""
 
     def _on_host(self, path: str) -> str:
+        """Return where the launcher finds a path of the command, by the deepest mount that holds it."""
         path = self._program.path(path)
         for inside in sorted(self._mounts, key=len, reverse=True):
             if f"{path}/".startswith(f"{inside.rstrip('/')}/"):
@@ -130,27 +152,36 @@ class Installation:
         return path
 
     def _site_folders(self) -> Iterator[str]:
+        """Yield the folders in which the command's Python looks for packages, in its own order."""
         program = self._program
         yield from (program.path(folder) for folder in program.env.get("PYTHONPATH", "").split(":") if folder)
-        script = self._program.which(program.python or (program.words[0] if program.words else "python3"))
-        interpreter = None if program.python else interpreter_of(program, script)
-        if not (program.python or interpreter):
-            interpreter = self._program.which("python3")
-        for path in dict.fromkeys(filter(None, (script, interpreter))):
+
+        first_word = program.words[0] if program.words else "python3"
+        executable = program.which(program.python or first_word)
+        interpreter = None
+        if not program.python:
+            interpreter = interpreter_of(program, executable) or program.which("python3")
+        for path in dict.fromkeys(filter(None, (executable, interpreter))):
             prefix = os.path.dirname(os.path.dirname(os.path.abspath(path)))
             yield from _sites_under(prefix)
             config = head_of(f"{prefix}/pyvenv.cfg")
-            if config and "include-system-site-packages = true" not in config:
+            is_closed_venv = config and "include-system-site-packages = true" not in config
+            if is_closed_venv:
                 return
-        if python := interpreter or script:
+
+        # The user's and the system's packages come last.
+        if python := interpreter or executable:
             prefix = os.path.dirname(os.path.dirname(os.path.realpath(python)))
             for base in (f"{program.env.get('HOME', '')}/.local", f"{prefix}/local", prefix):
                 yield from _sites_under(base)
 
 
 def _sites_under(prefix: str) -> Iterator[str]:
-    for lib in ("lib", "lib64"):
-        if lib == "lib" or not os.path.islink(f"{prefix}/{lib}"):
-            for python in _listing(f"{prefix}/{lib}"):
-                if python.startswith("python3"):
-                    yield from (f"{prefix}/{lib}/{python}/{kind}-packages" for kind in ("site", "dist"))
+    libs = [f"{prefix}/lib"]
+    if not os.path.islink(f"{prefix}/lib64"):  # a link would only lead to lib again
+        libs.append(f"{prefix}/lib64")
+    for lib in libs:
+        for python in _listing(lib):
+            if python.startswith("python3"):
+                yield f"{lib}/{python}/site-packages"
+                yield f"{lib}/{python}/dist-packages"

@@ -46,17 +46,21 @@ class Program(NamedTuple):
 
     @property
     def name(self) -> str:
+        """Return the module's name or the file's without its folder, or "" for inline code."""
         if not self.words or self.kind in ("code", "text"):
             return ""
-        return self.words[0] if self.kind == "module" else self.words[0].removesuffix("/__main__.py").rpartition("/")[2]
+        if self.kind == "module":
+            return self.words[0]
+        return self.words[0].removesuffix("/__main__.py").rpartition("/")[2]
 
     @property
     def title(self) -> str:
-        """For messages."""
+        """Return what messages call the program."""
         if not self.name:
             return "the inline script"
         # What follows the last slash of a URL or of a whole command could be a secret, and would not look like one.
-        return quoted_program(self.words[0] if set(self.words[0]) & set(" =@?") else self.name)
+        is_more_than_a_path = any(mark in self.words[0] for mark in " =@?")
+        return quoted_program(self.words[0] if is_more_than_a_path else self.name)
 
     def with_variables(self, changes: Mapping[str, str | None]) -> Program:
         env = {name: value for name, value in {**self.env, **changes}.items() if value is not None}
@@ -78,22 +82,22 @@ class Program(NamedTuple):
         )
 
     def with_arguments(self, args: Sequence[str]) -> tuple[str, ...]:
-        """The whole command, with the program's arguments replaced."""
+        """Return the whole command, with the program's arguments replaced."""
         return (*self.typed[: len(self.typed) - len(self.words) + 1], *args)
 
     def path(self, relative: str) -> str:
-        """A path as the program will find it, from the launcher's folder."""
+        """Return a path of the program's as seen from the launcher's folder, since a wrapper may change folders."""
         return os.path.join(self.cwd, relative)
 
     def which(self, name: str) -> str | None:
-        """The file that the program would run by this name or path."""
+        """Return the file that the program would run by this name or path."""
         folders = [""] if "/" in name else self.env.get("PATH", os.defpath).split(":")
         paths = (self.path(os.path.join(folder, name)) for folder in folders)
         return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
 
 def head_of(path: str | None, size: int = 1 << 16) -> str | None:
-    """The start of a regular file, or None. Reading a pipe would take the text from the server."""
+    """Read the start of a regular file, or return None. Reading a pipe would take the text from the server."""
     if not path or not os.path.isfile(path):
         return None
     try:

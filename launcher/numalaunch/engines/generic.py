@@ -96,7 +96,8 @@ class Generic(Engine):
         if not self._is_compiled():
             notes += libraries_without_a_knob(self.installation, self.env, placement, machine, options)
         is_limited = machine.is_limited or options.num_cpus or options.cpus or options.replica[1] > 1
-        if is_limited and not options.ranks and rank.threads > 1 and "supervisord" in self.scripts.text:
+        may_share_its_count = is_limited and not options.ranks and rank.threads > 1
+        if may_share_its_count and "supervisord" in self.scripts.text:
             from .supervisord import shared_count_notes  # only its launch needs configparser
 
             cpus = cpus_of_a_rank(placement, machine, options)

@@ -29,7 +29,7 @@ from .thread_notes import cpus_of_a_rank, too_many_threads
 
 _THREADS = "LLAMA_ARG_THREADS"
 # Under a quota between this and 2, two throttled threads were measured to beat one.
-_TWO_THREADS_ABOVE = 1.25
+TWO_THREADS_ABOVE = 1.25
 # These make it read the weights into its own memory instead of mapping them. Newer builds have only the second.
 _UNMAPPING = {"LLAMA_ARG_NO_MMAP": "1", "LLAMA_ARG_LOAD_MODE": "none"}
 _SUBCOMMANDS = ("serve", "server", "cli", "completion")
@@ -120,7 +120,7 @@ class LlamaCpp(Engine):
         threads = Threads(
             wanted=self._wanted_threads(),
             preset=natural(self.flags.text("threads")) or self.preset(_THREADS),
-            two_above=_TWO_THREADS_ABOVE,
+            two_above=TWO_THREADS_ABOVE,
         )
         return self.plain_workload(options.ranks or 1)._replace(
             span="node" if self._isolates() else self.span,

@@ -6,7 +6,7 @@ from ..model.options import Options
 from ..model.parsers import natural
 from ..model.plan import Binding, Harm, MemoryUse, Placement, Plan, Rank, Threads, Translation, Workload, warning
 from .base import Engine
-from .llamacpp import ALL_LAYERS
+from .llamacpp import ALL_LAYERS, TWO_THREADS_ABOVE
 from .serving import Serving
 from .thread_notes import cpus_of_a_rank, too_many_threads
 
@@ -43,7 +43,7 @@ class LlamaCppPython(Engine):
             threads=Threads(
                 preset=natural(self.setting_text("n-threads")) or 0,
                 wanted=MAX_ID if wants_all else fixed,
-                two_above=1.25,
+                two_above=TWO_THREADS_ABOVE,
             ),
             binding=Binding(
                 uses_all_devices=True,

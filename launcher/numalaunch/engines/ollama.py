@@ -6,6 +6,7 @@ from ..model.machine import Machine
 from ..model.options import Options
 from ..model.plan import Binding, Placement, Plan, Rank, Threads, Translation, Workload, warning
 from .base import Engine
+from .llamacpp import TWO_THREADS_ABOVE
 from .serving import Serving
 from .thread_notes import NO_KNOB, cpus_of_a_rank
 
@@ -39,7 +40,9 @@ class Ollama(Engine):
         # With no count to give it, a narrower mask would only crowd its threads.
         takes_a_count = not self._lacks_llama_server()
         return self.plain_workload(options.ranks or 1)._replace(
-            threads=Threads(preset=self.preset(_THREADS), two_above=1.25, wanted=0 if takes_a_count else MAX_ID),
+            threads=Threads(
+                preset=self.preset(_THREADS), two_above=TWO_THREADS_ABOVE, wanted=0 if takes_a_count else MAX_ID
+            ),
             # Layers that do not fit the GPU run on the CPU.
             binding=Binding(uses_all_devices=True, narrows_mask=takes_a_count, may_compute_anywhere=accelerated),
         )
@@ -50,7 +53,8 @@ class Ollama(Engine):
         cores = sum(not placement.affinity.isdisjoint(core.cpus) for core in placement.cores)
         siblings = max(len(core.cpus) for core in machine.cores)
         host_cores = max(machine.host_cpu_count, len(machine.all_cpus)) // siblings
-        if not self._lacks_llama_server() or min(cores, cpus_of_a_rank(placement, machine, options)) >= host_cores:
+        has_the_whole_host = min(cores, cpus_of_a_rank(placement, machine, options)) >= host_cores
+        if has_the_whole_host or not self._lacks_llama_server():
             return translation
         message = (
             "no llama-server is installed with this Ollama, and before 0.30 it starts a thread for each core of the "

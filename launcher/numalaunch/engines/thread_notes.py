@@ -40,7 +40,9 @@ def libraries_without_a_knob(
     has_less_than_the_host = fitting < max(len(machine.all_cpus), machine.host_cpu_count)
     may_use_the_whole_mask = not placement.pinned or len(placement.shares) == 1
     mask_is_too_wide = may_use_the_whole_mask and fitting < len(placement.affinity)
-    for library in LIBRARIES if has_less_than_the_host else ():
+    if not has_less_than_the_host:
+        return
+    for library in LIBRARIES:
         if not (library.by_hand and _is_out_of_reach(library, installation, env)):
             continue
         if library.ignores_mask:

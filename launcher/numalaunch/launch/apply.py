@@ -4,7 +4,7 @@ import errno
 import os
 import pwd
 import stat
-from typing import get_args
+from typing import cast, get_args
 
 from ..model.cpuset import CpuSet
 from ..model.plan import AppliedPlan, Memory, Plan, Policy, info, warning
@@ -66,8 +66,7 @@ def apply_memory(plan: Plan, inherited: Memory, *, defer: bool) -> Plan:
         from numalaunch_native import Numa  # it needs ctypes, which some Pythons lack
 
         numa = Numa()
-        if defer and (found := numa.get_policy())[0] != "default" and found != (inherited.policy, inherited.nodes):
-            kept = Memory(next((name for name in get_args(Policy) if name == found[0]), "unknown"), CpuSet(found[1]))
+        if defer and (kept := _policy_set_since(inherited, *numa.get_policy())):
             note = info("own-policy", f"the memory policy {kept} that the command set is kept")
             return plan._replace(memory=kept).noted(note)
         held = CpuSet(numa.set_policy("default" if wanted.policy == "none" else wanted.policy, wanted.nodes))
@@ -79,6 +78,14 @@ def apply_memory(plan: Plan, inherited: Memory, *, defer: bool) -> Plan:
         return plan
     message = f"memory policy {wanted} holds only for node {held}; allow the other nodes in cpuset.mems"
     return plan._replace(memory=Memory(wanted.policy, held)).noted(warning("memory-policy-refused", message))
+
+
+def _policy_set_since(inherited: Memory, mode: str, nodes: frozenset[int]) -> Memory | None:
+    """Return the policy that the kernel holds, unless it is the default or an outer launch's."""
+    if mode == "default" or (mode, nodes) == (inherited.policy, inherited.nodes):
+        return None
+    policy = cast(Policy, mode) if mode in get_args(Policy) else "unknown"
+    return Memory(policy, CpuSet(nodes))
 
 
 def write_files(plan: Plan, job: Job) -> Plan:
@@ -96,15 +103,18 @@ def write_files(plan: Plan, job: Job) -> Plan:
 
 
 def _reader_of(path: str, user: str | None) -> int | None:
-    """The id of the user that a wrapper changes to, if any. It raises OSError unless that user can reach the path."""
+    """Return the id of the user that a wrapper changes to, if any. It raises OSError unless they can reach the path."""
     if user == "":
         return None
     try:
         uid = int(user) if user and user.isdecimal() else pwd.getpwnam(user or "").pw_uid
     except KeyError:
         raise OSError(errno.EPERM, "the server's user is not known") from None
-    while uid and path != "/":
-        found = os.stat(path := os.path.dirname(path))
-        if found.st_uid != uid and not found.st_mode & stat.S_IXOTH:
+    is_root = uid == 0
+    while path != "/" and not is_root:
+        path = os.path.dirname(path)
+        folder = os.stat(path)
+        may_enter = folder.st_uid == uid or folder.st_mode & stat.S_IXOTH
+        if not may_enter:
             raise OSError(errno.EACCES, f"the server's user cannot enter {path}")
     return uid

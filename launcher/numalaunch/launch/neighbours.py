@@ -19,7 +19,10 @@ def overlap_with(record: LaunchRecord, others: Iterable[int]) -> Note | None:
         except launch_record.DamagedRecord:
             continue
         stat = read_stat(reader, pid)
-        if other and stat and stat.state != "Z" and (shared := _computing(record) & _computing(other)):
+        is_running = stat and stat.state != "Z"
+        if not other or not is_running:
+            continue
+        if shared := _computing(record) & _computing(other):
             return warning(
                 "replicas-overlap",
                 f"the {other.plan.engine} server with PID {pid} already computes on CPUs {shared.brief()}; "
@@ -41,6 +44,7 @@ def _computing(record: LaunchRecord) -> CpuSet:
     An unknown program or a sole web worker may be no server, and one with an accelerator hardly uses its cores.
     """
     workload = record.workload
-    if record.plan.engine == "generic" or workload.accelerated or (workload.independent and workload.ranks == 1):
+    is_sole_web_worker = workload.independent and workload.ranks == 1
+    if record.plan.engine == "generic" or is_sole_web_worker or workload.accelerated:
         return NO_CPUS
     return union(rank.cpus for rank in record.plan.ranks)

@@ -168,8 +168,8 @@ def _setting(server: Server, engine: type[Engine], plan: Plan, count: int) -> st
     words = [Generic.thread_setting(count)]
     if engine.thread_setting(count) not in ("", *words):
         return engine.thread_setting(count)
-    # SGLang crashes with nobind.
-    if issubclass(engine, BindingEngine) and not server.accelerated and (plan.pinned or engine.name == "vllm"):
+    has_a_value_to_bind = plan.pinned or engine.name == "vllm"  # SGLang crashes with nobind
+    if issubclass(engine, BindingEngine) and not server.accelerated and has_a_value_to_bind:
         groups = "|".join(str(rank.cpus) for rank in plan.ranks) if plan.pinned else "nobind"
         words.insert(0, f"{engine.bind_variable}={shlex.quote(groups)}")
     libraries = {name for process in server.processes if process.busy for name in process.count_variables}

@@ -65,7 +65,8 @@ def fitted_to(machine: Machine, job: Job) -> Job:
     """Return the job with what its program needs on this machine. Fitting it again changes nothing."""
     if job.engine is None:
         return job
-    program, workload = job.engine.program, job.workload
+    program = job.engine.program
+    workload = job.workload
     if client := container_client(program):
         return _untouched(job, [] if machine.is_wrapped else [_only_the_client(client)])
     if program.words and workload.ranks and is_bystander(machine, workload, job.options):
@@ -95,8 +96,9 @@ def _only_the_client(client: str) -> Note:
 
 
 def make_plans(machine: Machine, job: Job, replicas: Iterable[int]) -> list[Plan]:
-    """The plans of these replicas, of as many as the options count. It reads nothing of the machine."""
-    indices, job = list(replicas), fitted_to(machine, job)
+    """Plan these replicas, out of as many as the options count. It reads nothing of the machine."""
+    indices = list(replicas)
+    job = fitted_to(machine, job)
     placements = place(machine, job.workload, job.options, job.devices, indices)
     plans = [_plan(placement, index, machine, job) for index, placement in zip(indices, placements, strict=True)]
     if machine.ignores_masks:
@@ -106,7 +108,7 @@ def make_plans(machine: Machine, job: Job, replicas: Iterable[int]) -> list[Plan
 
 
 def make_plan(machine: Machine, job: Job) -> Plan:
-    """The plan of the replica that the options name."""
+    """Plan the replica that the options name."""
     return make_plans(machine, job, job.options.replica[:1])[0]
 
 
@@ -180,10 +182,9 @@ def _caveats(placement: Placement, translation: Translation, options: Options, p
         yield info("removed-variable", f"the plan replaces, and so removes, {', '.join(removed)}")
 
 
-def _typed_limits(options: Options) -> list[Limit]:
-    values = {"cpus": options.cpus, "num-cpus": options.num_cpus and plural(options.num_cpus, "CPU")}
-    return [
-        Limit(name, str(values[name]), given.source)
-        for name in values
-        if values[name] and (given := options.given.get(name))
-    ]
+def _typed_limits(options: Options) -> Iterator[Limit]:
+    """Yield the limits that the user's own options set."""
+    if options.cpus and (given := options.given.get("cpus")):
+        yield Limit("cpus", str(options.cpus), given.source)
+    if options.num_cpus and (given := options.given.get("num-cpus")):
+        yield Limit("num-cpus", plural(options.num_cpus, "CPU"), given.source)

@@ -133,7 +133,7 @@ class Cgroups:
         return bool(adjustment) and any(map(self._reader.exists, _KUBELET_MOUNTS))
 
     def has_docker_marks(self) -> bool:
-        """Whether the signs are there that OpenVINO Model Server needs before it reads the quota."""
+        """Return whether the signs are there that OpenVINO Model Server needs before it reads the quota."""
         path = "".join(self._paths.values())
         return "docker" in path or "kubepods" in path or any(map(self._reader.exists, _DOCKER_MARKS))
 

@@ -172,8 +172,10 @@ def _ticks_to(top: float) -> list[float]:
 
 def throughput_against_latency(result: Mapping[str, Any], figure: str, label: str) -> str:
     """Plot a search's layouts as numbered dots, against the latency `figure`."""
-    left, right = 70, 720
-    top, bottom = 60, 320
+    left = 70
+    right = 720
+    top = 60
+    bottom = 320
     measure = wording.measure_of(result)
     points = [(number, each) for number, each in enumerate(result["layouts"], 1) if each["rounds"]]
     slowest = max((each[figure] for _, each in points), default=0) or 1
@@ -201,7 +203,8 @@ def throughput_against_latency(result: Mapping[str, Any], figure: str, label: st
         parts.append(_text_at(x_of(bound), top - 6, "bound", 12, _SLOW, "middle"))
     winner = result["winner"]["name"] if result["winner"] else None
     for number, each in sorted(points, key=lambda point: point[1]["name"] == winner):
-        x, y = x_of(each[figure]), y_of(each[measure])
+        x = x_of(each[figure])
+        y = y_of(each[measure])
         colour = _COLOURS[PLANNED if each["name"] == winner else DEFAULT]
         if each["error"]:
             colour = _SLOW

@@ -47,19 +47,19 @@ class Spec:
 
     @property
     def command(self) -> list[str]:
-        """The container's whole command, which a change may edit in place."""
+        """Return the container's whole command, which a change may edit in place."""
         command: list[str] = self._document["process"]["args"]
         return command
 
     @property
     def program_index(self) -> int:
-        """Where the image's own program stands in the command: after the engine's init, if there is one."""
+        """Return where the image's own program stands in the command: after the engine's init, if it has one."""
         has_init = self.command[0] in _INITS and self.command[1:2] == ["--"]
         return 2 if has_init else 0
 
     @property
     def root(self) -> Path:
-        """The container's root folder on the host."""
+        """Return the container's root folder on the host."""
         return self._path.parent / str(self._document["root"]["path"])
 
     @property
@@ -68,7 +68,7 @@ class Spec:
 
     @property
     def env(self) -> dict[str, str]:
-        """The container's variables. Of two with one name, runc keeps the last."""
+        """Return the container's variables. Of two with one name, runc keeps the last."""
         return dict(entry.partition("=")[::2] for entry in self.get("process", "env") or [])
 
     def set_variable(self, name: str, value: str | None) -> None:

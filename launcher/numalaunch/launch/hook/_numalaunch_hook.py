@@ -15,7 +15,7 @@ _SIGKILL = 9
 
 
 def hand_over(name: str) -> None:
-    """If this program is an engine, replace it with the launcher, which plans and starts it again."""
+    """Replace this program with the launcher if it is an engine. The launcher plans it and starts it again."""
     launcher = _launcher()
     if not (launcher and sys.executable):
         return
