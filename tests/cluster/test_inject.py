@@ -69,3 +69,26 @@ def test_its_pages_and_its_weights_are_on_its_node(llama, answer):
 
     assert set(re.findall(r" N(\d+)=", own)) == {"1"}, own
     assert "[own-weights]" in llama.log.read_text()  # containerd unpacked them into the page cache of node 0
+
+
+def test_the_node_checks_it_by_its_pods_name(llama):
+    report = json.loads(output_of(*NUMALAUNCH, "check", "--json", "--container", f"{llama.pod}/server", check=False))
+    (server,) = report["servers"]
+
+    assert (server["pid"], server["plan"]["engine"]) == (llama.process.pid, "llamacpp")
+
+
+def test_kubectl_debug_checks_it_from_the_installer_image(llama, tmp_path):
+    """This is the line of docs/slow-server.md, without the terminal."""
+    (tmp_path / "user.json").write_text('{"securityContext": {"runAsUser": 1000}}')
+    target = [llama.pod, "--namespace=injected", "--target=server", "--image=numalaunch-installer:lab"]
+    access = ["--profile=restricted", f"--custom={tmp_path / 'user.json'}"]
+    Kubectl()("debug", *target, *access, "--", "/numalaunch/numalaunch", "check")
+
+    def finished_report():
+        logs = (path.read_text() for path in Path("/var/log/pods").glob(f"injected_{llama.pod}_*/debugger-*/*.log"))
+        return next((log for log in logs if "under load" in log or "numalaunch:" in log), None)
+
+    report = wait_until(finished_report, "the debug container's report")
+    assert "server 1 (llama-server)" in report and "plan: llamacpp" in report, report
+    assert "may use CPUs 8-15" in report and "[cgroup-unseen]" not in report, report

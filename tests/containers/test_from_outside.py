@@ -74,14 +74,12 @@ def test_the_record_of_a_launched_container_is_read_and_rewritten_from_the_host(
 
 
 def test_a_server_that_was_started_beside_the_main_process_is_the_one_checked(start, docker_engine):
-    name, main = start(entrypoint=["/bin/sh", "-c", "echo ready; exec /bin/sh -c 'sleep 300'"], **_with_busybox())
+    name, main = start(
+        entrypoint=["/bin/sh", "-c", "echo ready; sleep 300"], volumes=[("/bin/busybox", "/bin/sh", "ro")]
+    )
     docker_engine.containers.get(name).exec_run([SERVER], detach=True, environment=STACKED)
     (server,) = until(lambda: [s for s in check_briefly("--container", name)["servers"] if s["pid"] != main], 30)
     assert server["name"] == "llama-server"
-
-
-def _with_busybox():
-    return {"volumes": [("/bin/busybox", "/bin/sh", "ro")]}
 
 
 def test_all_servers_are_shown_by_name_and_hold_their_cores(start):
@@ -91,6 +89,17 @@ def test_all_servers_are_shown_by_name_and_hold_their_cores(start):
     assert (server["container_name"], len(server["container"])) == (name, 12)
     holder = {"pid": pid, "name": "llama-server", "container_name": name, "cpus": "1", "by": "cpuset"}
     assert holder in report["host"]["holders"]
+
+
+@pytest.mark.usefixtures("runtime_folder")
+def test_repin_stays_inside_the_runtimes_lease_when_the_cpuset_grows(start, docker_engine):
+    name, pid = start(runtime="numalaunch", cpuset_cpus=None, env={"NUMALAUNCH_CORES": "1", "OMP_NUM_THREADS": "2"})
+    (leased,) = {tuple(mask) for mask in masks(pid).values()}
+    docker_engine.containers.get(name).update(cpuset_cpus=f"0-{os.cpu_count() - 1}")
+    repin_briefly("--container", name)
+    assert all(set(mask) <= set(leased) for mask in masks(pid).values())
+    holders = check_briefly("--all")["host"]["holders"]
+    assert [holder["by"] for holder in holders if holder["container_name"] == name] == ["lease"]
 
 
 def test_a_mistyped_or_stopped_container_is_refused(start, docker_engine):
@@ -109,3 +118,10 @@ def test_the_installer_image_checks_and_repins_beside_the_container(start, run_c
     repinned = run_container(installer_image, "repin", **beside)
     assert repinned.exit_code() == 0, repinned.stderr()
     assert sorted(masks(pid).values()) == [[0], [1]]
+
+
+def test_the_installer_image_checks_another_users_server_as_root(start, run_container, installer_image):
+    name, _ = start()
+    checked = run_container(installer_image, "check", pid_mode=f"container:{name}", user="0", cap_add=["SYS_PTRACE"])
+    assert (checked.exit_code(), "[threads-stacked]" in checked.stdout()) == (1, True), checked.stderr()
+    assert "pages: private" in checked.stdout() and "note:" not in checked.stdout()

@@ -211,7 +211,7 @@ def test_a_process_hidden_by_hidepid(without_capabilities):
 @as_root
 def test_the_default_is_the_launched_server_or_else_the_containers_first_process():
     done = in_own_container(
-        'mount -t tmpfs none /dev/shm; "$@" check --interval 0.1; "$@" --quiet -- sleep 60 &'
+        'mount -t tmpfs none /dev/shm; "$@" check --interval 0.1; "$@" --quiet --engine generic -- sleep 60 &'
         'until grep -q sleep /proc/$!/comm; do sleep 0.05; done; "$@" check --interval 0.1; exit'
     )
     assert re.findall(r"^server \d+ \((\w+)\)", done.stdout, re.M) == ["sh", "sleep"], done.stderr

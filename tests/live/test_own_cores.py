@@ -36,6 +36,14 @@ def test_a_cpuset_that_was_the_lease_grows_and_the_server_stays(unattended, quot
     assert done.plan.affinity <= ids("0-3") and ids(cpus_of(done)) <= ids("0-3")
 
 
+@pytest.mark.parametrize("unattended", [False, True])
+@pytest.mark.parametrize("line", [f"--cores 4 {LLAMA}", "--cores 4 --reserve 2 vllm serve m"])
+def test_more_threads_than_the_lease_has_cores_still_go_back_into_it(line, unattended):
+    done = Repinned(LAPTOP, process(threads("0-7", 8)), launch=record(LAPTOP, line), unattended=unattended)
+    assert ids(cpus_of(done)) <= ids("0-3")
+    assert "cannot change a thread count" in done.limits or unattended
+
+
 def test_a_server_keeps_to_what_is_left_of_its_lease():
     launch = record(LAPTOP.but(cpuset="0-3"), f"--cores 4 {LLAMA}")
     done = Repinned(LAPTOP.but(cpuset="2-7"), process(asleep("2-7", 4)), launch=launch)

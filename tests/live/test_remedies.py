@@ -150,7 +150,8 @@ def test_a_server_that_waits_for_a_neighbour(host):
     advised = [*host.prefix, *NUMALAUNCH, *options, "--", *command]
     with running(advised) as pid, running(advised) as neighbour:
         assert set(os.sched_getaffinity(pid)).isdisjoint(os.sched_getaffinity(neighbour))
-        until(lambda: not advice(pid), 30)
+        # On a busy machine, programs that this test did not start may still be there.
+        assert all("a lease keeps only other leases away" in message for message in advice(pid))
 
 
 @pytest.mark.parametrize("by", ["repin", "the watcher"])

@@ -40,7 +40,7 @@ class Status(Enum):
     DONE = auto()
     # Threads are still to be pinned, and only their work can show which.
     AWAITS_LOAD = auto()
-    # The plan has too few CPUs for its busy threads, so they stay where they are.
+    # The plan has too few CPUs for its busy threads, so they stay where they are, within any lease.
     TOO_FEW_CPUS = auto()
 
 
@@ -74,8 +74,9 @@ def plan_moves(server: Server, plan: Plan, caller: Caller = Caller.USER) -> Move
     """Return the moves that put a server on a plan."""
     layout = _lay_out(server, plan, caller)
     plan_in_force: Plan | None = plan
-    if _would_stack(server, layout.masks):
-        layout = _Layout(Status.TOO_FEW_CPUS, {}, [_WOULD_STACK])
+    back_in_lease = _lease_masks(server)
+    if _would_stack(_with_masks(server, back_in_lease), layout.masks):
+        layout = _Layout(Status.TOO_FEW_CPUS, back_in_lease, [_WOULD_STACK])
         plan_in_force = server.plan
     wanted = layout.masks | _store_masks(server, plan_in_force)
     changed = {t.tid: wanted[t.tid] for t in server.threads if wanted.get(t.tid, t.mask) != t.mask}
@@ -192,6 +193,26 @@ def _store_masks(server: Server, plan: Plan | None) -> dict[int, CpuSet]:
     return {t.tid: t.mask if t.mask <= store else store for t in server.threads if t.is_store}
 
 
+def _lease_masks(server: Server) -> dict[int, CpuSet]:
+    """Bring back the threads that may leave the server's lease. They go even if that stacks them, as at the launch."""
+    if not server.lease or server.lost_its_lease:
+        return {}
+    lease = server.within_lease.allowed
+    return {thread.tid: (thread.mask & lease) or lease for thread in server.threads if not thread.mask <= lease}
+
+
+def _with_masks(server: Server, masks: Mapping[int, CpuSet]) -> Server:
+    """Return the server as it would be with these masks."""
+    if not masks:
+        return server
+    return replace(server, processes=tuple(_process_with_masks(process, masks) for process in server.processes))
+
+
+def _process_with_masks(process: Process, masks: Mapping[int, CpuSet]) -> Process:
+    threads = (replace(thread, mask=masks.get(thread.tid, thread.mask)) for thread in process.threads)
+    return replace(process, threads=tuple(threads))
+
+
 def _would_stack(server: Server, masks: Mapping[int, CpuSet]) -> bool:
     """Tell whether fewer busy threads could then run at once: of the server, or of a process with a CPU for each."""
 
@@ -236,8 +257,7 @@ def _why_nothing_is_pinned(server: Server, plan: Plan) -> Iterator[str]:
 
 def _follow_threads(server: Server, process: Process, masks: Mapping[int, CpuSet]) -> tuple[PageMove | None, list[str]]:
     """Return the pages that must follow a process's threads to their new masks, and what cannot follow."""
-    threads = tuple(replace(thread, mask=masks.get(thread.tid, thread.mask)) for thread in process.threads)
-    home = home_nodes(server, replace(process, threads=threads))
+    home = home_nodes(server, _process_with_masks(process, masks))
     pages = process.pages
     if not pages or not home:
         return None, []
