@@ -4,7 +4,7 @@ import pytest
 
 from numalaunch.model.codec import MemoryBudget, workload_document, workload_from
 from numalaunch.model.options import Given, Options
-from numalaunch.model.plan import Binding, Workload
+from numalaunch.model.workload import Binding, Workload
 from numalaunch.placement.planner import place
 from support.machines import SUB_NUMA, TWO_NODES
 from support.planning import resolved

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from ..command.allocator import ALLOCATOR_VARIABLES
 from ..engines.libraries import LIBRARIES, Library, Reads
 from ..model.machine import Machine
+from ..model.notes import Note, info, warning
 from ..model.parsers import natural
 from ..model.phrases import plural
-from ..model.plan import Note, Plan, info, warning
+from ..model.plan import Plan
 from ..system.reader import LiveReader
 from ..system.tasks import thread_ids
 

@@ -5,8 +5,9 @@ import re
 import struct
 from functools import cache
 
+from ..model.notes import Harm, Note
 from ..model.options import Allocator
-from ..model.plan import Harm, Note, Translation
+from ..model.plan import Translation
 from .scripts import Scripts
 
 _KEEP = {

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ..model.errors import LaunchError
 from ..model.parsers import natural
 from ..model.phrases import unopened
-from ..model.plan import Weights
+from ..model.workload import Weights
 from ..system.reader import Reader
 from .interpreter import interpreter_of
 from .program import Program, head_of

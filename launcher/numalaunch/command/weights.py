@@ -4,7 +4,7 @@ import json
 import os
 
 from ..model.parsers import natural
-from ..model.plan import Weights
+from ..model.workload import Weights
 from ..system.reader import Reader
 
 _FILES = Reader("")

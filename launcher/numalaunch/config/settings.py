@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 
 from ..model import parsers, redact
 from ..model.errors import LaunchError
+from ..model.notes import Note, info, warning
 from ..model.options import OPTIONS, Given, Option, Options, variable
 from ..model.phrases import nearest
-from ..model.plan import Note, info, warning
 from ..model.redact import HIDDEN
 
 _TYPO = 0.75  # how like a name a word must be to count as a slip of the hand

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, get_args
 from ..engines.base import Engine
 from ..engines.registry import all_engines
 from ..model.errors import LaunchError
-from ..model.plan import Harm, Note, info, warning
+from ..model.notes import Harm, Note, info, warning
 from ..replicas import nginx
 from ..replicas.secrets import holds_secret
 from ..replicas.shares import fill, replica_name

@@ -7,9 +7,10 @@ from typing import Literal
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
 from ..model.machine import Machine
+from ..model.notes import Note, info, warning
 from ..model.options import Given
 from ..model.phrases import plural
-from ..model.plan import Note, Plan, info, warning
+from ..model.plan import Plan
 from ..replicas.shares import as_words, overlap_of, plan_replicas, replica_name, warnings_of
 from ..resolve.planning import Job, make_plan, refuse_if_strict
 from ..resolve.subject import Subject

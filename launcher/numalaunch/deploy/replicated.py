@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from ..engines.base import Engine
 from ..model.errors import LaunchError
 from ..model.machine import Device, Machine
+from ..model.notes import Note
 from ..model.options import Given, Options
 from ..model.phrases import quoted
-from ..model.plan import Note
 from ..model.redact import redact_command
 from ..replicas.count import Count, automatic_count, read_flags_and_replicas
 from ..replicas.shares import read_replicas, require_command, with_ranks

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ..engines.base import Engine
 from ..model.errors import LaunchError
+from ..model.notes import Note, info, warning
 from ..model.phrases import quoted, quoted_program
-from ..model.plan import Note, info, warning
 from ..replicas import nginx
 from ..replicas.secrets import holds_secret
 from ..replicas.shares import fill

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ..model.notes import Note, warning
 from ..model.phrases import quoted
-from ..model.plan import Note, warning
 from .unit_file import unit_name
 
 

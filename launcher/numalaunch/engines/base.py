@@ -7,10 +7,12 @@ from ..command.hooks import why_no_hook
 from ..command.program import Program
 from ..command.reading import Command
 from ..model.machine import Machine
+from ..model.notes import Harm, Note, warning
 from ..model.options import Given, Options, Span, variable
 from ..model.parsers import clean, natural
 from ..model.phrases import plural
-from ..model.plan import Harm, Kind, Note, Placement, Plan, Rank, Translation, Workload, warning
+from ..model.plan import Placement, Plan, Rank, Translation
+from ..model.workload import Kind, Workload
 from .flags import Flags
 from .serving import Serving
 

@@ -7,7 +7,8 @@ from ..command.reading import Command
 from ..model import parsers
 from ..model.cpuset import CpuSet
 from ..model.options import Given, Options, variable
-from ..model.plan import Kind, OwnList, Placement, Workload
+from ..model.plan import Placement
+from ..model.workload import Kind, OwnList, Workload
 from .base import Engine
 from .flags import Flags
 

@@ -9,9 +9,11 @@ from functools import cached_property
 
 from ..command.program import Program
 from ..model.machine import Machine
+from ..model.notes import Note, info, warning
 from ..model.options import Given, Options
 from ..model.phrases import plural
-from ..model.plan import Note, Placement, Translation, Workload, info, warning
+from ..model.plan import Placement, Translation
+from ..model.workload import Workload
 from .celery_flags import CELERY, Unnumbered, WorkerPool, starts_a_worker
 from .generic import Generic
 

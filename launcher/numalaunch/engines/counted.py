@@ -5,9 +5,11 @@ from collections.abc import Mapping
 
 from ..command.program import Program, head_of
 from ..model.machine import Machine
+from ..model.notes import Note
 from ..model.options import Given, Options
 from ..model.parsers import natural
-from ..model.plan import Note, Placement, Plan, Rank, Threads, Translation, Workload
+from ..model.plan import Placement, Plan, Rank, Translation
+from ..model.workload import Threads, Workload
 from .generic import Generic
 from .serving import Serving
 from .thread_notes import NO_KNOB, cpus_of_a_rank, too_many_threads

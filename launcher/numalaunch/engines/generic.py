@@ -7,10 +7,12 @@ from typing import NamedTuple
 from ..command.hooks import SITE, why_no_hook, why_unsafe
 from ..command.masks import counts_within_masks
 from ..model.machine import Machine
+from ..model.notes import Harm, Note, info, warning
 from ..model.options import Options
 from ..model.parsers import natural
 from ..model.phrases import plural
-from ..model.plan import Binding, Harm, Kind, Note, Placement, Plan, Rank, Threads, Translation, Workload, info, warning
+from ..model.plan import Placement, Plan, Rank, Translation
+from ..model.workload import Binding, Kind, Threads, Workload
 from .base import OPENMP_BINDING, Engine
 from .libraries import COUNT_VARIABLES, FOLLOWERS, LIBRARIES, OPENMP, Library, Scope, Value
 from .llamacpp import THREADS_FLAG

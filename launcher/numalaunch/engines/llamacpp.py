@@ -7,21 +7,11 @@ from ..command.gguf import read_cache_shape
 from ..command.program import Program
 from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
+from ..model.notes import Harm, Note, info, warning
 from ..model.options import Options
 from ..model.parsers import is_true, natural
-from ..model.plan import (
-    Binding,
-    Harm,
-    MemoryUse,
-    Note,
-    Placement,
-    Threads,
-    Translation,
-    Weights,
-    Workload,
-    info,
-    warning,
-)
+from ..model.plan import Placement, Translation
+from ..model.workload import Binding, MemoryUse, Threads, Weights, Workload
 from ..placement.allowance import holds_a_copy
 from .base import Engine
 from .serving import Serving

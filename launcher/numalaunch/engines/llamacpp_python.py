@@ -2,9 +2,11 @@
 
 from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
+from ..model.notes import Harm, warning
 from ..model.options import Options
 from ..model.parsers import natural
-from ..model.plan import Binding, Harm, MemoryUse, Placement, Plan, Rank, Threads, Translation, Workload, warning
+from ..model.plan import Placement, Plan, Rank, Translation
+from ..model.workload import Binding, MemoryUse, Threads, Workload
 from .base import Engine
 from .llamacpp import ALL_LAYERS, TWO_THREADS_ABOVE
 from .serving import Serving

@@ -3,8 +3,10 @@
 from ..command.program import Program
 from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
+from ..model.notes import warning
 from ..model.options import Options
-from ..model.plan import Binding, Placement, Plan, Rank, Threads, Translation, Workload, warning
+from ..model.plan import Placement, Plan, Rank, Translation
+from ..model.workload import Binding, Threads, Workload
 from .base import Engine
 from .llamacpp import TWO_THREADS_ABOVE
 from .serving import Serving

@@ -8,9 +8,11 @@ from ..command.program import Program
 from ..model import parsers
 from ..model.errors import LaunchError
 from ..model.machine import Machine
+from ..model.notes import Harm, Note, info, warning
 from ..model.options import Given, Options, variable
 from ..model.phrases import quoted
-from ..model.plan import Binding, Harm, Note, Placement, Plan, Rank, Threads, Translation, Workload, info, warning
+from ..model.plan import Placement, Plan, Rank, Translation
+from ..model.workload import Binding, Threads, Workload
 from .flags import Flags
 from .generic import Generic
 from .serving import Serving

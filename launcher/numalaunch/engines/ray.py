@@ -7,7 +7,8 @@ from ..command.program import Program
 from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
 from ..model.options import Options
-from ..model.plan import Binding, Placement, Plan, Rank, Threads, Translation, Workload
+from ..model.plan import Placement, Plan, Rank, Translation
+from ..model.workload import Binding, Threads, Workload
 from .base import Engine
 from .serving import Serving
 from .thread_notes import cpus_of_a_rank

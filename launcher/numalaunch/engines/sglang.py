@@ -6,10 +6,12 @@ from typing import NamedTuple
 from ..command.program import Program
 from ..model.cpuset import MAX_ID, CpuSet
 from ..model.machine import Machine
+from ..model.notes import Harm, Note, info, warning
 from ..model.options import Options
 from ..model.parsers import decimal
 from ..model.phrases import gibibytes
-from ..model.plan import Binding, Harm, MemoryUse, Note, Placement, Threads, Translation, Workload, info, warning
+from ..model.plan import Placement, Translation
+from ..model.workload import Binding, MemoryUse, Threads, Workload
 from ..placement.allowance import allowances
 from .base import OPENMP_BINDING
 from .binding import BindingEngine

@@ -4,7 +4,8 @@ from ..command.reading import Command
 from ..model.machine import Machine
 from ..model.options import Options, variable
 from ..model.parsers import clean, natural
-from ..model.plan import MemoryUse, Placement, Threads, Translation, Workload
+from ..model.plan import Placement, Translation
+from ..model.workload import MemoryUse, Threads, Workload
 from .vllm import Vllm
 from .vllm_flags import layout_of
 

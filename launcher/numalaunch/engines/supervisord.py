@@ -15,9 +15,9 @@ from ..command.program import Program
 from ..command.scripts import Scripts
 from ..command.wrappers import past_wrappers
 from ..model.machine import Machine
+from ..model.notes import Note, warning
 from ..model.parsers import natural
 from ..model.phrases import plural
-from ..model.plan import Note, warning
 from .celery_flags import CELERY, WorkerPool, starts_a_worker
 from .libraries import OPENMP
 

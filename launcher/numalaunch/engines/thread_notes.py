@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 
 from ..command.installation import Installation
 from ..model.machine import Machine, cpus_of
+from ..model.notes import Harm, Note, info, warning
 from ..model.options import Given, Options
 from ..model.parsers import natural
-from ..model.plan import Harm, Note, Placement, Rank, info, warning
+from ..model.plan import Placement, Rank
 from .libraries import LIBRARIES, Library, Scope
 
 NO_KNOB = "no-thread-knob"

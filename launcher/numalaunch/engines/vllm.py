@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from ..command.program import Program
 from ..model import parsers
 from ..model.machine import Machine
+from ..model.notes import info, warning
 from ..model.options import Options, Span
-from ..model.plan import Binding, MemoryUse, Placement, Translation, Workload, info, warning
+from ..model.plan import Placement, Translation
+from ..model.workload import Binding, MemoryUse, Workload
 from .serving import Serving
 from .vllm_cpu import CpuWorkers
 from .vllm_flags import Layout, VllmCommand, device_ids_of, layout_of

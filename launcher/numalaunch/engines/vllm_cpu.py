@@ -6,21 +6,11 @@ from collections.abc import Iterator
 from ..model import parsers
 from ..model.cpuset import CpuSet
 from ..model.machine import Machine
+from ..model.notes import Harm, Note, info, warning
 from ..model.options import Options, variable
 from ..model.phrases import GIB
-from ..model.plan import (
-    Binding,
-    Cache,
-    Harm,
-    MemoryUse,
-    Note,
-    Placement,
-    Threads,
-    Translation,
-    Workload,
-    info,
-    warning,
-)
+from ..model.plan import Placement, Translation
+from ..model.workload import Binding, Cache, MemoryUse, Threads, Workload
 from .base import OPENMP_BINDING
 from .vllm_flags import Layout, VllmCommand, backends_of, cache_bytes_of, device_ids_of, model_of
 

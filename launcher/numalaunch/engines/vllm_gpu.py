@@ -2,8 +2,10 @@
 
 from ..model.cpuset import CpuSet
 from ..model.machine import Machine
+from ..model.notes import Harm, info, warning
 from ..model.options import Options
-from ..model.plan import Binding, Harm, MemoryUse, Placement, Translation, Workload, info, warning
+from ..model.plan import Placement, Translation
+from ..model.workload import Binding, MemoryUse, Workload
 from .vllm_flags import Layout, VllmCommand, backends_of
 
 _LISTS = ("numa-bind-nodes", "numa-bind-cpus")

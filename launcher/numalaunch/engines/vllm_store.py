@@ -6,7 +6,8 @@ import re
 from typing import Any
 
 from ..command.installation import Unreadable
-from ..model.plan import Note, Placement, Translation, warning
+from ..model.notes import Note, warning
+from ..model.plan import Placement, Translation
 from .flags import Flags
 from .vllm_flags import SPELLINGS, VllmCommand
 

@@ -2,9 +2,11 @@
 
 from ..command.reading import Command
 from ..model.machine import Machine
+from ..model.notes import info
 from ..model.options import Options
 from ..model.parsers import natural
-from ..model.plan import Binding, MemoryUse, Placement, Threads, Translation, Workload, info
+from ..model.plan import Placement, Translation
+from ..model.workload import Binding, MemoryUse, Threads, Workload
 from .base import Engine
 from .serving import Serving
 from .thread_notes import NO_KNOB, cpus_of_a_rank, too_many_threads

@@ -7,7 +7,8 @@ import stat
 from typing import cast, get_args
 
 from ..model.cpuset import CpuSet
-from ..model.plan import AppliedPlan, Memory, Plan, Policy, info, warning
+from ..model.notes import info, warning
+from ..model.plan import AppliedPlan, Memory, Plan, Policy
 from ..resolve.planning import Job, refuse_if_strict
 from ..resolve.resolution import Resolution
 from ..system.files import write_whole

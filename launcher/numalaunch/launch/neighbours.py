@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ..model.cpuset import NO_CPUS, CpuSet, union
-from ..model.plan import Note, warning
+from ..model.notes import Note, warning
 from ..system import launch_record
 from ..system.launch_record import LaunchRecord
 from ..system.reader import LiveReader

@@ -5,8 +5,10 @@ import os
 
 from ..model.cpuset import CpuSet, union
 from ..model.machine import Machine
+from ..model.notes import info, warning
 from ..model.parsers import natural
-from ..model.plan import Plan, Policy, Workload, info, warning
+from ..model.plan import Plan, Policy
+from ..model.workload import Workload
 from ..placement.allowance import holds_a_copy
 from ..system.reader import LiveReader
 

@@ -10,7 +10,8 @@ from ..model.errors import LaunchError
 from ..model.machine import Machine, nodes_of
 from ..model.options import OPTIONS, Given, Options
 from ..model.phrases import plural
-from ..model.plan import Memory, Plan, Workload
+from ..model.plan import Memory, Plan
+from ..model.workload import Workload
 from ..resolve.planning import Job, make_plan, refuse_if_strict
 from ..system.launch_record import LaunchRecord
 from .contention import stacked_threads

@@ -7,7 +7,8 @@ from typing import Any, TypeVar, cast, get_args
 from .cpuset import CpuSet
 from .machine import Limit
 from .options import Given
-from .plan import Binding, Cache, EnforcedBy, Kind, Memory, MemoryUse, OwnList, Plan, Policy, Rank, Threads, Workload
+from .plan import EnforcedBy, Memory, Plan, Policy, Rank
+from .workload import Binding, Cache, Kind, MemoryUse, OwnList, Threads, Workload
 
 T = TypeVar("T")
 

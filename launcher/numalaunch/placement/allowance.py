@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from ..model.cpuset import CpuSet
 from ..model.machine import Machine, Node
+from ..model.notes import Harm, Note, info, warning
 from ..model.phrases import GIB, gibibytes
-from ..model.plan import Harm, Note, Placement, Rank, Workload, info, warning
+from ..model.plan import Placement, Rank
+from ..model.workload import Workload
 
 # The part of a rank's memory that its weights, its cache and its runtime may fill.
 _HEADROOM = 0.8

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
 from ..model.machine import cpus_of, nodes_of
+from ..model.notes import Harm, Note, info, warning
 from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import Harm, Note, OwnList, Rank, Workload, info, warning
+from ..model.plan import Rank
+from ..model.workload import OwnList, Workload
 from .division import Division
 from .nodes import nodes_of_replicas, shares_near_devices
 from .question import Question

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..model.cpuset import CpuSet
-from ..model.plan import Note, Rank
+from ..model.notes import Note
+from ..model.plan import Rank
 from .shares import Cores
 
 

@@ -2,7 +2,7 @@
 
 from ..model.machine import Machine
 from ..model.options import Options
-from ..model.plan import Workload
+from ..model.workload import Workload
 
 # These say how the launcher behaves, and nothing about where the program should run.
 _NO_EVIDENCE = frozenset({"quiet", "verbose", "strict", "hook", "settings"})

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from ..model.cpuset import CpuSet, union
 from ..model.errors import LaunchError
 from ..model.machine import UNKNOWN_NODE, nodes_of
-from ..model.plan import Memory, Note, Placement, Policy, Rank, info, warning
+from ..model.notes import Note, info, warning
+from ..model.plan import Memory, Placement, Policy, Rank
 from .allowance import Sizes, check_sizes, is_known_to_fit
 from .question import Question
 

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from ..model.cpuset import CpuSet, union
 from ..model.machine import UNKNOWN_NODE, Device, Machine, nodes_of
-from ..model.plan import Note, Placement, Workload, warning
+from ..model.notes import Note, warning
+from ..model.plan import Placement
+from ..model.workload import Workload
 from .shares import GOOD_ENOUGH, Cores, share_near
 
 # Beside a CPU for each worker, a server needs one for its scheduler and one for its API.

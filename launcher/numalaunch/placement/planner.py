@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ..model.cpuset import CpuSet, union
 from ..model.machine import Device, Machine, cpus_of, nodes_of
+from ..model.notes import Note, info
 from ..model.options import Options
-from ..model.plan import Note, Placement, Workload, info
+from ..model.plan import Placement
+from ..model.workload import Workload
 from .divider import Divider
 from .division import Division
 from .memory import with_memory_nodes, with_memory_policy

@@ -8,7 +8,7 @@ from ..model.errors import LaunchError
 from ..model.machine import Device, Machine
 from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import Workload
+from ..model.workload import Workload
 from .evidence import keeps_every_cpu, keeps_whole_mask
 from .shares import cores_within
 

@@ -9,7 +9,8 @@ from ..model.errors import LaunchError
 from ..model.machine import UNKNOWN_NODE, Core, Machine, cpus_of
 from ..model.options import SPANS, CoreType, Options, Span
 from ..model.phrases import plural
-from ..model.plan import OwnList, Rank, Workload
+from ..model.plan import Rank
+from ..model.workload import OwnList, Workload
 
 Cores = Sequence[Core]
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from ..model.codec import SCHEMA, plan_document
 from ..model.cpuset import CpuSet
 from ..model.machine import Core, Machine
+from ..model.notes import Note
 from ..model.phrases import plural
-from ..model.plan import Note, Plan, Rank
+from ..model.plan import Plan, Rank
 from ..model.redact import redact_command
 from .terminal import IDLE, Mark, draw_map, page, paragraph, rank_mark, styled, table
 

@@ -8,10 +8,11 @@ from ..config.settings import read_options
 from ..engines.registry import ENGINE_OPTION
 from ..model.errors import LaunchError
 from ..model.machine import Machine
+from ..model.notes import Note, info
 from ..model.options import Given
 from ..model.parsers import name_of
 from ..model.phrases import gibibytes, plural
-from ..model.plan import Note, Plan, info
+from ..model.plan import Plan
 from ..resolve.planning import Job, make_plan
 from .values import MOST_REPLICAS, replica_count
 

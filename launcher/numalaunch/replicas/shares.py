@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from ..model.cpuset import CpuSet
 from ..model.errors import LaunchError
 from ..model.machine import Machine
+from ..model.notes import Note, warning
 from ..model.options import OPTIONS, RANKS, Given
 from ..model.parsers import whole
 from ..model.phrases import quoted_program
-from ..model.plan import Note, Plan, warning
+from ..model.plan import Plan
 from ..resolve.planning import Job, make_plans, refuse_if_strict
 from ..resolve.resolution import read_job
 from ..resolve.subject import Subject, read_subject

@@ -7,8 +7,8 @@ from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.errors import LaunchError
 from ..model.lease import NoLease
 from ..model.machine import Device, Machine
+from ..model.notes import Note, info, warning
 from ..model.options import Given, Options
-from ..model.plan import Note, info, warning
 from ..placement.leases import LEASE_LIMIT, inside_lease, leasable_cores
 from ..system.launch_record import LaunchRecord
 from ..system.lease_holders import sees_every_process

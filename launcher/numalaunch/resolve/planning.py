@@ -9,9 +9,11 @@ from ..command.program import Program
 from ..engines.base import Engine
 from ..model.errors import LaunchError
 from ..model.machine import Device, Limit, Machine
+from ..model.notes import Harm, Note, info, warning
 from ..model.options import Options
 from ..model.phrases import plural
-from ..model.plan import Harm, Note, Placement, Plan, Translation, Workload, info, warning
+from ..model.plan import Placement, Plan, Translation
+from ..model.workload import Workload
 from ..placement.evidence import is_bystander
 from ..placement.planner import place
 from .nesting import Before

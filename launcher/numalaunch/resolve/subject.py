@@ -9,8 +9,8 @@ from ..command.wrappers import find_engine, see_through
 from ..config.settings import read_options
 from ..engines.base import Engine
 from ..engines.registry import ENGINE_OPTION, engine_for, engine_named, is_engine
+from ..model.notes import Note, info
 from ..model.options import OPTIONS, RANKS, Given, Options
-from ..model.plan import Note, info
 from .nesting import Before, find_outer_launch, options_under, with_inner_flags
 
 

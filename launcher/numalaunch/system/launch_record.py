@@ -21,7 +21,8 @@ from ..model.errors import LaunchError
 from ..model.machine import UNKNOWN_NODE, Device
 from ..model.options import OPTIONS, SPANS, Given
 from ..model.parsers import clean, natural
-from ..model.plan import Binding, OwnList, Plan, Workload
+from ..model.plan import Plan
+from ..model.workload import Binding, OwnList, Workload
 from .accelerators import pci_device
 from .files import owner_among, read_owned, remove, write_whole
 from .reader import LiveReader

@@ -7,9 +7,10 @@ from functools import partial
 
 from ...model.errors import LaunchError
 from ...model.machine import Machine, nodes_of
+from ...model.notes import Harm
 from ...model.options import RANKS, Given
 from ...model.phrases import plural
-from ...model.plan import Harm, Plan
+from ...model.plan import Plan
 from ...replicas.shares import overlap_of, plan_replicas, read_replicas
 from ...resolve.planning import Job
 from ...resolve.resolution import read_job
