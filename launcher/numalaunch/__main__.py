@@ -35,7 +35,7 @@ def main() -> int:
 
 
 def _put_pythonpath_last() -> None:
-    """PYTHONPATH is the server's, so none of its modules may stand in for one that we import."""
+    """Search PYTHONPATH last. It is the server's, so none of its modules may stand in for one that we import."""
     if not sys.flags.ignore_environment and (value := os.environ.get("PYTHONPATH")):
         theirs = {os.path.abspath(folder) for folder in value.split(os.pathsep)}
         sys.path.sort(key=theirs.__contains__)

@@ -31,7 +31,10 @@ def _path(text: str) -> Path:
 
 
 def _place_for_a_runtime(text: str) -> Path:
-    """Docker pastes a runtime's path into a shell script, unquoted, when the entry has arguments."""
+    """Read a folder for the runtime.
+
+    Docker pastes its path unquoted into a shell script if the entry has arguments, so only plain characters are safe.
+    """
     path = _path(text)
     if not all(character.isalnum() or character in "/._-+@" for character in str(path)):
         raise ValueError("write a path of letters, digits and /._-+@ only")

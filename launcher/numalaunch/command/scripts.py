@@ -8,6 +8,8 @@ from functools import cached_property
 from .program import SHELLS, Program, head_of
 from .sources import NamedFiles, Source, local_modules, statements, without_comments, words_of
 
+# So many of the Python files and of the modules that a command names are read, which bounds a launch's time.
+_MOST_NAMED = 8
 _PROFILES = ("/etc/profile", "~/.bash_profile", "~/.profile", "~/.bashrc")
 _LOGIN_FLAGS = ("-l", "--login", "-il", "-i")
 _MODULE_OR_APP = re.compile(r"(?:\s-\w*m +|\spython:|\s(?=[\w.]+:\w))([A-Za-z_][\w.]*)")
@@ -101,11 +103,11 @@ class Scripts:
         commands = "\n".join(source.text for source in self.sources if source.kind != "python")
         words = [word.rpartition("=")[2].removeprefix("file:") for word in words_of(commands)]
         names = dict.fromkeys([*unnamed, *(word for word in words if word.endswith(".py"))])
-        paths = [path for name in list(names)[:8] for path in self.files.paths_of(name)]
+        paths = [path for name in list(names)[:_MOST_NAMED] for path in self.files.paths_of(name)]
         first = [Source("python", without_comments(head_of(path) or ""), path) for path in paths]
         if self.is_python:
             first.append(self.own_source)
-        modules = _MODULE_OR_APP.findall(commands)[:8]
+        modules = _MODULE_OR_APP.findall(commands)[:_MOST_NAMED]
         if program.kind == "module":
             modules.append(program.name)
         roots = [program.path(folder) for folder in ("", *program.env.get("PYTHONPATH", "").split(":"))]

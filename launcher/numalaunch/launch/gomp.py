@@ -10,7 +10,10 @@ from ..system.topology import CPU_DIR
 
 
 def restore_mask() -> None:
-    """libgomp remembers only how many CPUs the mask had, so take the first likely mask of that size."""
+    """Set the mask that the process probably had before libgomp narrowed it.
+
+    libgomp remembers only how many CPUs that had, so the first likely mask of that size is taken.
+    """
     runtime = ctypes.CDLL(None)
     if not hasattr(runtime, "omp_get_num_places") or hasattr(runtime, "__kmpc_fork_call"):
         return  # no libgomp; LLVM's and Intel's runtimes bind only once they are used

@@ -52,7 +52,8 @@ def run(flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, st
                 _apply_and_execute(resolution, by)
         _apply_and_execute(resolve(subject, LiveReader()), by)
     except LaunchError as error:
-        if by == "user" or error.status != REFUSED or is_strict or _is_strict(env):
+        may_start_unplanned = by != "user" and error.status == REFUSED
+        if not may_start_unplanned or is_strict or _is_strict(env):
             raise
         reason = str(error)
     except Exception as error:
@@ -102,11 +103,19 @@ def _is_strict(env: Mapping[str, str]) -> bool:
     return is_true(env.get("NUMALAUNCH_STRICT", "")) or bool(outer and is_true(outer.options.get("strict", "")))
 
 
+def _is_handed_on_as_flag(name: str, job: Job) -> bool:
+    """Return whether an inner launcher must take an option from the record, since it would not find it by itself."""
+    given = job.options.given[name]
+    is_from_its_variable = given.source == OPTIONS[name].variable
+    is_implied_by_engine = given == job.workload.implied.get(name)
+    return name != "settings" and not is_from_its_variable and not is_implied_by_engine
+
+
 def record_of(plan: Plan, resolution: Resolution) -> LaunchRecord:
     """Return the record of this process, once `plan` has been applied to it."""
     job = resolution.job
     texts = job.options.as_texts()
-    given = {name: job.options.given[name] for name in texts}
+
     return LaunchRecord(
         os.getpid(),
         plan,
@@ -115,11 +124,7 @@ def record_of(plan: Plan, resolution: Resolution) -> LaunchRecord:
         job.devices,
         resolution.machine.cpuset,
         resolution.machine.allowed,
-        flags=tuple(
-            name
-            for name, each in given.items()
-            if name != "settings" and each.source != OPTIONS[name].variable and each != job.workload.implied.get(name)
-        ),
-        env_before={name: resolution.job.before.env.get(name) for name in plan.env},
+        flags=tuple(name for name in texts if _is_handed_on_as_flag(name, job)),
+        env_before={name: job.before.env.get(name) for name in plan.env},
         quota=resolution.machine.quota,
     )
