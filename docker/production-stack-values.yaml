@@ -20,7 +20,7 @@ servingEngineSpec:
       # To add numalaunch to a model that you have, copy from here on.
       initContainer:
         name: numalaunch
-        image: numalaunch-installer:0.2.0 # as you pushed it
+        image: numalaunch-installer:0.3.0 # as you pushed it
         resources:
           requests: { cpu: 100m, memory: 32Mi }
           limits: { cpu: 100m, memory: 32Mi }

@@ -24,7 +24,7 @@ spec:
           type: RuntimeDefault
       initContainers:
         - name: numalaunch
-          image: numalaunch-installer:0.2.0 # your build of docker/Dockerfile.installer, as you pushed it
+          image: numalaunch-installer:0.3.0 # your build of docker/Dockerfile.installer, as you pushed it
           # A pod is Guaranteed only if its init containers' requests equal their limits too.
           resources:
             requests: { cpu: 100m, memory: 32Mi }

@@ -8,7 +8,7 @@ spec:
     spec:
       initContainers:
         - name: numalaunch
-          image: numalaunch-installer:0.2.0
+          image: numalaunch-installer:0.3.0
           # Requests equal to limits keep a Guaranteed pod Guaranteed.
           resources:
             requests: { cpu: 100m, memory: 32Mi }

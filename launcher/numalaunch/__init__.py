@@ -3,7 +3,7 @@
 `place` and `plan`, with the types that they take, return and raise, are the public interface. Every module is internal.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["LaunchError", "Memory", "Note", "Options", "Plan", "Rank", "place", "plan"]
 
 # Every launch imports this file, so the interface is loaded only when one of its names is used.
