@@ -137,6 +137,15 @@ def test_check_and_repin_work_inside_a_leased_container(start):
     assert os.sched_getaffinity(container.raw.attrs["State"]["Pid"]) == mask
 
 
+@pytest.mark.parametrize("init", [False, True])
+def test_a_launch_through_docker_exec_is_in_the_containers_lease(start, init):
+    container = start("1", init=init)
+    container.report()
+    status, output = container.raw.exec_run([LAUNCHER, "plan", "--strict"])
+    assert status == 0, output
+    assert b"from the container runtime" in b" ".join(output.split())
+
+
 def test_a_compose_service_needs_two_lines_and_scales(
     compose_program, docker_engine, runtime_folder, static_image, cores, tmp_path
 ):

@@ -37,9 +37,35 @@ def test_the_mask_is_the_whole_cores_that_the_quota_asked_for(quota, threads):
     assert (planned["affinity"], planned.each("threads")) == ("0-5", threads)
 
 
-def test_threads_stay_within_a_quota_below_the_lease():
-    planned = plan(TWO_NODES.but(quota=2), "--cores 8 llama-server")
-    assert (planned["pinned"], planned.each("threads")) == (True, "2")
+@pytest.mark.parametrize("program", ["llama-server", "postgres"])
+def test_a_quota_below_the_lease_lowers_the_threads_and_not_the_mask(program):
+    planned = plan(TWO_NODES.but(quota=2), f"--cores 8 {program}")
+    assert (planned["pinned"], planned.each("threads"), planned["affinity"]) == (True, "2", "0-7")
+
+
+@pytest.mark.parametrize(
+    ("command", "outside"),
+    [
+        ("numactl -N 1 llama-server", "16-31"),
+        ("numactl -N 0 llama-server", "8-15"),
+        ("taskset -c 4-9 vllm serve m", "8-9"),
+        ("sh -c 'exec taskset -c 20 python app.py'", "20"),
+    ],
+)
+def test_a_mask_that_the_command_sets_outside_the_lease_is_a_warning(command, outside):
+    assert f"on CPUs {outside}, outside its lease" in plan(TWO_NODES, f"--cores 8 {command}").note("no-lease")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "taskset -c 0-3 redis-server",
+        "numactl -i all llama-server",
+        "sh -c 'taskset -c 20 exporter & exec redis-server'",
+    ],
+)
+def test_a_mask_within_the_lease_or_for_a_helper_is_no_warning(command):
+    assert "no-lease" not in plan(TWO_NODES, f"--cores 8 {command}").warnings
 
 
 @pytest.mark.parametrize(("visible", "ranks", "cpus"), [("2", 1, "16-23"), ("0,2", 2, "0-3,16-19")])
@@ -87,7 +113,7 @@ def test_a_model_that_outgrows_the_lease_s_memory_is_reported(tmp_path):
     ("options", "pinned", "affinity", "threads"),
     [
         ("--cores 1/2 --cpus 16-23", True, "16-19", "4"),
-        ("--cores 8 --num-cpus 2", True, "0-1", "2"),
+        ("--cores 8 --num-cpus 2", True, "0-7", "2"),
         ("--cores auto --num-cpus 3", True, "0-2", "3"),
         ("--cores 4 --pin never", False, "0-3", "4"),
     ],

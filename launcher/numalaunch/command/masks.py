@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..model.cpuset import CpuSet
+from ..model.cpuset import CpuSet, union
 from ..model.machine import Machine
 from .program import Program
 from .scripts import Scripts, only_prints
@@ -51,6 +51,11 @@ def cores_behind_wrappers(program: Program, machine: Machine) -> int | None:
     """Return how many cores a mask among a program's wrappers leaves it, if that is fewer than it has now."""
     counts = [_core_count(cpus, machine) for cpus in _cpus_in(_wrappers_of(program), machine) if cpus]
     return min((count for count in counts if count < len(machine.cores)), default=None)
+
+
+def cpus_of_program(scripts: Scripts, machine: Machine) -> CpuSet:
+    """Return the CPUs to which the command is known to move its own program. That is none if it sets no mask."""
+    return union(mask.cpus for mask in _masks_in(scripts, machine) if mask.cpus and mask.is_for_the_program)
 
 
 def _wrappers_of(program: Program) -> tuple[str, ...]:

@@ -46,8 +46,8 @@ def _one_replica(question: Question, division: Division, replica: int) -> Placem
     workload = question.workload
     indices = range(replica * workload.ranks, (replica + 1) * workload.ranks)
     placement = placement._replace(ranks=tuple(division.shares[index] for index in indices))
-    mask_exceeds_budget = bool(question.why_shared) and not question.budget_fills_lease
-    shrinks_to_its_pins = division.pinned and workload.binding.narrows_mask and mask_exceeds_budget
+    cpus_are_shared = bool(question.why_shared) and not question.machine.leased
+    shrinks_to_its_pins = division.pinned and workload.binding.narrows_mask and cpus_are_shared
     if question.keeps_whole_mask and not shrinks_to_its_pins:
         return placement._replace(affinity=cpus_of(division.cores))
 

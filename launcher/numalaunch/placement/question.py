@@ -1,6 +1,5 @@
 """What the planner is asked, and the facts that follow from that alone."""
 
-import math
 from collections.abc import Sequence
 
 from ..model.cpuset import MAX_ID
@@ -38,12 +37,6 @@ class Question:
         self.share_count = self.replicas * workload.ranks
         if self.share_count > MAX_ID:
             raise LaunchError(f"{options.given['replica']} makes over {MAX_ID} ranks in all; lower it")
-
-    @property
-    def budget_fills_lease(self) -> bool:
-        """Return whether the CPUs are a lease of no more cores than the budget has CPUs, as under --cores auto."""
-        budget = self.options.num_cpus or self.machine.quota or 0
-        return self.machine.leased and math.ceil(budget) >= len(self.allowed_cores)
 
     @property
     def why_shared(self) -> str:

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 
+from ..command.masks import cpus_of_program
 from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.errors import LaunchError
 from ..model.lease import NoLease
@@ -10,7 +12,7 @@ from ..model.machine import Device, Machine
 from ..model.notes import Note, info, warning
 from ..model.options import Given, Options
 from ..placement.leases import LEASE_LIMIT, inside_lease, leasable_cores
-from ..system.launch_record import LaunchRecord
+from ..system.launch_record import DamagedRecord, LaunchRecord, record_of, record_owners
 from ..system.lease_holders import sees_every_process
 from ..system.leases import LeaseStore
 from ..system.reader import Reader, parse_ids
@@ -41,7 +43,7 @@ def with_own_cores(
         else:
             cpus, note = _preview(demand, reader)
             job = _noted(job, note)
-        return inside_lease(machine, cpus, job.options.given["cores"].source), job
+        return _inside(machine, job, cpus, job.options.given["cores"].source)
     except NoLease as refusal:
         if _got_no_lease(before.outer):  # it has said so already, and its options are ours
             return machine, job
@@ -53,12 +55,27 @@ def _lease_around(machine: Machine, before: Before) -> tuple[CpuSet, str] | None
     given = lease_from_runtime(before.env)
     if given and machine.allowed <= given:
         return given, _RUNTIME
-    if sees_every_process() and (lease := LeaseStore().lease_of(os.getpid())):
+    if sees_every_process():
+        lease = LeaseStore().lease_of(os.getpid())
         # A cpuset that was given by hand is only kept from other servers.
-        return None if lease.kind == "cpuset" else (lease.cpus, f"process {lease.holder.pid}")
-    # The store is out of sight in a container, where the outer launch's word is all that there is.
-    if not sees_every_process() and before.outer and (cpus := _lease_in(before.outer)):
+        if lease is None or lease.kind == "cpuset":
+            return None
+        return lease.cpus, f"process {lease.holder.pid}"
+    # The store is out of sight in a container, where the word of other launches is all that there is.
+    if before.outer and (cpus := _lease_in(before.outer)):
         return cpus, "the outer launch"
+    if cpus := _lease_of_container(machine):
+        return cpus, _RUNTIME
+    return None
+
+
+def _lease_of_container(machine: Machine) -> CpuSet | None:
+    """Return this container's cpuset if a launch in it says that it is a lease. `docker exec` inherits no answer."""
+    for pid in record_owners():
+        with suppress(DamagedRecord):
+            record = record_of(pid, own=True)
+            if record and _lease_in(record) == machine.cpuset:
+                return machine.cpuset
     return None
 
 
@@ -68,7 +85,20 @@ def _inside_held_lease(machine: Machine, job: Job, cpus: CpuSet, source: str) ->
         message = f"it runs on CPUs {machine.allowed.brief()}, outside the lease of CPUs {cpus.brief()} from {source}"
         return machine, _noted(job, warning("no-lease", f"{message}; remove what moves it there"))
     note = info("lease", f"it uses the lease of CPUs {cpus.brief()} that it is in, from {source}")
-    return inside_lease(machine, cpus, source), _noted(job, note)
+    return _inside(machine, _noted(job, note), cpus, source)
+
+
+def _inside(machine: Machine, job: Job, cpus: CpuSet, source: str) -> tuple[Machine, Job]:
+    """Narrow the machine to a lease, and warn if the command's own `taskset` or `numactl` leaves that."""
+    machine = inside_lease(machine, cpus, source)
+    outside = cpus_of_program(job.engine.scripts, machine) - cpus if job.engine else NO_CPUS
+    if not outside:
+        return machine, job
+    message = (
+        f"the command's taskset or numactl puts it on CPUs {outside.brief()}, outside its lease of CPUs "
+        f"{cpus.brief()}; remove that, and name the CPUs to lease from with --cpus"
+    )
+    return machine, _noted(job, warning("no-lease", message))
 
 
 def _lease_in(record: LaunchRecord) -> CpuSet | None:
