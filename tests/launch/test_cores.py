@@ -119,6 +119,36 @@ def test_an_engine_that_a_start_script_leaves_in_the_background_keeps_the_lease(
         os.kill(engine, signal.SIGKILL)
 
 
+@pytest.mark.parametrize("start", ["exec llama-server", "llama-server; true"])
+def test_a_helper_daemon_does_not_keep_the_lease_of_an_engine_that_has_ended(host, tmp_path, start):
+    (tmp_path / "llama-server").write_text("#!/bin/sh\n")
+    (tmp_path / "llama-server").chmod(0o755)
+    command = ["sh", "-c", f"setsid sleep 300 >/dev/null 2>&1 & echo $!; {start}"]
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    helper = int(host.start("--cores", "2", "--", *command, env=env, stdout=subprocess.PIPE).communicate()[0])
+    try:
+        wait_for(lambda: os.getsid(helper) == helper, "the helper's session")
+        assert plan("--cores", "2", prefix=host.prefix)["pinned"]
+    finally:
+        os.kill(helper, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("words", ["-- setsid --fork llama-server", "--engine llamacpp -- start-it"])
+def test_an_engine_that_its_command_detaches_keeps_the_lease(host, tmp_path, words):
+    scripts = {"llama-server": "echo $$; exec sleep 300", "start-it": f"setsid --fork {tmp_path}/llama-server"}
+    for name, text in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    launch = host.start("--cores", "2", *words.split(), env=env, stdout=subprocess.PIPE)
+    engine = int(launch.stdout.readline())
+    try:
+        launch.wait()
+        assert not plan("--cores", "1", prefix=host.prefix)["pinned"]
+    finally:
+        os.kill(engine, signal.SIGKILL)
+
+
 def test_a_pool_s_workers_divide_its_lease(host, pypi_servers, tmp_path, monkeypatch):
     monkeypatch.setattr(pools, "NUMALAUNCH", [*host.prefix[:3], f"--wd={tmp_path}", *host.prefix[3:], *NUMALAUNCH])
     with pools.pool(pypi_servers, tmp_path, "gunicorn", "--workers 2", options=["--cores=2"]) as pool:

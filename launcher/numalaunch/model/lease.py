@@ -25,9 +25,10 @@ class Lease(NamedTuple):
     cpus: CpuSet
     kind: LeaseKind
     owner: int
-    # The process that took the lease, which names it, and its session then.
+    # The process that took the lease, which names it.
     taker: Process
-    session: int
+    # Its session then, by which a daemon is told from a worker. None once the server is known never to be a daemon.
+    session: int | None
     # The taker, until a container's first process or a daemon has taken its place.
     holder: Process
     # The id that the container engine gave to the runtime.

@@ -97,7 +97,7 @@ def _is_daemon_of(lease: Lease, pid: int) -> bool:
     if stat is None or stat.name == WATCHER_NAME or lease.owner not in users_of(_READER, pid):
         return False
     try:
-        has_own_session = os.getsid(pid) not in (lease.session, lease.taker.pid)
-        return has_own_session or record_of(pid, own=True) is not None
+        is_daemon = lease.session is not None and os.getsid(pid) not in (lease.session, lease.taker.pid)
+        return is_daemon or record_of(pid, own=True) is not None
     except (OSError, DamagedRecord):
         return False

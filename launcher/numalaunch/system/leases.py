@@ -172,7 +172,7 @@ def _lease_from(document: Any, owner: int) -> Lease:
         kind,
         owner,
         _process_from(field(document, "taker", dict)),
-        field(document, "session", int),
+        None if document.get("session") is None else field(document, "session", int),
         _process_from(field(document, "holder", dict)),
         printable(field(document, "container", str)),
     )
