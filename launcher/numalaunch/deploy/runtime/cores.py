@@ -4,6 +4,8 @@ A lease is first held by the process that becomes `runc create`. A hook passes i
 while that one still lives, so a failed start, a kill and a restart all end it without anyone's help.
 """
 
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -25,8 +27,8 @@ from .view import ContainerView
 CORES = "NUMALAUNCH_CORES"
 # Shorter than a launch's own wait, since the runtime may add at most 3 s to a start.
 STORE = LeaseStore(wait_seconds=2)
-# The command is not read on the host. A lease on several nodes is spread evenly, which suits any number of ranks.
-_ASSUMED_RANKS = 2
+# vLLM's and SGLang's flags for a number of ranks. The engines' own readers open files, so the host does not use them.
+_RANKS_FLAG = re.compile(r"--?(?:[tpd]p|(?:tensor|pipeline|data)[-_]parallel)(?:[-_]size)?[ =](\d{1,4})\b")
 _WHOLE_USER_MAP = ["0", "0", "4294967295"]
 
 
@@ -94,7 +96,8 @@ def _lease_for(asked: Given, spec: Spec, host: Host) -> Lease:
         free = what_is_free(machine, with_siblings(host.store.taken(), machine, view))
         raise NoLease(f"{error}; {free}") from None
 
-    demand = Demand(request, machine, _devices_of(spec, options, view), options.ranks or _ASSUMED_RANKS)
+    devices = _devices_of(spec, options, view)
+    demand = Demand(request, machine, devices, options.ranks or _likely_ranks(spec, devices))
     if spec.is_in_a_pod:
         raise NoLease("a pod's CPUs are the kubelet's to give; make the pod Guaranteed instead", demand.core_count())
     if not is_root_of_host(host.reader):
@@ -102,6 +105,12 @@ def _lease_for(asked: Given, spec: Spec, host: Host) -> Lease:
     if machine.cpuset is None:
         raise NoLease("this host has no cpuset controller for the container; enable it", demand.core_count())
     return take_lease(demand, host.store, view, host.pid, "container", host.container)
+
+
+def _likely_ranks(spec: Spec, devices: Sequence[Device]) -> int:
+    """Guess the server's ranks. Several need a lease that is even over its nodes, but a sole one uses only one node."""
+    named = map(int, _RANKS_FLAG.findall(" ".join(spec.command)))
+    return max(1, len(devices), *named)
 
 
 def _valid_options(spec: Spec) -> Options:
