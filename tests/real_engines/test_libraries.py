@@ -133,6 +133,33 @@ def test_place_claims_no_pinning_that_openmp_has_missed(servers, tmp_path):
     assert (enforced_by, sum(note.startswith("warning: OpenMP is already loaded") for note in notes)) == ("mask", 1)
 
 
+@pytest.mark.parametrize(
+    "choice", ['os.environ["OMP_NUM_THREADS"] = "1"', 'os.environ.setdefault("OMP_NUM_THREADS", "1")']
+)
+def test_a_count_that_the_program_chooses_after_place_holds_for_openmps_followers(servers, tmp_path, choice):
+    code = f"""
+    numalaunch.place()
+    {choice}
+    assert os.environ.setdefault("POLARS_MAX_THREADS", "64") == "2"
+    import numpy, threadpoolctl
+    print([pool["num_threads"] for pool in threadpoolctl.threadpool_info()])
+    """
+    assert in_servers(servers, tmp_path, code) == [1]
+
+
+def test_after_place_the_processes_that_ray_starts_get_only_the_programs_own_counts(servers, tmp_path):
+    code = """
+    numalaunch.place()
+    os.environ["POLARS_MAX_THREADS"] = "1"
+    from ray._private.services import start_ray_process
+    with open("seen", "w") as seen:
+        start_ray_process(["env"], "raylet", fate_share=False, stdout_file=seen).process.wait()
+    counts = [line for line in open("seen").read().split() if line.startswith(("OMP_", "MKL_", "POLARS_"))]
+    print((os.environ.copy()["OMP_NUM_THREADS"], counts))
+    """
+    assert in_servers(servers, tmp_path, code) == ("2", ["POLARS_MAX_THREADS=1"])
+
+
 def test_after_place_joblib_still_divides_the_count_among_its_workers(servers, tmp_path):
     code = """
     numalaunch.place()
