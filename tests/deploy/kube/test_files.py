@@ -65,6 +65,7 @@ spec:
           <<: *first
           name: c
         - {name: d, image: d, args: *command}
+  named again: [&command [other], *command]
 """
 
 
@@ -113,10 +114,11 @@ def test_other_documents_and_leading_comments_are_copied():
         PLAIN.encode("utf-16"),
         PLAIN.rstrip().replace("\n", "  # note\n"),
         f"{SETTINGS}---\n\ufeff{PLAIN}",
+        f"{SETTINGS}data: {{}}\n---# Source: chart/app.yaml\n{PLAIN}",
         json.dumps(deployment(), indent="\t"),
         json.dumps(yaml.safe_load(SETTINGS)) + json.dumps(deployment()),
     ],
-    ids=["crlf-bom", "utf-16", "comments", "joined", "json", "json-stream"],
+    ids=["crlf-bom", "utf-16", "comments", "joined", "trimmed", "json", "json-stream"],
 )
 def test_a_file_as_it_is_really_saved(saved):
     assert inject(saved).objects[-1] == inject(PLAIN).objects[0]
@@ -132,6 +134,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in
         (b"a: [1\nb: 2\n", "line 7: .* from line 6"),
         (b"a: 1\nb: *nowhere\n", "line 7: found undefined alias"),
         (b"a: 1\nb: {{ .Values.b }}\n", "line 7: .*template that has not been rendered"),
+        (b"a: 1\n{{- if .Values.b }}\n", "line [78]: .*`helm template`"),
         (b"a: 1\nb: \x07\n", "line 7: it holds a control character"),
         (b"a: 1\nb: \xfc\n", "not UTF-8 text at line 7"),
         (b"a:\n\tb: 2\n", "line 7: .*replace the tabs"),

@@ -125,6 +125,8 @@ def _decode(data: bytes, source: str) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise LaunchError(f"{source} is not UTF-8 text at line {line}; save it as UTF-8") from None
     text = re.sub(r"\r\n?", "\n", text)
+    # Templates that trim white space write `---# Source`. kubectl splits there, and YAML alone would join two objects.
+    text = re.sub(r"(?m)^---#", "--- #", text)
     # Files that were joined with `cat` each bring their own byte-order mark.
     return re.sub(r"(?m)^\ufeff", "", text)
 
@@ -146,8 +148,7 @@ def _json_as_yaml(text: str) -> str | None:
 
 def _read_document(text: str, source: str, first_line: int) -> Document:
     try:
-        _check_depth(text)
-        node = yaml.compose(text, _Loader)
+        node = _Loader(text).get_single_node()
         if node is None:
             return Document(text, None, None)
         return Document(text, _Expander().expand(node), _Expander().expand(node))
@@ -168,21 +169,11 @@ def _remedy(text: str, lines_before: int) -> str:
     lines = "\n".join(text.split("\n")[max(0, lines_before - 1) : lines_before + 1])
     if "```" in lines:
         return "remove the ``` that came with the text"
+    if "{{" in lines:
+        return "if it is a template that has not been rendered, pass the output of `helm template`"
     if "\t" in lines or "\xa0" in lines:
         return "replace the tabs or no-break spaces there with plain spaces"
     return "correct it there"
-
-
-def _check_depth(text: str) -> None:
-    """Refuse nesting that would overflow the stack of PyYAML's C code."""
-    depth = 0
-    for event in yaml.parse(text, _Loader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            depth += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            depth -= 1
-        if depth > _DEEPEST:
-            raise _fault(event, f"it is nested more than {_DEEPEST} levels deep")
 
 
 def _fault(place: Any, problem: str) -> yaml.MarkedYAMLError:
@@ -209,7 +200,7 @@ class _Expander:
             key = self.expand(key_node, depth + 1)
             value = self.expand(value_node, depth + 1)
             if not isinstance(key, Scalar):
-                raise _fault(key_node, "a key is not text, as in a template that has not been rendered")
+                raise _fault(key_node, "a key is not text")
             if key == MERGE_KEY and _is_unquoted(key):
                 _merge(mapping, value, key_node)
                 continue
@@ -247,8 +238,32 @@ class _Untyped(yaml.resolver.BaseResolver):
         return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
 
+class _Composer(yaml.composer.Composer):
+    """Builds the nodes in Python, since PyYAML's C code overflows its stack on deep nesting."""
+
+    depth = 0
+    peek_event: Any
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        if self.depth > _DEEPEST:
+            raise _fault(event, f"it is nested more than {_DEEPEST} levels deep")
+        if not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)  # YAML and kubectl allow an anchor's name again, and PyYAML does not
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+
 # The C parser is many times as fast, but the zipapp and the standalone launcher lack it.
-_Loader: Any = type("_Loader", (_Untyped, getattr(yaml, "CBaseLoader", yaml.BaseLoader)), {})
+_Parser: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+
+
+class _Loader(_Composer, _Untyped, _Parser):  # type: ignore[misc]
+    def __init__(self, text: str) -> None:
+        _Parser.__init__(self, text)
+        _Composer.__init__(self)
 
 
 class _Dumper(_Untyped, yaml.BaseDumper):
