@@ -13,13 +13,17 @@ from ..model.parsers import clean, natural
 CELERY = "celery"
 # The flags that may stand before the subcommand and take a value.
 _GLOBAL_FLAGS = ("-A", "--app", "-b", "--broker", "--result-backend", "--loader", "--config", "--workdir")
-_SHORT_FLAGS = {"app": "-A", "concurrency": "-c", "pool": "-P"}
-_FORKING_POOLS = ("", "prefork", "processes")
+_SHORT_FLAGS = {"app": "A", "concurrency": "c", "pool": "P"}
+# The short flags that take no value, and so may stand in one word with another, as in `-Bc4`.
+_SWITCHES = "BDE"
+_FORKING_POOLS = ("", "prefork", "processes", "celery.concurrency.prefork:TaskPool")
 # Where apps keep their settings, in the working folder and in the app's package.
 _SETTINGS_FILES = (
     *("celeryconfig.py", "celery_config.py", "config.py", "settings.py"),
     *("settings/__init__.py", "settings/base.py", "settings/production.py"),
 )
+# The module of settings that an app's source names, for celery itself or for Django.
+_NAMED_MODULE = re.compile(r"""(?:config_from_object\(|_(?:SETTINGS|CONFIG)_MODULE["']\]?\s*[,=])\s*["']([\w.]+)""")
 # A setting in any of its spellings: worker_pool, Django's CELERY_WORKER_POOL, or the older CELERYD_POOL.
 _SETTING = r"""^[^#\n]*(?:worker|celeryd)_{}["']?\]?(?:\s*:\s*(?:int|str))?\s*[=:]\s*([^\n,)}}#]*)"""
 
@@ -84,16 +88,27 @@ class WorkerPool:
 
     @cached_property
     def _app_sources(self) -> list[str]:
-        """Return the texts of the app's module and of the files that usually hold its settings."""
+        """Return the texts of the app's module, of the settings that it names, and of the usual files of settings."""
         app = self.flag("app").partition(":")[0].replace(".", "/")
         package = app.rpartition("/")[0]
         named = (self.flag("config"), self.env.get("CELERY_CONFIG_MODULE"), self.env.get("DJANGO_SETTINGS_MODULE"))
-        modules = [app, package, f"{app}/celery", *(name.replace(".", "/") for name in named if name)]
-        paths = {f"{module}{ending}" for module in modules for ending in (".py", "/__init__.py")}
+        paths = _files_of([app, package, f"{app}/celery", *filter(None, named)])
         paths |= {f"{folder}/{name}" for folder in (".", app, package) for name in _SETTINGS_FILES}
+        texts = self._texts_of(paths)
+        in_the_source = [name for text in texts for name in _NAMED_MODULE.findall(text)]
+        # The last part of such a name may be a class in the module.
+        parents = [name.rpartition(".")[0] for name in in_the_source]
+        return texts + self._texts_of(_files_of([*in_the_source, *parents]))
+
+    def _texts_of(self, paths: set[str]) -> list[str]:
+        """Return the texts of these files, in each folder that the app may be imported from."""
         roots = {self.flag("workdir") or ".", *filter(None, self.env.get("PYTHONPATH", "").split(":"))}
         texts = (head_of(self.program.path(f"{root}/{path}")) for root in roots for path in paths)
         return [text for text in texts if text]
+
+
+def _files_of(modules: Sequence[str]) -> set[str]:
+    return {module.replace(".", "/") + ending for module in modules for ending in (".py", "/__init__.py")}
 
 
 def _subcommand(args: Sequence[str]) -> str:
@@ -107,14 +122,13 @@ def _subcommand(args: Sequence[str]) -> str:
 def _flag_value(args: Sequence[str], env: Mapping[str, str], name: str) -> str:
     """Return the last value of a flag as click reads it, or else that of its variable."""
     long_flag = f"--{name}"
-    short_flag = _SHORT_FLAGS.get(name, long_flag)
     prefix = "CELERY_" if long_flag in _GLOBAL_FLAGS else "CELERY_WORKER_"
     value = env.get(prefix + name.upper(), "")
     for word, following in zip(args, (*args[1:], ""), strict=False):
-        if word in (long_flag, short_flag):
+        if word == long_flag:
             value = following
         elif word.startswith(f"{long_flag}="):
             value = word.partition("=")[2]
-        elif name in _SHORT_FLAGS and word.startswith(short_flag):
-            value = word.removeprefix(short_flag)
+        elif name in _SHORT_FLAGS and (short := re.fullmatch(f"-[{_SWITCHES}]*{_SHORT_FLAGS[name]}(.*)", word)):
+            value = short[1] or following
     return clean(value)
