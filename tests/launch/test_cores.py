@@ -166,10 +166,18 @@ def test_a_lock_that_is_not_had_in_time_does_not_stop_the_server(host):
     assert "1 of 2 cores is free" in seen.log
 
 
-def test_outside_the_initial_pid_namespace_it_starts_unpinned(host):
-    seen = observe("--cores", "1", prefix=[*host.prefix, *OWN_PID_NAMESPACE])
+@pytest.mark.parametrize(
+    ("kind", "unshare"),
+    [
+        ("PID", OWN_PID_NAMESPACE),
+        ("user", ["unshare", "--map-user=1001"]),
+        ("time", ["unshare", "--time", "--boottime=1000", "--fork"]),
+    ],
+)
+def test_in_a_namespace_that_hides_leases_it_starts_unpinned(host, kind, unshare):
+    seen = observe("--cores", "1", prefix=[*host.prefix, *unshare])
     assert (cpu_ids(seen.cpus), seen.env["OMP_NUM_THREADS"]) == (host.cpus, "1")
-    assert "cannot be seen from this PID namespace" in seen.log
+    assert f"cannot be seen from this {kind} namespace" in seen.log
     assert host.lease_files() == []
 
 

@@ -10,7 +10,7 @@ from ..model.options import RUNTIME_ANSWER
 from ..model.parsers import CoreRequest, natural
 from ..model.phrases import plural
 from ..placement.leases import choose_cores, cores_asked, free_cores, leasable_cores
-from ..system.lease_holders import sees_every_process
+from ..system.lease_holders import misleading_namespace
 from ..system.leases import LeaseStore
 from ..system.reader import Reader, parse_ids
 from ..system.tasks import printable
@@ -61,8 +61,8 @@ def take_lease(
 
 def require_sight(count: int) -> None:
     """Raise NoLease where other servers' leases cannot be seen."""
-    if not sees_every_process():
-        reason = "other servers cannot be seen from this PID namespace, so it is unknown which cores are free"
+    if kind := misleading_namespace():
+        reason = f"other servers cannot be seen from this {kind} namespace, so it is unknown which cores are free"
         raise NoLease(f"{reason}; start the container with the numalaunch runtime, or give it a cpuset", count)
 
 

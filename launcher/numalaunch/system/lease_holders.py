@@ -29,6 +29,19 @@ def sees_every_process() -> bool:
         return False
 
 
+def misleading_namespace() -> str | None:
+    """Return the kind of a namespace in which live leases would not be recognised, if this process is in one."""
+    if not sees_every_process():
+        return "PID"
+    user_map = _READER.text("/proc/self/uid_map")
+    knows_root = user_map is None or any(line.split()[:2] == ["0", "0"] for line in user_map.splitlines())
+    if not knows_root:  # root's folder then seems to be nobody's
+        return "user"
+    offsets = (line.split() for line in (_READER.text("/proc/self/timens_offsets") or "").splitlines())
+    shifts_start_times = any(clock == "boottime" and shift != ["0", "0"] for clock, *shift in offsets)
+    return "time" if shifts_start_times else None
+
+
 def boot_id() -> str:
     return _READER.text("/proc/sys/kernel/random/boot_id") or ""
 
