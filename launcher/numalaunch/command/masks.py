@@ -12,6 +12,8 @@ from .scripts import Scripts, only_prints
 from .sources import statements, words_of
 
 _IN_THE_BACKGROUND = re.compile(r"(?<![<>])&(?!>)")
+# The mask stands among the first words after `taskset` or `numactl`, so no more than these are read.
+_MOST_ARGUMENTS = 15
 _NUMACTL_CPUS = ("-C", "--physcpubind")
 _NUMACTL_NODES = ("-N", "--cpunodebind", "-c", "--cpubind")
 _NUMACTL_OTHERS = ("-m", "--membind", "-i", "--interleave", "-p", "--preferred", "-P", "--preferred-many", "-w")
@@ -108,9 +110,11 @@ def _cpus_in(words: Sequence[str], machine: Machine) -> Iterator[CpuSet | None]:
     """Yield the CPUs that each `taskset` or `numactl` among these words gives, or None if they cannot be read."""
     for index, word in enumerate(words):
         reader = {"taskset": _taskset_cpus, "numactl": _numactl_cpus}.get(os.path.basename(word))
+        if reader is None:
+            continue
+        first = index + 1
         try:
-            if reader:
-                yield from reader(words[index + 1 : index + 16], machine)
+            yield from reader(words[first : first + _MOST_ARGUMENTS], machine)
         except ValueError:
             yield None
 
