@@ -23,7 +23,7 @@ class Engine:
     """The class holds an engine's facts, and an instance reads one command of it. No method changes the instance."""
 
     name: str
-    # How far the launcher may go with it unasked.
+    # What the launcher may change by default. model/workload.py explains each kind.
     kind: Kind = "counted"
     # The programs and Python modules that start it, and the phrases that show it in a script.
     programs: tuple[str, ...] = ()
@@ -40,7 +40,7 @@ class Engine:
     serving = Serving()
     # Variables of its own that change only its speed, each with the values that autotune tries, its default first.
     switches: Mapping[str, tuple[str, ...]] = {}
-    # The flags that it reads, as Flags takes them, and whether it also takes their unique prefixes.
+    # The long flags that it reads, each with its other spellings, and whether it also takes their unique prefixes.
     spellings: Mapping[str, str] = {}
     takes_prefixes = False
     # What stands before a flag's name in the variable that replaces it.

@@ -18,6 +18,8 @@ _HAS_A_COUNT = re.compile("intra_op_thread_count|INFERENCE_NUM_THREADS")
 
 
 class Counted(Generic):
+    """A server with exactly one program. Its `spellings` are built from its facts, so a subclass cannot set them."""
+
     kind = "counted"
     # Further variables of its own that take the same count, each with the most that the server would choose itself.
     capped_counts: Mapping[str, int] = {}
