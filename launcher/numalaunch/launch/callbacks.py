@@ -18,7 +18,6 @@ from ..command.wrappers import past_wrappers
 from ..engines.registry import is_engine
 from ..model.errors import LaunchError
 from ..model.phrases import quoted
-from . import workers
 from .run import run
 
 
@@ -34,6 +33,8 @@ def answer(call: str, words: Sequence[str], env: Mapping[str, str]) -> None:
         if words[1:]:
             run({}, words[1:], env, by="runtime")
     elif call == "shares" and len(words) == 4:
+        from . import workers  # a launch does not pay for loading it
+
         pool, count, pid, started = words
         master = workers.Master(int(pid), int(started))
         print(json.dumps(workers.shares_for_master(pool, int(count), master, env)))

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from ..engines.pools import Pool
 from ..model.machine import Machine
 from ..model.plan import AppliedPlan, Plan
-from ..render.explain import explain
 from ..resolve.planning import Job
 from ..resolve.resolution import Resolution
 from .process import say
@@ -17,6 +16,8 @@ def report(plan: AppliedPlan, resolution: Resolution, *, only_warnings: bool = F
     """Print a line for each rank and each warning, or the whole plan under --verbose."""
     options = resolution.job.options
     if options.verbose:
+        from ..render.explain import explain  # other launches do not pay for loading it
+
         say(explain(plan, resolution.machine))
         return
     is_quiet = options.quiet or only_warnings

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from difflib import get_close_matches
 
 from .redact import Redactor, redact_text
 
@@ -55,6 +54,8 @@ def gibibytes(size: float) -> str:
 
 def nearest(word: str, names: Iterable[str], cutoff: float = 0.0) -> str | None:
     """Return the name most like a word. A name that it abbreviates is preferred, however little they resemble."""
+    from difflib import get_close_matches  # only a mistake needs it
+
     known = list(names)
     abbreviated = [name for name in known if name.startswith(word)]
     matches = get_close_matches(word[:_LONGEST_SHOWN], abbreviated or known, n=1, cutoff=cutoff)
