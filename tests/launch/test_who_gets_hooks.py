@@ -170,7 +170,14 @@ def test_nothing_is_claimed_for_a_pool_on_a_python_that_is_too_old(tmp_path):
         "bin/gunicorn": f"#!{tmp_path}/old/python3.7",
     }
     log = Folder(tmp_path, files).launched(["gunicorn", "-w", "2", "app:app"]).log
-    assert ("its Python is 3.7" in log, "[binding-bypassed]" in log, "will divide" in log) == (True, True, False)
+    assert ("its Python is 3.7" in log, "[binding-bypassed]" in log, "gets a share" in log) == (True, True, False)
+
+
+def test_no_share_is_promised_where_a_wrapper_hides_the_pools_python(tmp_path):
+    need_cpus(2)
+    folder = Folder(tmp_path, {"bin/gunicorn": '#!/bin/sh\nexec "$CHOSEN_PYTHON" "$@"'})
+    log = folder.launched(["gunicorn", "-w", "2", "app:app"], {"CHOSEN_PYTHON": "true"}, "--cpus=0-1").log
+    assert log.splitlines()[0] == "numalaunch: gunicorn: 2 workers within CPUs 0-1; each that gets a share logs it"
 
 
 @pytest.mark.parametrize(("command", "is_noted"), [("/bin/true", False), ("uv run app", True)])

@@ -47,7 +47,9 @@ def _merged(lines: list[str], plan: Plan) -> list[str]:
 
 def _rank_lines(plan: Plan, job: Job, machine: Machine) -> Iterator[str]:
     if isinstance(job.engine, Pool) and plan.enforced_by == "engine":
-        yield f"{plan.engine}: {len(plan.ranks)} workers will divide CPUs {plan.affinity.brief()}; each logs its share"
+        # Only a worker can tell that its share holds, since a wrapper may yet hide the pool from the hook.
+        workers = f"{len(plan.ranks)} workers within CPUs {plan.affinity.brief()}"
+        yield f"{plan.engine}: {workers}; each that gets a share logs it"
         return
     for index, rank in enumerate(plan.ranks):
         if plan.enforced_by == "engine":
