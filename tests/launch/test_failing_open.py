@@ -172,6 +172,20 @@ def test_a_shim_drops_no_variable_that_is_set_after_the_launch(tmp_path, words, 
     assert not [name for name in seen["env"] if name.startswith("_nl")]
 
 
+@needs_root
+@pytest.mark.parametrize("tools", ["/bin/sh", "/bin/sh /bin/sed /usr/bin/tr /usr/bin/env"])
+def test_a_shim_drops_no_variable_under_busybox(tmp_path, tools):
+    busybox = need_program("busybox", "apt-get install busybox-static")
+    variables = {"odd.name": 'it\'s $1\n\\ "two" *', "BASH_FUNC_f%%": "() { :; }", "IFS": ","}
+    assignments = shlex.join(f"{name}={value}" for name, value in variables.items())
+    mounts = f"for tool in {tools}; do mount --bind {busybox} $tool; done"
+    inner = f"#!/bin/sh\n{mounts}\nexec env PYTHONPATH=/app {assignments} vllm serve m -tp 2"
+    folder = Folder(tmp_path, {"start.sh": OUT_OF_SIGHT, "inner": inner})
+    got = folder.launched(["./start.sh"], launcher=["unshare", "--mount", "--propagation=private", *NUMALAUNCH])
+    assert variables.items() <= got.servers[0]["env"].items()
+    assert len(got.groups) == 2
+
+
 def test_every_engines_program_has_a_shim():
     programs = {name for engine in all_engines() for name in engine.programs if "." not in name}
     shims = Path(numalaunch.__file__).with_name("launch") / "shims"

@@ -94,7 +94,7 @@ def why_shim_is_withheld(scripts: Scripts, name: str) -> str:
         return "the script keeps the program's path"
     if debugger := _DEBUGGERS.search(scripts.all_text):
         return f"{debugger[1]} needs the program itself"
-    # The shim restores such variables only with GNU's sed and env, so where they are in sight it is not relied on.
+    # The shim needs /proc, sed and env to restore such variables, so where they are in sight it is not relied on.
     has_odd_variables = not all(map(str.isidentifier, scripts.program.env)) or "export -f" in scripts.all_text
     if has_odd_variables:
         return "a shim's shell would drop some of its variables"
