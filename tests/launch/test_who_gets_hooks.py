@@ -184,3 +184,19 @@ def test_no_share_is_promised_where_a_wrapper_hides_the_pools_python(tmp_path):
 def test_the_plan_says_whether_hooks_are_left(tmp_path, command, is_noted):
     notes = plan(*command.split(), env={"PATH": str(tmp_path)})["notes"]
     assert ("hooks" in [note["code"] for note in notes]) == is_noted
+
+
+# It starts a worker as vLLM does, and prints the count that PyTorch would take there.
+INSTALLED_JOB = {
+    "site/vllm-0.30.0+cpu.dist-info/METADATA": "",
+    "job.py": "__import__('package')",
+    "site/package.py": """import os, subprocess
+os.environ["OMP_NUM_THREADS"] = "7"
+subprocess.run("echo ${MKL_NUM_THREADS:-$OMP_NUM_THREADS}", shell=True)""",
+}
+
+
+@pytest.mark.parametrize(("options", "env"), [("", {}), ("--hook=never", {}), ("", {"OMP_NUM_THREADS": "1"})])
+def test_a_vllm_that_an_installed_package_builds_keeps_its_workers_counts(tmp_path, options, env):
+    got = Folder(tmp_path, INSTALLED_JOB).launched(["python3", "job.py"], {"PYTHONPATH": "site", **env}, options)
+    assert (got.output, "set --engine and --ranks" in got.log) == ("7\n", True)

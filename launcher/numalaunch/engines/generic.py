@@ -91,6 +91,11 @@ class Generic(Engine):
         own = self._own_counts(counts)
         counts = {name: value for name, value in counts.items() if name not in own}
         notes = list(self._own_count_notes(own, counts, rank))
+        if self._counts_could_slow_vllm(options):
+            left_out = {name for name in (OPENMP, *FOLLOWERS) if not self.is_set(name)}
+            counts = {name: value for name, value in counts.items() if name not in left_out}
+            message = f"{self.program.title} may build vLLM, so no count is added that would override its workers' own"
+            notes.append(info("own-count", message, logged=True))
         confined = counts_within_masks(counts, self.scripts, machine, len(placement.ranks))
         if confined != counts:
             message = "the command sets a mask with taskset or numactl, so the thread counts follow that"
@@ -197,6 +202,22 @@ class Generic(Engine):
             own.append(_LLAMA)  # the fork ik_llama.cpp lets the variable override the flag
         return [name for name in own if not self.is_set(name)]
 
+    def _may_build_vllm(self, options: Options) -> bool:
+        """Return whether an installed package, whose source is not read, could build vLLM in this unknown program."""
+        is_described = self.programs or options.engine or options.ranks
+        return not is_described and not self._is_compiled() and self.installation.release("vllm") is not None
+
+    def _counts_could_slow_vllm(self, options: Options) -> bool:
+        """Return whether a vLLM in this program would inherit counts that do not yield to those that it sets.
+
+        PyTorch prefers MKL's count to the OpenMP count that vLLM gives each worker. The hook withdraws ours in time,
+        but it takes a count that follows the user's own for the user's.
+        """
+        if not self._may_build_vllm(options):
+            return False
+        is_unhooked = not self.wants_hooks(options) or why_no_hook(self.scripts, "python", in_python=True, by_shim=False)
+        return bool(is_unhooked) or self.is_set(OPENMP)
+
     def _hints(self, options: Options) -> tuple[Note, ...]:
         """Say what will become of an engine that this unknown command may start later."""
         wants_hooks = self.wants_hooks(options)
@@ -211,9 +232,12 @@ class Generic(Engine):
         if why := why_unsafe(SITE):
             message = f"an engine that {title} starts is not planned, since {why}; install numalaunch elsewhere"
             return (warning("opaque-command", message),)
-        if self.scripts.is_python:
-            return ()  # it would most likely import an engine, which no hook meets
-        return (self.hand_over_note(),)
+        if not self.scripts.is_python:
+            return (self.hand_over_note(),)
+        if self._may_build_vllm(options):
+            message = f"a vLLM that {title} builds itself is not placed; for that, set --engine and --ranks"
+            return (Note("opaque-command", "info", message, "aside"),)
+        return ()  # it would most likely import an engine, which no hook meets
 
     def _server_that_hooks_miss(self) -> Note | None:
         """Warn of a pool or a compiled server that the script starts in a way that no hook meets."""
