@@ -215,7 +215,9 @@ class Generic(Engine):
         """
         if not self._may_build_vllm(options):
             return False
-        is_unhooked = not self.wants_hooks(options) or why_no_hook(self.scripts, "python", in_python=True, by_shim=False)
+        is_unhooked = not self.wants_hooks(options) or why_no_hook(
+            self.scripts, "python", in_python=True, by_shim=False
+        )
         return bool(is_unhooked) or self.is_set(OPENMP)
 
     def _hints(self, options: Options) -> tuple[Note, ...]:
