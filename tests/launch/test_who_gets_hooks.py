@@ -200,3 +200,9 @@ subprocess.run("echo ${MKL_NUM_THREADS:-$OMP_NUM_THREADS}", shell=True)""",
 def test_a_vllm_that_an_installed_package_builds_keeps_its_workers_counts(tmp_path, options, env):
     got = Folder(tmp_path, INSTALLED_JOB).launched(["python3", "job.py"], {"PYTHONPATH": "site", **env}, options)
     assert (got.output, "set --engine and --ranks" in got.log) == ("7\n", True)
+
+
+def test_a_bystander_with_hooks_is_not_advised_to_give_them_up(tmp_path, has_hooks):
+    folder = Folder(tmp_path, {"start.sh": "#!/bin/sh\ntrue"})
+    log = folder.plain([*NUMALAUNCH, "./start.sh"]).log
+    assert ("gets only hooks" in log, "--engine generic" in log) == (True, False)

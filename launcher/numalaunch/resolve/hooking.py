@@ -11,7 +11,7 @@ from ..engines.generic import Generic
 from ..engines.registry import STEMS
 from ..model.notes import info
 from ..model.options import Options
-from ..model.plan import Plan
+from ..model.plan import Note, Plan
 
 # Each runs commands, or enters an environment, that the launcher cannot see beforehand.
 _RUNNERS = (
@@ -39,9 +39,20 @@ def with_hook_notes(plan: Plan, engine: Engine, options: Options) -> Plan:
     """Return an unknown program's plan with a note of its hooks, or without the promise of hooks that it lacks."""
     if type(engine) is not Generic or not engine.installation.live or not engine.wants_hooks(options):
         return plan
-    if gets_hooks(engine, plan):
-        return plan.noted(info("hooks", "where it is safe, hooks are added to PYTHONPATH, PATH and _NUMALAUNCH_HOOK_*"))
-    return plan._replace(notes=tuple(note for note in plan.notes if note != engine.hand_over_note()))
+    if not gets_hooks(engine, plan):
+        return plan._replace(notes=tuple(note for note in plan.notes if note != engine.hand_over_note()))
+    notes = [_untouched_but_hooked(engine) if note.code == "untouched" else note for note in plan.notes]
+    notes.append(info("hooks", "where it is safe, hooks are added to PYTHONPATH, PATH and _NUMALAUNCH_HOOK_*"))
+    return plan._replace(notes=tuple(notes))
+
+
+def _untouched_but_hooked(engine: Engine) -> Note:
+    """Return the note for a bystander with hooks. It must not advise --engine generic, which takes them away."""
+    message = (
+        f"{engine.program.title} is no known engine and has no CPU limit, so it gets only hooks; "
+        "an engine that meets one logs its own ranks"
+    )
+    return info("untouched", message, logged=True)
 
 
 def _may_start_an_engine(engine: Engine) -> bool:
