@@ -55,6 +55,8 @@ PINNED = {
     "quota as large as the cpuset": (LAPTOP.but(quota=8), VLLM, "0-6", "7", "0-7", "none"),
     "pinned under a quota": (TWO_NODES.but(quota=4.5), f"--pin always {VLLM}", "0-2", "3", "0-15", "bind:0"),
     "hybrid under a quota": (HYBRID.but(quota=4), f"--pin always {VLLM}", "0-2", "11", "0-11", "none"),
+    "the node in mems": (TWO_NODES.but(mems="1"), VLLM, "16-30", "31", "16-31", "bind:1"),
+    "the node of --mem-nodes": (TWO_NODES, f"--mem-nodes 1 {VLLM}", "16-30", "31", "16-31", "bind:1"),
     "node outside mems": (SUB_NUMA.but(cpuset="0-3", mems="1-3"), VLLM, "0-2", "3", "0-3", "bind:1"),
     "node without memory": (SUB_NUMA.but(cpuset="0-3", gib={0: 0, 1: 0}), VLLM, "0-2", "3", "0-3", "bind:2-3"),
     "far CPUs' node before HBM": (WITH_HBM.but(cpuset="0-3", mems="1-2"), VLLM, "0-2", "3", "0-3", "bind:1"),

@@ -227,7 +227,10 @@ class Divider:
             span = "all" if self.question.keeps_every_cpu else self.options.span or workload.span
             equal = not workload.independent
             covers_all = self.question.keeps_whole_mask and largest >= len(computing)
-            shares = share_out(self.machine, computing, count, span, largest, equal=equal, covers_all=covers_all)
+            memory = self.options.mem_nodes or self.machine.usable_nodes
+            shares = share_out(
+                self.machine, computing, count, span, largest, memory_nodes=memory, equal=equal, covers_all=covers_all
+            )
         chosen_by_user = self.options.span or isinstance(self.options.device, tuple)
         wants_more = len(shares[0]) < workload.threads.wanted and not chosen_by_user
         if count == 1 and (wants_more or self.question.keeps_every_cpu):

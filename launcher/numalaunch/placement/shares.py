@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..model.cpuset import NO_CPUS, CpuSet
 from ..model.errors import LaunchError
-from ..model.machine import UNKNOWN_NODE, Core, Machine, cpus_of
+from ..model.machine import UNKNOWN_NODE, Core, Machine, cpus_of, nodes_of
 from ..model.options import SPANS, CoreType, Options, Span
 from ..model.phrases import plural
 from ..model.plan import Rank
@@ -73,7 +73,15 @@ def split_by_speed(cores: Cores, core_type: CoreType, count: int) -> tuple[Cores
 
 
 def share_out(
-    machine: Machine, cores: Cores, count: int, span: Span, most: int, *, equal: bool, covers_all: bool = False
+    machine: Machine,
+    cores: Cores,
+    count: int,
+    span: Span,
+    most: int,
+    *,
+    memory_nodes: CpuSet,
+    equal: bool,
+    covers_all: bool = False,
 ) -> list[Cores]:
     """Make `count` shares of at most `most` cores, each within the narrowest kind of domain that wastes little.
 
@@ -82,7 +90,7 @@ def share_out(
     """
     candidates = []
     for level in SPANS[: SPANS.index(span) + 1]:
-        spread = _spread_over(_domains(machine, cores, level), count, most)
+        spread = _spread_over(_domains(machine, cores, level), count, most, memory_nodes)
         if all(spread.taken) or not covers_all or level == span:
             candidates.append(spread)
     best = max(spread.size for spread in candidates)
@@ -98,11 +106,12 @@ def share_out(
     return shares
 
 
-def _spread_over(domains: list[Cores], count: int, most: int) -> _Spread:
-    """Put each share in turn into the domain that has the most room for it."""
+def _spread_over(domains: list[Cores], count: int, most: int, memory_nodes: CpuSet) -> _Spread:
+    """Put each share in turn into the domain that has the most room for it. Of equal ones, one with memory wins."""
     taken = [0] * len(domains)
+    indices = sorted(range(len(domains)), key=lambda index: memory_nodes.isdisjoint(nodes_of(domains[index])))
     for _ in range(count):
-        taken[_roomiest(domains, taken, range(len(domains)))] += 1
+        taken[_roomiest(domains, taken, indices)] += 1
     return _Spread(domains, taken, _share_size(domains, taken, most))
 
 
