@@ -206,3 +206,26 @@ def test_a_bystander_with_hooks_is_not_advised_to_give_them_up(tmp_path, has_hoo
     folder = Folder(tmp_path, {"start.sh": "#!/bin/sh\ntrue"})
     log = folder.plain([*NUMALAUNCH, "./start.sh"]).log
     assert ("gets only hooks" in log, "--engine generic" in log) == (True, False)
+
+
+DEFAULTS = "export PYTHONPATH=${PYTHONPATH:-src}\nexport OMP_NUM_THREADS=1\n"
+MAKEFILE = "export PYTHONPATH ?= src\nexport OMP_NUM_THREADS = 1\n"
+RULE = "all:\n\t@python3 $(HOME)/show.py\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "files"),
+    [
+        ('for each in env.d/*.sh; do . "$each"; done; python3 show.py', {"env.d/a.sh": DEFAULTS}),
+        (". own/bin/activate; python3 show.py", {"own/bin/activate": DEFAULTS}),
+        ('eval "$(cat vars)"; python3 show.py', {"vars": DEFAULTS}),
+        ("source <(grep . vars); python3 show.py", {"vars": DEFAULTS}),
+        ("make -s -f other", {"other": MAKEFILE + RULE}),
+        ("make -s -C sub", {"sub/Makefile": MAKEFILE + RULE}),
+        ("make -s", {"Makefile": f"include common\n{RULE}", "common": MAKEFILE}),
+    ],
+)
+def test_settings_hold_however_a_script_reads_their_file(tmp_path, text, files):
+    show = "import os; print(os.environ.get('PYTHONPATH'), os.environ.get('OMP_NUM_THREADS'))"
+    folder = Folder(tmp_path, {"start.sh": f"#!/bin/bash\n{text}", "show.py": show, **files})
+    assert folder.launched(["./start.sh"], options="--num-cpus=1").output == "src 1\n"

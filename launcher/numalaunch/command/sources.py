@@ -3,6 +3,7 @@
 Nothing is run, so a path that a script computes is a guess, and the number and the size of the files are bounded.
 """
 
+import fnmatch
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,15 +33,23 @@ _VARIABLE = re.compile(r"^~|\$(\w+)|\$\{(\w+)(?::?[-=]([^}]*))?\}")
 _ASSIGNMENT = re.compile(r"(\w+)=(.*)")
 _ENV_FILE_FLAGS = ("--env-file", "--env-files", "--envfile", "UV_ENV_FILE")
 _ENV_FILE_NAME = re.compile(r"(^|/)\.env\.[\w.-]+$|\.env$")
-_EXPORTS_OUTPUT = re.compile(r"\b(export|eval|env)\s+\"?(\$\(|`)|\bdotenv\s.*\brun\b")
+# Any word of such a statement may name a file that holds variables.
+_READS_VARIABLES = re.compile(
+    r"""\b(export|eval|env)\s+"?(\$\(|`) | (\bsource|\.)\s+<\( | \bxargs\s.{0,80}\benv\s
+    | \bdotenv\s.*\brun\b | ^-?include\s""",
+    re.VERBOSE,
+)
+_MAKE = re.compile(r"(?<![\w.-])g?make(?![\w.-])")
+_MAKES_FLAG = re.compile(r"\s(?:(-C|--directory)|-f|--file|--makefile)[= ]?(\S+)")
 # The files that a program reads from its folder without being told to.
 _READ_UNASKED = {
-    re.compile(r"(?<![\w.-])g?make(?![\w.-])"): ("GNUmakefile", "makefile", "Makefile"),
+    _MAKE: ("GNUmakefile", "makefile", "Makefile"),
     re.compile(r"(?<![\w.-])just(?![\w.-])"): ("justfile", "Justfile", ".env"),
     re.compile(r"dotenv|(?<![\w.-])(pipenv|pdm|honcho|foreman|flask|mise|bun)(?![\w.-])"): (".env",),
 }
-# They set up a Python environment and no thread count, and their many branches would only mislead.
+# They set up a Python environment, and their many branches would only mislead. Only lines that people add are read.
 _ACTIVATION = ("/activate", "/conda.sh")
+_ADDED_LINE = re.compile(r"PYTHONPATH|THREADS")
 _IMPORT = re.compile(
     r"(?:^|;)[ \t]*(?:from +([\w.]+) +import +(\([\w\s,]*|[\w ,]*)|import +([\w., ]+))",
     re.MULTILINE,
@@ -109,7 +118,7 @@ class NamedFiles:
         name = self.expanded(name)
         if "$" in name:
             name = name.rpartition("$")[2].partition("/")[2]
-        paths = (os.path.normpath(os.path.join(folder, name)) for folder in self._folders)
+        paths = (path for folder in self._folders for path in _matches(os.path.normpath(os.path.join(folder, name))))
         return [path for path in dict.fromkeys(paths) if os.path.isfile(path)]
 
     def expanded(self, word: str) -> str:
@@ -124,13 +133,15 @@ class NamedFiles:
     def _read(self, kind: Kind, path: str) -> None:
         # A file that a shell sources may be handed to a tool as well, so it is read once as each.
         is_known = path in self._seen or any(each.path == path and each.kind == kind for each in self.sources)
-        if is_known or path.endswith(_ACTIVATION):
+        if is_known:
             return
         if len(self.sources) == _MOST_FILES:
             self.is_incomplete = True
             return
         head = head_of(path) or ""
-        if "\0" not in head:
+        if path.endswith(_ACTIVATION):
+            head = "\n".join(filter(_ADDED_LINE.search, head.splitlines()))
+        if head and "\0" not in head:
             self.sources.append(Source(kind, without_comments(head), path))
             self._scan(self.sources[-1])
 
@@ -143,11 +154,26 @@ class NamedFiles:
                 for name in names:
                     self.add("settings", name)
         for statement in statements(source.text):
-            reads_variables = bool(_EXPORTS_OUTPUT.search(statement))
             for before, word in pairwise(["", *words_of(statement)]):
                 self._scan_word(before, word, source.kind)
-                if reads_variables and not word.endswith((".py", ".sh")):
-                    self.add("settings", word)
+            if _READS_VARIABLES.search(statement):
+                self._scan_for_settings(statement)
+            if _MAKE.search(statement):
+                self._scan_make(statement)
+
+    def _scan_for_settings(self, statement: str) -> None:
+        """Note each word of a statement as a file of settings, also those inside a quoted `$(...)`."""
+        for word in (*words_of(statement), *words_of(statement.replace('"', ""))):
+            if not word.endswith((".py", ".sh")):
+                self.add("settings", word)
+
+    def _scan_make(self, statement: str) -> None:
+        """Note the folder and the Makefile that make's flags name."""
+        for names_a_folder, value in _MAKES_FLAG.findall(" ".join(words_of(statement))):
+            if names_a_folder:
+                self._add_folder(os.path.join(self._program.cwd, self.expanded(value)))
+            else:
+                self.add("settings", value)
 
     def _scan_word(self, before: str, word: str, kind: Kind) -> None:
         flag, _, value = word.partition("=")
@@ -187,11 +213,23 @@ class NamedFiles:
         """Say whether a word is a script that a shell is given, or the path of one that is run."""
         if os.path.basename(before) in SHELLS:
             return not word.startswith("-")
-        if "/" not in word or len(self._named) == _MOST_NAMES:
+        if "/" not in word or "*" in word or len(self._named) == _MOST_NAMES:
             return False
         programs = (path for path in self.paths_of(word) if os.access(path, os.X_OK))
         shebangs = ((head_of(path, 128) or "").partition("\n")[0] for path in programs)
         return any(re.match(r"#!.*\b(ba|da|a|z|k)?sh\b", shebang) for shebang in shebangs)
+
+
+def _matches(path: str) -> list[str]:
+    """Return the paths that a `*` in the last part stands for, as in `env.d/*.sh`."""
+    folder, pattern = os.path.split(path)
+    if "*" not in pattern:
+        return [path]
+    try:
+        names = fnmatch.filter(sorted(os.listdir(folder or ".")), pattern)
+    except (OSError, ValueError):
+        return []
+    return [os.path.join(folder, name) for name in names[: _MOST_FILES + 1]]
 
 
 def local_modules(first: Iterable[Source], names: Iterable[str], roots: Sequence[str]) -> list[Source]:
