@@ -229,3 +229,15 @@ def test_settings_hold_however_a_script_reads_their_file(tmp_path, text, files):
     show = "import os; print(os.environ.get('PYTHONPATH'), os.environ.get('OMP_NUM_THREADS'))"
     folder = Folder(tmp_path, {"start.sh": f"#!/bin/bash\n{text}", "show.py": show, **files})
     assert folder.launched(["./start.sh"], options="--num-cpus=1").output == "src 1\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "count"),
+    [("", "1"), ("os.environ.setdefault('OMP_NUM_THREADS', '3')", "3"), ("dict(n_jobs=2)", "None")],
+)
+def test_a_count_overrides_no_choice_of_a_python_that_has_lost_the_hook(tmp_path, code, count):
+    files = {
+        "start.sh": "#!/bin/sh\nexport PYTHONPATH=/app\nexec python3 job.py",
+        "job.py": f"import os\n{code}\nprint(os.environ.get('OMP_NUM_THREADS'))",
+    }
+    assert Folder(tmp_path, files).launched(["./start.sh"], options="--num-cpus=1").output == f"{count}\n"

@@ -31,6 +31,8 @@ _PROCESS_LAUNCHERS = (
 )
 _POOL_START = re.compile(r"(?<![\w.-])(gunicorn|uvicorn|granian|fastapi(?= +run)) +(?!import|as )[-\w\\$\"']")
 _COMPILED_START = re.compile(r"(?<![\w./-])(llama-server|whisper-server|ollama serve)\s")
+# Python code that sets OpenMP's count, or has joblib or Ray start workers, which get a low one only if none is set.
+_CHOOSES_COUNTS = re.compile(rf"""{OPENMP}["']\] *=(?!=)|setdefault\(\s*["']{OPENMP}|\bn_jobs *=|\bray\.init\(""")
 _LONGEST_PLACES = 4000  # Intel's runtime cuts a longer value
 
 
@@ -91,10 +93,10 @@ class Generic(Engine):
         own = self._own_counts(counts)
         counts = {name: value for name, value in counts.items() if name not in own}
         notes = list(self._own_count_notes(own, counts, rank))
-        if self._counts_could_slow_vllm(options):
+        if chooser := self._overridden_chooser(options):
             left_out = {name for name in (OPENMP, *FOLLOWERS) if not self.is_set(name)}
             counts = {name: value for name, value in counts.items() if name not in left_out}
-            message = f"{self.program.title} may build vLLM, so no count is added that would override its workers' own"
+            message = f"no OpenMP or BLAS count is added, since it could override one that {chooser} chooses"
             notes.append(info("own-count", message, logged=True))
         confined = counts_within_masks(counts, self.scripts, machine, len(placement.ranks))
         if confined != counts:
@@ -202,23 +204,26 @@ class Generic(Engine):
             own.append(_LLAMA)  # the fork ik_llama.cpp lets the variable override the flag
         return [name for name in own if not self.is_set(name)]
 
-    def _may_build_vllm(self, options: Options) -> bool:
-        """Return whether an installed package, whose source is not read, could build vLLM in this unknown program."""
+    def _may_run_unknown_python(self, options: Options) -> bool:
+        """Return whether this may be or start a Python program of which neither its name nor an option tells."""
         is_described = self.programs or options.engine or options.ranks
-        return not is_described and not self._is_compiled() and self.installation.release("vllm") is not None
+        return not is_described and not self._is_compiled()
 
-    def _counts_could_slow_vllm(self, options: Options) -> bool:
-        """Return whether a vLLM in this program would inherit counts that do not yield to those that it sets.
+    def _overridden_chooser(self, options: Options) -> str:
+        """Name what may choose a count inside the program and would lose to ours, or return "".
 
-        PyTorch prefers MKL's count to the OpenMP count that vLLM gives each worker. The hook withdraws ours in time,
-        but it takes a count that follows the user's own for the user's.
+        Only the hook makes our counts yield. PyTorch prefers MKL's count to the OpenMP count that vLLM gives each
+        worker, and the hook does not withdraw an MKL count that follows the user's own for OpenMP.
         """
-        if not self._may_build_vllm(options):
-            return False
-        is_unhooked = not self.wants_hooks(options) or why_no_hook(
-            self.scripts, "python", in_python=True, by_shim=False
-        )
-        return bool(is_unhooked) or self.is_set(OPENMP)
+        if not self._may_run_unknown_python(options):
+            return ""
+        obstacle = why_no_hook(self.scripts, "python", in_python=True, by_shim=False)
+        is_hooked = self.wants_hooks(options) and not obstacle
+        if self.installation.release("vllm") and (self.is_set(OPENMP) or not is_hooked):
+            return "vLLM"
+        if not is_hooked and any(_CHOOSES_COUNTS.search(source.text) for source in self.scripts.python_sources()):
+            return "its Python code"
+        return ""
 
     def _hints(self, options: Options) -> tuple[Note, ...]:
         """Say what will become of an engine that this unknown command may start later."""
@@ -236,7 +241,7 @@ class Generic(Engine):
             return (warning("opaque-command", message),)
         if not self.scripts.is_python:
             return (self.hand_over_note(),)
-        if self._may_build_vllm(options):
+        if self._may_run_unknown_python(options) and self.installation.release("vllm"):
             message = f"a vLLM that {title} builds itself is not placed; for that, set --engine and --ranks"
             return (Note("opaque-command", "info", message, "aside"),)
         return ()  # it would most likely import an engine, which no hook meets
