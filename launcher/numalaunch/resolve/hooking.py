@@ -9,9 +9,9 @@ from ..command.sources import statements, words_of
 from ..engines.base import Engine
 from ..engines.generic import Generic
 from ..engines.registry import STEMS
-from ..model.notes import info
+from ..model.notes import Note, info
 from ..model.options import Options
-from ..model.plan import Note, Plan
+from ..model.plan import Plan
 
 # Each runs commands, or enters an environment, that the launcher cannot see beforehand.
 _RUNNERS = (
