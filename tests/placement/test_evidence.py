@@ -172,11 +172,23 @@ def test_no_pin_is_claimed_for_a_server_that_keeps_its_mask():
         "--cpus 0 sudo -E docker run image vllm serve m",
         "--engine vllm /usr/bin/podman run image vllm serve m",
         "sh -c 'docker compose up'",
+        "--cpus 0 numactl -N 0 docker run image",
+        "--cpus 0 sh -c 'set -e; docker pull image; exec docker run image vllm serve m'",
     ],
 )
 def test_before_a_container_client_nothing_is_placed(line):
     got = plan(ONE_NODE if "--cpus" not in line else LAPTOP, line)
     assert (got["ranks"], got["env"], got.warnings) == ([], {}, ["container-client"])
+
+
+@pytest.mark.parametrize(
+    ("text", "is_placed"), [("docker run \\\n  image\n# done\n", False), ("docker run -d db\nexec ./solver\n", True)]
+)
+def test_a_script_is_a_container_client_only_if_it_ends_in_one(tmp_path, text, is_placed):
+    script = tmp_path / "start.sh"
+    script.write_text(f"#!/bin/sh\n{text}")
+    script.chmod(0o755)
+    assert bool(plan(LAPTOP, f"--cpus 0 {script}")["ranks"]) == is_placed
 
 
 def test_a_client_in_a_wrapped_container_is_only_a_bystander():

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..command.allocator import choose_allocator
-from ..command.clients import container_client
+from ..command.clients import final_client
 from ..command.program import Program
 from ..engines.base import Engine
 from ..model.errors import LaunchError
@@ -69,7 +69,7 @@ def fitted_to(machine: Machine, job: Job) -> Job:
         return job
     program = job.engine.program
     workload = job.workload
-    if client := container_client(program):
+    if client := final_client(job.engine.scripts):
         return _untouched(job, [] if machine.is_wrapped else [_only_the_client(client)])
     if program.words and workload.ranks and is_bystander(machine, workload, job.options):
         warnings = [note for note in workload.notes if note.level == "warning"]
