@@ -140,3 +140,10 @@ def test_the_map_of_the_host_shows_who_holds_each_core():
     assert document["host"]["free_cpus"] == "6-7,10-15,20-29"
     first = document["servers"][0]
     assert (first["container"], first["container_name"], first["lease"]) == ("3f3f3f3f3f3f", "chat", "0-3")
+
+
+def test_a_container_whose_cpuset_was_updated_holds_the_new_one_once():
+    launch = record(LAPTOP.but(cpuset="0-1"), f"--cores 2 {LLAMA}")
+    grown = server(LAPTOP.but(cpuset="0-3"), process(asleep("0-1")), launch=launch)
+    holders = holders_of([grown], [lease("0-3", grown.pid)], ids("0-7"))
+    assert [(holder.pid, str(holder.cpus)) for holder in holders] == [(grown.pid, "0-3")]

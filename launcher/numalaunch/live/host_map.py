@@ -52,7 +52,7 @@ def read_host_map(reader: Reader, servers: Sequence[Server]) -> HostMap:
 
 def holders_of(servers: Sequence[Server], leases: Sequence[Lease], online: CpuSet) -> list[Holder]:
     """Return the servers that have CPUs of their own, and the other holders of leases, in the order of their CPUs."""
-    holders = [holder for server in servers if (holder := _as_holder(server, online))]
+    holders = [holder for server in servers if (holder := _as_holder(server, leases, online))]
     shown = {holder.cpus for holder in holders if holder.by == "lease"}
     in_cpusets = {server.machine.cpuset for server in servers}
     for lease in leases:
@@ -63,10 +63,12 @@ def holders_of(servers: Sequence[Server], leases: Sequence[Lease], online: CpuSe
     return sorted(holders, key=lambda holder: (min(holder.cpus, default=0), holder.pid))
 
 
-def _as_holder(server: Server, online: CpuSet) -> Holder | None:
+def _as_holder(server: Server, leases: Sequence[Lease], online: CpuSet) -> Holder | None:
     """Say which CPUs a server holds. One that may run anywhere, or in the kubelet's shared pool, holds none."""
     if server.lease:
-        return Holder(server.pid, server.name, server.lease, "lease")
+        # After `docker update`, the runtime counts the container's new cpuset as taken, in place of its first lease.
+        present = (each.cpus for each in leases if each.kind == "container" and each.cpus == server.machine.cpuset)
+        return Holder(server.pid, server.name, next(present, server.lease), "lease")
     if server.machine.in_shared_pool:
         return None
     cpuset = server.machine.allowed
