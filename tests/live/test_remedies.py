@@ -188,3 +188,13 @@ def test_store_threads_that_start_late(cpus, by):
             found("outside-plan", pid).run_remedy("outside-plan")
         until(lambda: list(masks(pid).values()) == [cpus, [cpus[1]], [cpus[1]]])
         assert check_briefly(pid).codes == []
+
+
+def test_a_launch_beside_another_server_on_the_host_is_advised_cores(host, tmp_path):
+    program = tmp_path / "llama-server"
+    program.write_text('#!/bin/sh\necho ready\nexec sleep "$1"\n')
+    program.chmod(0o755)
+    launch = [*host.prefix, *NUMALAUNCH, "--pin=always", "--device=cpu", "--", program]
+    with running([*launch, "300"]):
+        log = subprocess.run([*launch, "0"], capture_output=True, text=True).stderr
+    assert "[replicas-overlap]" in log and "numalaunch --cores N" in log
