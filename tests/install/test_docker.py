@@ -63,9 +63,11 @@ def test_a_default_that_is_runcs_shim_is_copied_with_its_options(host):
     assert os.readlink(host.link / "etc/runtime") == crun
 
 
-def test_a_default_whose_program_is_missing_gets_a_warning(host):
-    host.config.write_text('{"default-runtime": "x", "runtimes": {"x": {"path": "/nowhere/x"}}}')
-    assert "/nowhere/x cannot be run" in host.run("docker").stderr
+@pytest.mark.parametrize(("program", "path"), [("/nowhere/x", "/nowhere/x"), ("not-yet", "/usr/bin/not-yet")])
+def test_a_default_whose_program_is_missing_gets_a_warning(host, program, path):
+    host.config.write_text(json.dumps({"default-runtime": "x", "runtimes": {"x": {"path": program}}}))
+    assert f"{path} cannot be run" in host.run("docker").stderr
+    assert os.readlink(host.link / "etc/runtime") == path
 
 
 @pytest.mark.parametrize("name", ["numalaunch", "placed"])
@@ -106,7 +108,6 @@ def test_a_dry_run_shows_the_difference_and_a_second_run_changes_nothing(host):
         (b'{"runtimes": {"numalaunch": {"options": 1}}}', '"options"'),
         (b'{"default-runtime": "io.containerd.kata.v2"}', "no entry to copy"),
         (b'{"default-runtime": "g", "runtimes": {"g": {"runtimeType": "io.containerd.runsc.v1"}}}', "cannot lead on"),
-        (b'{"default-runtime": "x", "runtimes": {"x": {"path": "no-such-runtime"}}}', "not on PATH"),
         (b'{"runtimes": {"numalaunch": {"path": "/bin/true"}}}', "rename that entry"),
     ],
 )

@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from .config_file import NotUnderstood
 from .engine import find_program
 
 LINK = "etc/runtime"
+_WHERE_PACKAGES_INSTALL = "/usr/bin"
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,19 @@ def _stored_chain(link: Path, default: str) -> Chain:
 
 
 def _located(program: str) -> str:
-    """Return the program's path with its links kept, since crun goes by the name that it is called under."""
-    found = program if os.path.isabs(program) else find_program(program)
-    if not found:
-        raise NotUnderstood(f"its default runtime runs {program!r}, which is not on PATH; give its whole path there")
-    return found
+    """Return the program's path with its links kept, since crun goes by the name that it is called under.
+
+    One that is not installed yet, as while a node's image is built, gets the path that its package will give it.
+    """
+    if os.path.isabs(program):
+        return program
+    return find_program(program) or os.path.join(_WHERE_PACKAGES_INSTALL, program)
 
 
 def _if_missing(program: str) -> tuple[str, ...]:
     if os.access(program, os.X_OK):
         return ()
-    return (f"{program} cannot be run, and no container will start under our runtime until it can; install it",)
+    return (
+        f"{program} cannot be run, and no container will start under our runtime until it can; "
+        f"install it, or point the link {LINK} in the runtime's folder at another runtime",
+    )

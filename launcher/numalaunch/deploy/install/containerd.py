@@ -11,8 +11,13 @@ from .config_file import ConfigFile, NotUnderstood
 from .engine import NAME, ContainerEngine, Registration, find_program, next_runtime, output_of, require_our_entry
 from .toml_text import Table, table_at
 
-# The plugin's name in each version of the file. containerd 2 is the first to read version 3.
-_CRI_PLUGIN = {1: "cri", 2: "io.containerd.grpc.v1.cri", 3: "io.containerd.cri.v1.runtime"}
+# The plugin's name in each version of the file. containerd 2.0 is the first to read version 3, and 2.3 version 4.
+_CRI_PLUGIN = {
+    1: "cri",
+    2: "io.containerd.grpc.v1.cri",
+    3: "io.containerd.cri.v1.runtime",
+    4: "io.containerd.cri.v1.runtime",
+}
 _RUNC_SHIMS = ("io.containerd.runc.v2", "io.containerd.runc.v1")
 _RUNC_ENTRY = {"runtime_type": _RUNC_SHIMS[0]}
 _WHY_RUNC = "added with numalaunch: containerd 1.x drops its own runc once any runtime is listed"
@@ -85,18 +90,21 @@ class Containerd(ContainerEngine):
     def check(self, config: ConfigFile, text: str) -> bool:
         document = toml_text.parse(text)
         containerd = find_program("containerd")
-        if not containerd or _version(document) > _newest_version():
+        newest = _newest_version()
+        if not containerd or _version(document) > newest:
             return False
+        # Both only print. The `dump` of early containerd 2.0 leaves out the runtimes of an older file.
+        verb = "migrate" if _version(document) < 3 <= newest else "dump"
         if document.get("imports"):  # the draft lies elsewhere, and must not import the file that it replaces
             text = toml_text.with_value(text, ["imports"], list(map(str, _imports(document, config.path))))
         with tempfile.TemporaryDirectory() as work:
             draft = Path(work, "config.toml")
             draft.write_bytes(config.spelt(text).encode())
-            seen = _section(toml_text.parse(output_of(containerd, "--config", draft, "config", "dump")))
+            seen = _section(toml_text.parse(output_of(containerd, "--config", draft, "config", verb)))
         if NAME in table_at(_section(document), ["runtimes"]):
             for needed in (NAME, _default_name(seen)):
                 if needed not in table_at(seen, ["runtimes"]):
-                    raise NotUnderstood(f"`containerd config dump` shows no runtime {needed!r} after the edit")
+                    raise NotUnderstood(f"`containerd config {verb}` shows no runtime {needed!r} after the edit")
         return True
 
     def lines_to_add(self, config: ConfigFile, program: str) -> str:
@@ -111,7 +119,7 @@ class Containerd(ContainerEngine):
             "# Keep an entry for runc beside this one, and give both the same SystemdCgroup.\n"
             '# For k3s or RKE2, put it in config.toml.tmpl, below the line {{ template "base" . }}.\n'
         )
-        if version == 3:
+        if version >= 3:
             advice = advice.replace("config.toml", "config-v3.toml")
         return advice + toml_text.render([*keys, NAME], _with_program(default, program)).rstrip()
 
@@ -129,7 +137,7 @@ def _with_version(text: str) -> str:
 def _version(document: Table) -> int:
     version = document.get("version", 1)
     if type(version) is not int or version not in _CRI_PLUGIN:
-        raise NotUnderstood(f"its version is {version!r}, and only 1, 2 and 3 are known")
+        raise NotUnderstood(f"its version is {version!r}, and only 1 to {max(_CRI_PLUGIN)} are known")
     return version
 
 
@@ -157,9 +165,12 @@ def _section_in_force(document: Table, path: Path) -> Table:
     """Return that table with what the imports add. Refuse a file in which containerd would pass over our entry."""
     version = _version(document)
     plugin = _CRI_PLUGIN[version]
-    for other in _CRI_PLUGIN.values():
+    for other_version, other in _CRI_PLUGIN.items():
         if other != plugin and table_at(document, ["plugins", other, "containerd"]):
-            raise NotUnderstood(f"it is a version {version} file, but has the table {other!r} of another version")
+            raise NotUnderstood(
+                f"it is a version {version} file, but has the table {other!r} of another version; "
+                f"write `version = {other_version}` at its top, or rename that table to {plugin!r}"
+            )
     _require_cri_enabled(document, path)
     if version == 1 and _newest_version() >= 3:
         raise NotUnderstood(
