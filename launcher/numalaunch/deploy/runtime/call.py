@@ -9,6 +9,12 @@ _FLAGS_WITH_VALUES = (
     *("root", "log", "log-format", "log-level", "criu", "rootless", "cgroup-manager"),
     *("bundle", "b", "console-socket", "pid-file", "preserve-fds"),
 )
+# Those that name a container. Any other word before the verb is the value of another runtime's flag, as in the
+# `"runtimeArgs": ["--platform", "kvm"]` that an entry has copied from gVisor's.
+_VERBS = (
+    *("create", "run", "start", "exec", "update", "pause", "resume", "kill", "delete"),
+    *("state", "ps", "events", "checkpoint", "restore"),
+)
 
 
 class Call(NamedTuple):
@@ -34,7 +40,7 @@ def parse_call(arguments: Sequence[str]) -> Call:
         if name in _FLAGS_WITH_VALUES and not equals:
             _, value = next(words, (0, ""))
         flags[name] = value
-    verb_index = min(operands, default=0)
+    verb_index = next((index for index, word in operands.items() if word in _VERBS), 0)
     return Call(
         global_flags=arguments[:verb_index],
         verb=operands.get(verb_index, ""),
