@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..engines.pools import Pool
 from ..model.machine import Machine
-from ..model.plan import AppliedPlan, Plan
+from ..model.plan import AppliedPlan, Plan, Rank
 from ..resolve.planning import Job
 from ..resolve.resolution import Resolution
 from .process import say
@@ -46,21 +46,14 @@ def _merged(lines: list[str], plan: Plan) -> list[str]:
 
 
 def _rank_lines(plan: Plan, job: Job, machine: Machine) -> Iterator[str]:
+    """Yield a line for each rank, or one for a whole pool."""
     if isinstance(job.engine, Pool) and plan.enforced_by == "engine":
         # Only a worker can tell that its share holds, since a wrapper may yet hide the pool from the hook.
         workers = f"{len(plan.ranks)} workers within CPUs {plan.affinity.brief()}"
         yield f"{plan.engine}: {workers}; each that gets a share logs it"
         return
     for index, rank in enumerate(plan.ranks):
-        if plan.enforced_by == "engine":
-            parts = [f"on CPUs {rank.cpus.brief()}"]
-            parts += [
-                f"{name} {cpus.brief()}" for name, cpus in (("store", rank.store), ("reserved", rank.reserved)) if cpus
-            ]
-        elif machine.ignores_masks:
-            parts = ["not pinned"]
-        else:
-            parts = [f"{'within' if plan.enforced_by == 'mask' else 'not pinned, on'} CPUs {plan.affinity.brief()}"]
+        parts = _where(rank, plan, machine)
         if job.engine and (threads := job.engine.describe_threads(plan, rank, job.workload)):
             parts[0] = f"{threads} {parts[0]}"
         if rank.device:
@@ -68,3 +61,15 @@ def _rank_lines(plan: Plan, job: Job, machine: Machine) -> Iterator[str]:
         if plan.memory.policy != "none":
             parts.append(f"memory {plan.memory}")
         yield f"{plan.engine} rank {index}: {', '.join(parts)}"
+
+
+def _where(rank: Rank, plan: Plan, machine: Machine) -> list[str]:
+    """Say on which CPUs a rank is held. Only an engine holds it to its own, and a mask merely bounds it."""
+    if plan.enforced_by == "engine":
+        set_aside = {"store": rank.store, "reserved": rank.reserved}
+        return [f"on CPUs {rank.cpus.brief()}", *(f"{name} {cpus.brief()}" for name, cpus in set_aside.items() if cpus)]
+    if machine.ignores_masks:
+        return ["not pinned"]
+    if plan.enforced_by == "mask":
+        return [f"within CPUs {plan.affinity.brief()}"]
+    return [f"not pinned, on CPUs {plan.affinity.brief()}"]
