@@ -338,6 +338,12 @@ def test_a_containers_settings_file_holds_when_its_plan_is_refused(standalone, t
     assert (done.returncode, done.stdout, "[not-planned]" in done.stderr) == (status, output, status == 0), done.stderr
 
 
+def test_an_injected_container_that_opts_out_later_starts_as_it_would_have(standalone):
+    env = clean_env(NUMALAUNCH_DISABLE="1", NUMALAUNCH_NUM_CPUS="1")
+    done = call(standalone / "numalaunch", "--from-runtime", "env", env=env)
+    assert (done.stdout, done.stderr) == (call("env", env=env).stdout, "")
+
+
 def test_a_container_without_a_plan_or_its_interpreter_gets_no_traceback(standalone, tmp_path):
     (script := tmp_path / "start").write_text("#!/absent\n")
     script.chmod(0o755)

@@ -17,7 +17,9 @@ from ..command.hooks import SHIMS
 from ..command.wrappers import past_wrappers
 from ..engines.registry import is_engine
 from ..model.errors import LaunchError
+from ..model.parsers import is_true
 from ..model.phrases import quoted
+from .process import execute
 from .run import run
 
 
@@ -31,7 +33,7 @@ def answer(call: str, words: Sequence[str], env: Mapping[str, str]) -> None:
         run({}, words, env, by="hook")
     elif call == "container":
         if words[1:]:
-            run({}, words[1:], env, by="runtime")
+            _start_container(words[1:], env)
     elif call == "shares" and len(words) == 4:
         from . import workers  # a launch does not pay for loading it
 
@@ -42,6 +44,13 @@ def answer(call: str, words: Sequence[str], env: Mapping[str, str]) -> None:
         _require_health(words[0])
     else:
         raise LaunchError(f"--from-hook has no such call as {quoted(call)}; restart the server with this launcher")
+
+
+def _start_container(command: Sequence[str], env: Mapping[str, str]) -> None:
+    """Launch the command, unless it has opted out in a way that `kube-inject` could not see, such as `envFrom`."""
+    if is_true(env.get("NUMALAUNCH_DISABLE", "")):
+        execute(command, env)
+    run({}, command, env, by="runtime")
 
 
 def _require_health(url: str) -> None:
