@@ -182,3 +182,16 @@ def test_beside_a_config_file_ovms_is_not_told_to_add_a_flag_that_it_refuses(tmp
 def test_tei_keeps_its_own_cap_on_tokenizers(cpus, env, workers):
     got = plan(LAPTOP.but(nodes={0: cpus}), "text-embeddings-router --model-id m", env)
     assert got["env"]["TOKENIZATION_WORKERS"] == workers
+
+
+def test_a_new_server_may_have_several_programs_and_flags_of_its_own(tmp_path, monkeypatch):
+    class Example(Counted):
+        name = "example"
+        programs = ("example-server", "example")
+        spellings = {"model": "-m"}
+
+    monkeypatch.setattr("numalaunch.engines.registry.SERVERS", (Example,))
+    (tmp_path / "start.sh").write_text("exec /opt/example -m one\n")
+    assert plan(LAPTOP, f"sh {tmp_path}/start.sh")["engine"] == "example"
+    assert plan(LAPTOP, "./app")["engine"] == "generic"
+    assert Example.spellings["model"] == "-m"

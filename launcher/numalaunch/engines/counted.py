@@ -18,7 +18,7 @@ _HAS_A_COUNT = re.compile("intra_op_thread_count|INFERENCE_NUM_THREADS")
 
 
 class Counted(Generic):
-    """A server with exactly one program. Its `spellings` are built from its facts, so a subclass cannot set them."""
+    """A server that needs only a thread count. The flags that its facts name are added to its `spellings`."""
 
     kind = "counted"
     # Further variables of its own that take the same count, each with the most that the server would choose itself.
@@ -37,7 +37,8 @@ class Counted(Generic):
 
     def __init_subclass__(cls) -> None:
         flags = {"threads": " ".join(cls.threads_flags), "config": cls.config_flag}
-        cls.spellings = {name: spelling.replace("_", "-") for name, spelling in flags.items()}
+        named = {name: spelling.replace("_", "-") for name, spelling in flags.items()}
+        cls.spellings = {**cls.spellings, **named}
         cls.other_counts = tuple(cls.capped_counts)
 
     @classmethod

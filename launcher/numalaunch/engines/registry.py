@@ -79,7 +79,7 @@ def engine_for(command: Command, chosen: str | None) -> type[Engine]:
     if scripts.is_python and Ray.is_imported_by(scripts.text):
         return Ray
     for server in SERVERS:  # a script that starts one by its path, as LocalAI's image does, meets no hook
-        (name,) = server.programs
-        if re.search(rf"""\bexec +\S*/{name}["']?\s""", scripts.text):
+        names = "|".join(map(re.escape, server.programs))
+        if re.search(rf"""\bexec +\S*/({names})["']?\s""", scripts.text):
             return server
     return Generic
