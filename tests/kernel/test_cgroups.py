@@ -116,7 +116,8 @@ def engine_variables(seen):
     return {name: value for name, value in seen.env.items() if "NUMALAUNCH" not in name}
 
 
-@pytest.mark.parametrize("options", [["--", *VLLM], ["--device", "0000:81:00.0"]], ids=["vllm", "device"])
+# Hooks depend on what is installed, of which a snapshot knows nothing.
+@pytest.mark.parametrize("options", [["--", *VLLM], ["--hook=never", "--device=0000:81:00.0"]], ids=["vllm", "device"])
 def test_a_snapshot_replays_to_the_live_plan(cgroup, vllm, tmp_path, options):
     inside = cgroup(quota=12, memory=800 << 20).child(cpus="5-14", mems="0-1").wrap([])
     snapshot = tmp_path / "snapshot.json"

@@ -51,7 +51,8 @@ def pinned_cores(pid):
 @follows_remedy("cpuset-changed")
 def test_a_cpuset_moved_to_another_node_is_found_and_mended(cgroup):
     group = cgroup(cpus="0-7", mems="0-1")
-    with running(group.wrap(launched("--engine openmp --reserve 1", stand_in("--spin", 0, 2, "--mib", 64)))) as pid:
+    server = launched("--engine openmp --reserve 1 --mem-policy bind", stand_in("--spin", 0, 2, "--mib", 64))
+    with running(group.wrap(server)) as pid:
         assert check(pid).codes == []
         group.set(cpus="8-15")
         moved = check(pid)
@@ -73,7 +74,7 @@ def test_a_cpuset_moved_to_another_node_is_found_and_mended(cgroup):
 
 def test_an_idle_replica_follows_its_cpus_and_memory_to_its_own_share(cgroup):
     group = cgroup(cpus="0-7", mems="0")
-    with running(group.wrap(launched("--replica 1/2", stand_in()))) as pid:
+    with running(group.wrap(launched("--replica 1/2 --mem-policy bind", stand_in()))) as pid:
         group.set(cpus="8-15", mems="1")
         assert (
             check("--only", "cpuset-changed", "--interval", "0.1", pid).evidence("cpuset-changed")["lost_nodes"] == "0"
