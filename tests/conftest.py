@@ -18,7 +18,7 @@ MARKERS = {
     "kernel": "runs on a multi-node kernel under QEMU (all of tests/kernel)",
     "engine": "needs a real engine, its source or a compiler (all of tests/real_engines)",
     "docker": "needs a Docker engine",
-    "full": "needs what only `.ci/install --full` installs, so .ci/run leaves it to .ci/full",
+    "full": "is slow, or needs what only `.ci/install --full` installs, so .ci/run leaves it to .ci/full",
 }
 MARKERS_OF_FOLDER = {"kernel": ["kernel", "full"], "real_engines": ["engine"]}
 MARKERS_OF_FIXTURE = {

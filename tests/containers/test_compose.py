@@ -11,6 +11,8 @@ from support.launcher import cpu_ids, run
 from support.replicas import AWKWARD_WORDS, fetch, request, wait_for
 from support.stacks import BOTH, SERVER
 
+pytestmark = pytest.mark.full  # whole stacks are slow
+
 
 @pytest.fixture(scope="module")
 def stack(generate, up):

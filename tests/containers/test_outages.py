@@ -12,6 +12,8 @@ from support.replicas import fetch, request, wait_for
 from support.socket_server import WebSocket
 from support.stacks import BOTH, SERVER
 
+pytestmark = pytest.mark.full  # whole stacks are slow
+
 # The documented period is 5 s. The rest is room for a busy machine.
 PERIOD = 15
 SERVED = "data: [DONE]\n\n"

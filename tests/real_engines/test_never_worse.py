@@ -12,6 +12,8 @@ from support.planning import installed, plan, sparse_file
 from support.sglang_oracle import GIB, cache_bytes, cpu_groups, free_bytes
 from support.vllm_gpu_oracle import Place, Refused, start_workers
 
+pytestmark = pytest.mark.full  # it needs the engines' source
+
 HOSTS = 120
 
 

@@ -10,6 +10,8 @@ from support.foreign import ForeignProcess, source_of
 from support.lab import need_cpus
 from support.launcher import cpu_ids, install_stand_in, plan, planned_env
 
+pytestmark = pytest.mark.full  # it needs the engines' source
+
 SERVE = ["sglang", "serve", "--model-path", "model", "--device", "cpu"]
 
 

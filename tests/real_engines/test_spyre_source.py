@@ -8,6 +8,8 @@ import pytest
 from support.foreign import ForeignProcess, source_of
 from support.launcher import install_stand_in, plan, planned_env
 
+pytestmark = pytest.mark.full  # it needs the engines' source
+
 RELEASES = {"vllm-spyre": "1.10.0", "sendnn-inference": "2.6.3"}
 OVERRIDES = ["VLLM_SPYRE_NUM_CPUS", "SENDNN_INFERENCE_NUM_CPUS"]
 

@@ -11,6 +11,8 @@ from support.foreign import ForeignProcess, source_of
 from support.lab import need_cpus
 from support.launcher import cpu_ids, plan, run
 
+pytestmark = pytest.mark.full  # it needs the engines' source
+
 CONNECTORS = {"ucm_connectors": [{"ucm_connector_name": "Store", "ucm_connector_config": {"storage_backends": "/kv"}}]}
 
 

@@ -12,6 +12,8 @@ from support.foreign import source_of
 from support.launcher import cpu_ids, plan, planned_env
 from support.vllm_oracle import VERSIONS, Host, Parallel, planned_workers, start_vllm
 
+pytestmark = pytest.mark.full  # it needs the engines' source
+
 PODS = 60
 
 

@@ -7,6 +7,8 @@ import pytest
 from support.launcher import cpu_ids, plan, planned_env
 from support.vllm_oracle import Host, Parallel, planned_workers, start_vllm
 
+pytestmark = pytest.mark.full  # it needs the engines' source
+
 PODS = {
     "whole-host": "0-239",
     "second-node": "60,100-119,181-191",

@@ -8,6 +8,8 @@ from support.lab import need_cpus, need_path
 from support.launcher import cpu_ids, install_stand_in, observe, plan
 from support.vllm_oracle import Host, Parallel, planned_workers, start_vllm
 
+pytestmark = pytest.mark.full  # it needs the engines' source
+
 
 @pytest.fixture(scope="module")
 def host():

@@ -16,7 +16,7 @@ from support.pools import masks
 from support.replicas import SERVER, wait_for
 from support.servers import serve
 
-pytestmark = [pytest.mark.usefixtures("nginx"), pytest.mark.engine]
+pytestmark = [pytest.mark.usefixtures("nginx"), pytest.mark.engine, pytest.mark.full]  # whole searches are slow
 SECRET = "sk-do-not-store-4711"
 # Each serves one request at a time, so two replicas are twice as fast. One with a single thread and all CPUs dies.
 DIES = '[ "$OMP_NUM_THREADS$(env -i "$(command -v nproc)")" = 12 ] && echo "<b>$((6 * 7))" && exit 3; exec "$@"'
