@@ -21,39 +21,31 @@ _MOST_NAMES = 256
 _MOST_FOLDERS = 8
 _LONGEST_PATH = 4096
 _LONG_STRING = r"""(?:"{3}[\s\S]*?"{3}|'{3}[\s\S]*?'{3})"""
-_COMMENT = re.compile(
-    rf"""^[ \t]*r?{_LONG_STRING}[ \t]*$ | (?<![^\s;])\#.*
-    | (?P<kept> {_LONG_STRING} | \\. | "(?:\\.|[^"\\\n])*" | '[^'\n]*' )""",
-    re.MULTILINE | re.VERBOSE,
-)
+# The patterns here are compiled on first use, since most launches read no script.
+_COMMENT = rf"""(?mx) ^[ \t]*r?{_LONG_STRING}[ \t]*$ | (?<![^\s;])\#.*
+    | (?P<kept> {_LONG_STRING} | \\. | "(?:\\.|[^"\\\n])*" | '[^'\n]*' )"""
 # What a script computes stands as one `$` in a word, which is most often the script's own folder.
-_OWN_FOLDER = re.compile(r"\$\((?:dirname|cd|pwd|realpath|readlink|conda)\b(?:[^()\n]|\([^()\n]{0,200}\)){0,200}\)")
-_WORD = re.compile(r"""(?:"[^"\n]*"|'[^'\n]*'|[^\s"';()`|&<>])+|<""")
-_VARIABLE = re.compile(r"^~|\$(\w+)|\$\{(\w+)(?::?[-=]([^}]*))?\}")
-_ASSIGNMENT = re.compile(r"(\w+)=(.*)")
+_OWN_FOLDER = r"\$\((?:dirname|cd|pwd|realpath|readlink|conda)\b(?:[^()\n]|\([^()\n]{0,200}\)){0,200}\)"
+_WORD = r"""(?:"[^"\n]*"|'[^'\n]*'|[^\s"';()`|&<>])+|<"""
+_VARIABLE = r"^~|\$(\w+)|\$\{(\w+)(?::?[-=]([^}]*))?\}"
+_ASSIGNMENT = r"(\w+)=(.*)"
 _ENV_FILE_FLAGS = ("--env-file", "--env-files", "--envfile", "UV_ENV_FILE")
-_ENV_FILE_NAME = re.compile(r"(^|/)\.env\.[\w.-]+$|\.env$")
+_ENV_FILE_NAME = r"(^|/)\.env\.[\w.-]+$|\.env$"
 # Any word of such a statement may name a file that holds variables.
-_READS_VARIABLES = re.compile(
-    r"""\b(export|eval|env)\s+"?(\$\(|`) | (\bsource|\.)\s+<\( | \bxargs\s.{0,80}\benv\s
-    | \bdotenv\s.*\brun\b | ^-?include\s""",
-    re.VERBOSE,
-)
-_MAKE = re.compile(r"(?<![\w.-])g?make(?![\w.-])")
-_MAKES_FLAG = re.compile(r"\s(?:(-C|--directory)|-f|--file|--makefile)[= ]?(\S+)")
+_READS_VARIABLES = r"""(?x) \b(export|eval|env)\s+"?(\$\(|`) | (\bsource|\.)\s+<\( | \bxargs\s.{0,80}\benv\s
+    | \bdotenv\s.*\brun\b | ^-?include\s"""
+_MAKE = r"(?<![\w.-])g?make(?![\w.-])"
+_MAKES_FLAG = r"\s(?:(-C|--directory)|-f|--file|--makefile)[= ]?(\S+)"
 # The files that a program reads from its folder without being told to.
 _READ_UNASKED = {
     _MAKE: ("GNUmakefile", "makefile", "Makefile"),
-    re.compile(r"(?<![\w.-])just(?![\w.-])"): ("justfile", "Justfile", ".env"),
-    re.compile(r"dotenv|(?<![\w.-])(pipenv|pdm|honcho|foreman|flask|mise|bun)(?![\w.-])"): (".env",),
+    r"(?<![\w.-])just(?![\w.-])": ("justfile", "Justfile", ".env"),
+    r"dotenv|(?<![\w.-])(pipenv|pdm|honcho|foreman|flask|mise|bun)(?![\w.-])": (".env",),
 }
 # They set up a Python environment, and their many branches would only mislead. Only lines that people add are read.
 _ACTIVATION = ("/activate", "/conda.sh")
-_ADDED_LINE = re.compile(r"PYTHONPATH|THREADS")
-_IMPORT = re.compile(
-    r"(?:^|;)[ \t]*(?:from +([\w.]+) +import +(\([\w\s,]*|[\w ,]*)|import +([\w., ]+))",
-    re.MULTILINE,
-)
+_ADDED_LINE = r"PYTHONPATH|THREADS"
+_IMPORT = r"(?m)(?:^|;)[ \t]*(?:from +([\w.]+) +import +(\([\w\s,]*|[\w ,]*)|import +([\w., ]+))"
 
 
 class Source(NamedTuple):
@@ -66,7 +58,7 @@ class Source(NamedTuple):
 
 def without_comments(text: str) -> str:
     """Return a shell or Python text without its comments and docstrings."""
-    return _COMMENT.sub(lambda found: found["kept"] or "", text)
+    return re.sub(_COMMENT, lambda found: found["kept"] or "", text)
 
 
 def statements(text: str) -> list[str]:
@@ -76,7 +68,7 @@ def statements(text: str) -> list[str]:
 
 def words_of(statement: str) -> list[str]:
     """Split a statement roughly into its words, without their quotes."""
-    words = _WORD.findall(_OWN_FOLDER.sub("$", statement))
+    words = re.findall(_WORD, re.sub(_OWN_FOLDER, "$", statement))
     return [word.replace('"', "").replace("'", "").rstrip(",") for word in words]
 
 
@@ -128,7 +120,7 @@ class NamedFiles:
             name = found[1] or found[2] or "HOME"
             return self._variables.get(name) or found[3] or found[0]
 
-        return _VARIABLE.sub(value, word[:_LONGEST_PATH])[:_LONGEST_PATH]
+        return re.sub(_VARIABLE, value, word[:_LONGEST_PATH])[:_LONGEST_PATH]
 
     def _read(self, kind: Kind, path: str) -> None:
         # A file that a shell sources may be handed to a tool as well, so it is read once as each.
@@ -140,7 +132,7 @@ class NamedFiles:
             return
         head = head_of(path) or ""
         if path.endswith(_ACTIVATION):
-            head = "\n".join(filter(_ADDED_LINE.search, head.splitlines()))
+            head = "\n".join(line for line in head.splitlines() if re.search(_ADDED_LINE, line))
         if head and "\0" not in head:
             self.sources.append(Source(kind, without_comments(head), path))
             self._scan(self.sources[-1])
@@ -150,15 +142,15 @@ class NamedFiles:
         if source.path:
             self._add_folder(os.path.dirname(source.path))
         for reader, names in _READ_UNASKED.items():
-            if reader.search(source.text):
+            if re.search(reader, source.text):
                 for name in names:
                     self.add("settings", name)
         for statement in statements(source.text):
             for before, word in pairwise(["", *words_of(statement)]):
                 self._scan_word(before, word, source.kind)
-            if _READS_VARIABLES.search(statement):
+            if re.search(_READS_VARIABLES, statement):
                 self._scan_for_settings(statement)
-            if _MAKE.search(statement):
+            if re.search(_MAKE, statement):
                 self._scan_make(statement)
 
     def _scan_for_settings(self, statement: str) -> None:
@@ -169,7 +161,7 @@ class NamedFiles:
 
     def _scan_make(self, statement: str) -> None:
         """Note the folder and the Makefile that make's flags name."""
-        for names_a_folder, value in _MAKES_FLAG.findall(" ".join(words_of(statement))):
+        for names_a_folder, value in re.findall(_MAKES_FLAG, " ".join(words_of(statement))):
             if names_a_folder:
                 self._add_folder(os.path.join(self._program.cwd, self.expanded(value)))
             else:
@@ -179,7 +171,7 @@ class NamedFiles:
         flag, _, value = word.partition("=")
         in_shell = kind != "python"
         is_only_tested = before in ("-f", "-e", "-r")
-        is_env_file = _ENV_FILE_NAME.search(word) and not is_only_tested
+        is_env_file = re.search(_ENV_FILE_NAME, word) and not is_only_tested
         is_input = in_shell and before == "<"
         if before in _ENV_FILE_FLAGS:
             self.add("settings", word)
@@ -190,7 +182,7 @@ class NamedFiles:
             self._add_sourced(word)
         elif in_shell and before == "cd":
             self._add_folder(os.path.join(self._program.cwd, self.expanded(word)))
-        elif in_shell and (assignment := _ASSIGNMENT.fullmatch(word)):
+        elif in_shell and (assignment := re.fullmatch(_ASSIGNMENT, word)):
             self._variables[assignment[1]] = self.expanded(assignment[2])
         elif word.endswith(".sh"):
             self.add("shell", word)
@@ -254,7 +246,7 @@ def local_modules(first: Iterable[Source], names: Iterable[str], roots: Sequence
 def _imported_paths(source: Source, roots: Sequence[str]) -> Iterator[str]:
     """Yield the files that a Python source imports, from its own folder or from `roots`."""
     folder = os.path.dirname(source.path)
-    for package, members, modules in _IMPORT.findall(source.text)[:_MOST_NAMES]:
+    for package, members, modules in re.findall(_IMPORT, source.text)[:_MOST_NAMES]:
         dots = len(package) - len(package.lstrip("."))
         searched = [os.path.join(folder, *[".."] * (dots - 1))] if dots else list(dict.fromkeys([folder, *roots]))
         for name in re.findall(r"(?:^|[,(])\s*([\w.]+)", members or modules)[:_MOST_NAMES] or [""]:
