@@ -203,6 +203,7 @@ def test_bench_tells_of_other_work(bench):
 
 
 @pytest.mark.engine
+@pytest.mark.full  # a whole search is slow
 def test_autotune_takes_the_users_requests_and_confirms_nothing_beside_other_work(tmp_path):
     cpus, out = need_cpus(2), tmp_path / "out"
     words = ["--out", out, "--cpus", f"{cpus[0]},{cpus[-1]}", "--requests", 8, "--rounds", 3, "--max-latency", 60]
