@@ -9,6 +9,7 @@ import re
 import stat
 from collections.abc import Mapping
 
+from ..model.patterns import lazy_pattern
 from . import hook_variables, pythonpath
 from .interpreter import python_version
 from .scripts import Scripts
@@ -19,18 +20,18 @@ SHIMS = f"{PACKAGE}/launch/shims"
 
 # An older Python runs the `sitecustomize` before it has set `sys.argv`.
 _OLDEST_PYTHON = (3, 8)
-_OUR_FOLDER = re.compile(r"/numalaunch/launch/(hook|shims/[^/]+)$")
-_READS_PYTHONPATH = re.compile(r"\$\{?PYTHONPATH")
-_SETS_PYTHONPATH = re.compile(r"""PYTHONPATH["']?\]?\s*=(?!=)|unset\s+PYTHONPATH""")
-_CLEARS_ALL = re.compile(r"\b(env +(-i|-|--ignore-environment)|exec +-c|sudo) ")
-_ISOLATED = re.compile(r"\bpython[\d.]*t? +-[bBdOPqsuv]*[EIS]")
+_OUR_FOLDER = lazy_pattern(r"/numalaunch/launch/(hook|shims/[^/]+)$")
+_READS_PYTHONPATH = lazy_pattern(r"\$\{?PYTHONPATH")
+_SETS_PYTHONPATH = lazy_pattern(r"""PYTHONPATH["']?\]?\s*=(?!=)|unset\s+PYTHONPATH""")
+_CLEARS_ALL = lazy_pattern(r"\b(env +(-i|-|--ignore-environment)|exec +-c|sudo) ")
+_ISOLATED = lazy_pattern(r"\bpython[\d.]*t? +-[bBdOPqsuv]*[EIS]")
 # The first puts its own sitecustomize before ours and runs no other. The rest run a program inside their own Python.
-_HIDES_FROM_SITE = re.compile(
+_HIDES_FROM_SITE = lazy_pattern(
     r"\bopentelemetry-instrument\b|-m +(pdb|debugpy|c?[pP]rofile)\b|\b(coverage|memray) run\b"
 )
 # They need the real file, and not a script in its place.
-_DEBUGGERS = re.compile(r"(?<![\w.-])(gdb|cuda-gdb|gdbserver|lldb|rr|valgrind|ltrace|heaptrack|ldd)\s")
-_CHANGES_PATH = re.compile(r"(?<!\w)PATH=|[/ ]activate\b")
+_DEBUGGERS = lazy_pattern(r"(?<![\w.-])(gdb|cuda-gdb|gdbserver|lldb|rr|valgrind|ltrace|heaptrack|ldd)\s")
+_CHANGES_PATH = lazy_pattern(r"(?<!\w)PATH=|[/ ]activate\b")
 
 
 def why_no_hook(scripts: Scripts, name: str, *, in_python: bool, by_shim: bool = True) -> str:

@@ -3,10 +3,11 @@
 import os
 import re
 
+from ..model.patterns import lazy_pattern
 from .program import Program, head_of
 
-_VERSIONED_NAME = re.compile(r"python(\d)\.(\d{1,2})")
-_VENV_VERSION = re.compile(r"^version(?:_info)? *= *(\d)\.(\d{1,2})", re.MULTILINE)
+_VERSIONED_NAME = lazy_pattern(r"python(\d)\.(\d{1,2})")
+_VENV_VERSION = lazy_pattern(r"^version(?:_info)? *= *(\d)\.(\d{1,2})", re.MULTILINE)
 
 
 def interpreter_of(program: Program, script: str | None) -> str | None:

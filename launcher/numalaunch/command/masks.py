@@ -1,17 +1,17 @@
 """Make thread counts follow a `taskset` or `numactl` that confines the program after the launcher has gone."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..model.cpuset import CpuSet, union
 from ..model.machine import Machine
+from ..model.patterns import lazy_pattern
 from .program import Program
 from .scripts import Scripts, only_prints
 from .sources import statements, words_of
 
-_IN_THE_BACKGROUND = re.compile(r"(?<![<>])&(?!>)")
+_IN_THE_BACKGROUND = lazy_pattern(r"(?<![<>])&(?!>)")
 # The mask stands among the first words after `taskset` or `numactl`, so no more than these are read.
 _MOST_ARGUMENTS = 15
 _NUMACTL_CPUS = ("-C", "--physcpubind")

@@ -91,9 +91,14 @@ class Program(NamedTuple):
 
     def which(self, name: str) -> str | None:
         """Return the file that the program would run by this name or path."""
-        folders = [""] if "/" in name else self.env.get("PATH", os.defpath).split(":")
-        paths = (self.path(os.path.join(folder, name)) for folder in folders)
-        return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+        return find_program(name, self.env.get("PATH", os.defpath), self.cwd)
+
+
+def find_program(name: str, search_path: str, cwd: str = "") -> str | None:
+    """Return the file that a name or path runs. This is `shutil.which`, whose module would cost a launch 2 ms."""
+    folders = [""] if "/" in name else search_path.split(":")
+    paths = (os.path.join(cwd, folder, name) for folder in folders)
+    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
 
 def head_of(path: str | None, size: int = 1 << 16) -> str | None:

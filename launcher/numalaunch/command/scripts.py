@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 
+from ..model.patterns import lazy_pattern
 from .program import SHELLS, Program, head_of
 from .sources import NamedFiles, Source, local_modules, statements, without_comments, words_of
 
@@ -12,12 +13,12 @@ from .sources import NamedFiles, Source, local_modules, statements, without_comm
 _MOST_NAMED = 8
 _PROFILES = ("/etc/profile", "~/.bash_profile", "~/.profile", "~/.bashrc")
 _LOGIN_FLAGS = ("-l", "--login", "-il", "-i")
-_MODULE_OR_APP = re.compile(r"(?:\s-\w*m +|\spython:|\s(?=[\w.]+:\w))([A-Za-z_][\w.]*)")
+_MODULE_OR_APP = lazy_pattern(r"(?:\s-\w*m +|\spython:|\s(?=[\w.]+:\w))([A-Za-z_][\w.]*)")
 # A module that imports an engine only for a helper or a type starts none.
-_BUILDS_AN_ENGINE = re.compile(r"LLM|Engine")
-_PRINTS = re.compile(r"\s*(echo|printf?|log\w*)\b")
+_BUILDS_AN_ENGINE = lazy_pattern(r"LLM|Engine")
+_PRINTS = lazy_pattern(r"\s*(echo|printf?|log\w*)\b")
 # These give the count of the whole mask or host, which is what ours is there to replace.
-_COUNTS_CPUS = re.compile(r"nproc|cpu_count|_NPROCESSORS|cpuinfo|lscpu")
+_COUNTS_CPUS = lazy_pattern(r"nproc|cpu_count|_NPROCESSORS|cpuinfo|lscpu")
 
 
 class Scripts:
@@ -135,7 +136,7 @@ class Scripts:
         return [phrase for phrase in phrases if phrase in self.text or self._is_imported(phrase)]
 
     def _is_imported(self, phrase: str) -> bool:
-        if not phrase.startswith(("import ", "from ")):
+        if not phrase.startswith(("import ", "from ")) or phrase not in self._engine_builders:
             return False
         return bool(re.search(rf"^[ \t]*{re.escape(phrase)}\b", self._engine_builders, re.MULTILINE))
 

@@ -1,6 +1,5 @@
 """The servers that need only a thread count. Each is a class of facts, and gets the generic counts too."""
 
-import re
 from collections.abc import Mapping
 
 from ..command.program import Program, head_of
@@ -8,13 +7,14 @@ from ..model.machine import Machine
 from ..model.notes import Note
 from ..model.options import Given, Options
 from ..model.parsers import natural
+from ..model.patterns import lazy_pattern
 from ..model.plan import Placement, Plan, Rank, Translation
 from ..model.workload import Threads, Workload
 from .generic import Generic
 from .serving import Serving
 from .thread_notes import NO_KNOB, cpus_of_a_rank, too_many_threads
 
-_HAS_A_COUNT = re.compile("intra_op_thread_count|INFERENCE_NUM_THREADS")
+_HAS_A_COUNT = lazy_pattern("intra_op_thread_count|INFERENCE_NUM_THREADS")
 
 
 class Counted(Generic):

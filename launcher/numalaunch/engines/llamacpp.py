@@ -1,6 +1,5 @@
 """llama.cpp: one process that sizes its thread pool for the whole host unless it is told a count."""
 
-import re
 from collections.abc import Iterator
 
 from ..command.gguf import read_cache_shape
@@ -10,6 +9,7 @@ from ..model.machine import Machine
 from ..model.notes import Harm, Note, info, warning
 from ..model.options import Options
 from ..model.parsers import is_true, natural
+from ..model.patterns import lazy_pattern
 from ..model.plan import Placement, Translation
 from ..model.workload import Binding, MemoryUse, Threads, Weights, Workload
 from ..placement.allowance import holds_a_copy
@@ -61,8 +61,8 @@ _SPELLINGS = {
 }
 _GPU_BACKENDS = ("libggml-cuda", "libggml-hip", "libggml-cann", "libggml-vulkan", "libggml-sycl")
 ALL_LAYERS = 99  # what people write to mean all of them
-_MODEL_PRESET = re.compile(r"--(?!spec-).+-(default|spec)")  # such as --gpt-oss-20b-default
-THREADS_FLAG = re.compile(r"""(?<!\[)[\s"'](-t|--threads)[\s"'=]""")  # but not the shell's [ -t 1 ]
+_MODEL_PRESET = lazy_pattern(r"--(?!spec-).+-(default|spec)")  # such as --gpt-oss-20b-default
+THREADS_FLAG = lazy_pattern(r"""(?<!\[)[\s"'](-t|--threads)[\s"'=]""")  # but not the shell's [ -t 1 ]
 
 
 class LlamaCpp(Engine):

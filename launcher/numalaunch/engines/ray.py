@@ -7,6 +7,7 @@ from ..command.program import Program
 from ..model.cpuset import MAX_ID
 from ..model.machine import Machine
 from ..model.options import Options
+from ..model.patterns import lazy_pattern
 from ..model.plan import Placement, Plan, Rank, Translation
 from ..model.workload import Binding, Threads, Workload
 from .base import Engine
@@ -15,7 +16,7 @@ from .thread_notes import cpus_of_a_rank
 
 _RESOURCES = "RAY_OVERRIDE_RESOURCES"
 # `from ray.serve import x`, or `import os, ray`, at the start of a statement.
-_IMPORT = re.compile(
+_IMPORT = lazy_pattern(
     r"(^|;)[ \t]*(from[ \t]+ray\b[\w.]*[ \t]+import|import[ \t]([\w. \t,]*,)?[ \t]*ray)\b", re.MULTILINE
 )
 

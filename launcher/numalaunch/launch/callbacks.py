@@ -10,10 +10,11 @@ health URL                   Fail unless it answers 200, for an image with no ot
 """
 
 import json
-import shutil
+import os
 from collections.abc import Mapping, Sequence
 
 from ..command.hooks import SHIMS
+from ..command.program import find_program
 from ..command.wrappers import past_wrappers
 from ..engines.registry import is_engine
 from ..model.errors import LaunchError
@@ -29,7 +30,7 @@ def answer(call: str, words: Sequence[str], env: Mapping[str, str]) -> None:
         print("yes" if _starts_a_server(words, env) else "no")
     elif call == "start":
         if env.get("_", "").startswith(SHIMS):  # bash tells a program its path
-            env = {**env, "_": shutil.which(words[0], path=env.get("PATH")) or words[0]}
+            env = {**env, "_": find_program(words[0], env.get("PATH", os.defpath)) or words[0]}
         run({}, words, env, by="hook")
     elif call == "container":
         if words[1:]:

@@ -5,22 +5,24 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from .patterns import lazy_pattern
+
 HIDDEN = "***"
-_ASSIGNMENT = re.compile(r"([A-Z_][A-Z0-9_]*|(?:https?|no|all)_proxy)=([^=].*)", re.DOTALL)
-_URL = re.compile(r"([a-z][a-z0-9+]{0,15}://)(?:([^?#]*)@)?([^/?#]*)([^?#]*)([?#].*)?", re.DOTALL)
-_HOST = re.compile(r"([\w.-]*|\[[0-9a-f:]+\])(:(\d{1,5}|\{port\}))?")
+_ASSIGNMENT = lazy_pattern(r"([A-Z_][A-Z0-9_]*|(?:https?|no|all)_proxy)=([^=].*)", re.DOTALL)
+_URL = lazy_pattern(r"([a-z][a-z0-9+]{0,15}://)(?:([^?#]*)@)?([^/?#]*)([^?#]*)([?#].*)?", re.DOTALL)
+_HOST = lazy_pattern(r"([\w.-]*|\[[0-9a-f:]+\])(:(\d{1,5}|\{port\}))?")
 # A quote that is never closed runs to the end.
-_SHELL_PIECE = re.compile(
+_SHELL_PIECE = lazy_pattern(
     r"""(?P<blank>(?:[ \t]|\\\n)+)|(?P<operator>\d?[\n;&|<>()`]+)"""
     r"""|(?:"(?:\\.|[^"\\])*"?|'[^']*'?|\\.?|[^ \t\n;&|<>()`"'\\])+""",
     re.DOTALL,
 )
-_REFERENCE = re.compile(r'"?\$([A-Z_]+|\{[A-Z_]+\}|[@*0-9])"?')
+_REFERENCE = lazy_pattern(r'"?\$([A-Z_]+|\{[A-Z_]+\}|[@*0-9])"?')
 # JSON that is nested deeper than this is hidden unread.
 _DEEPEST = 20
 # A shell's -c, alone or among other letters, as in -exc.
-_SHELL_TEXT_FLAG = re.compile(r"-[a-z]*c[a-z]*")
-_PYTHON = re.compile(r"python[23]?(\.\d\d?)?")
+_SHELL_TEXT_FLAG = lazy_pattern(r"-[a-z]*c[a-z]*")
+_PYTHON = lazy_pattern(r"python[23]?(\.\d\d?)?")
 _SHELLS = {"sh", "bash", "dash", "ash", "zsh", "ksh"}
 # The word after one of these is the model or the next program.
 _LEADING = ("--", "serve")
@@ -40,24 +42,24 @@ _SETTINGS = """
     fraction timeout seed places affinity numa lang term shell hostname
     engine span pin replica settings hook watch
 """
-_SECRET_WORD = re.compile(
+_SECRET_WORD = lazy_pattern(
     r"(api|access)?keys?|(hf|auth|access)?token|hft|pwd?|sig(nature)?|salt|bearer|cookies?"
     r"|headers?|.*(secret|passw|passphrase|credential).*|pass|creds?|auth(orization)?"
 )
 # argparse also takes these abbreviations of --api-key and --hf-token.
-_SHORTENED = re.compile(r"--api[-_]ke?|--hf[-_]to?k?e?")
-_FLAG = re.compile(r"--[a-z][a-z0-9]*([-_.][a-z0-9]+)*|-[a-zA-Z]{1,4}\d{0,3}(\.[a-z_]+)?")
-_SMALL = re.compile(
+_SHORTENED = lazy_pattern(r"--api[-_]ke?|--hf[-_]to?k?e?")
+_FLAG = lazy_pattern(r"--[a-z][a-z0-9]*([-_.][a-z0-9]+)*|-[a-zA-Z]{1,4}\d{0,3}(\.[a-z_]+)?")
+_SMALL = lazy_pattern(
     r"-?\d{1,5}(\.\d{1,6})?[kmgs]?|\d{1,3}([-,:|]\d{1,3})+|true|false|on|off|yes|no|none|auto|\{(port|replica|ranks)\}|",
     re.IGNORECASE,
 )
 # A name or a path, without the marks of credentials, a query or a text.
-_PLAIN = re.compile(r"[\w./:,|+~{}\[\]-]*")
-_JSON_KEY = re.compile(r"[a-z_]{1,40}|[A-Z_]{1,40}|[A-Z][a-z]*(-[A-Za-z]+)*")
-_FILE = re.compile(
+_PLAIN = lazy_pattern(r"[\w./:,|+~{}\[\]-]*")
+_JSON_KEY = lazy_pattern(r"[a-z_]{1,40}|[A-Z_]{1,40}|[A-Z][a-z]*(-[A-Za-z]+)*")
+_FILE = lazy_pattern(
     r"@?(\.{0,2}/|~/)?([\w.-]+/)*[\w.-]+\.(py|pyz|sh|gguf|onnx|ya?ml|json|toml|txt|log)|\.{1,2}/[\w./-]+"
 )
-_IN_A_USUAL_FOLDER = re.compile(
+_IN_A_USUAL_FOLDER = lazy_pattern(
     r"/(app|bin|data|dev|etc|home|mnt|models|opt|root|srv|tmp|usr|var|workspace)(/[\w.-]+)*/?"
 )
 
