@@ -1,17 +1,16 @@
 """Leave the hooks in a command's environment, so that an engine's start comes back to the launcher."""
 
-import shutil
 import sys
 from collections.abc import Iterable, Mapping
 
 from ..command import hook_variables, hooks, pythonpath
+from ..command.program import find_program
 from ..command.scripts import Scripts
 from ..engines.base import Engine
 from ..engines.generic import default_counts
 from ..engines.libraries import FOLLOWERS, READ_IN_PYTHON
 from ..engines.pools import Pool
 from ..engines.registry import STEMS
-from ..resolve.hooking import gets_hooks
 from ..system.launch_record import LaunchRecord, encoded
 from .process import self_command
 
@@ -20,7 +19,7 @@ _LONGEST_RECORD = 1 << 15  # the kernel takes 128 KiB for one variable
 
 def with_hooks(env: Mapping[str, str], engine: Engine, record: LaunchRecord) -> dict[str, str]:
     """Return the environment with each hook that can serve this command and is safe for it."""
-    if sys.platform != "linux" or not sys.executable or not gets_hooks(engine, record.plan):
+    if sys.platform != "linux" or not sys.executable:
         return dict(env)
     scripts = engine.scripts
     pool = engine.name if isinstance(engine, Pool) and engine.recognises(engine.program) else ""
@@ -55,7 +54,7 @@ def _shim_folders(scripts: Scripts, env: Mapping[str, str], programs: Iterable[s
     """Return the folders of these programs' shims. An absent program gets none, which would make it seem installed."""
     if not env.get("PATH"):
         return []
-    names = [name for name in programs if shutil.which(name, path=env["PATH"])]
+    names = [name for name in programs if find_program(name, env["PATH"])]
     return [f"{hooks.SHIMS}/{name}" for name in names if not hooks.why_shim_is_withheld(scripts, name)]
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, NoReturn
 
 from ..command.wrappers import see_through
@@ -14,7 +15,7 @@ from ..model.plan import AppliedPlan, Plan
 from ..resolve.nesting import find_outer_launch, inner_launch
 from ..resolve.planning import Job, refuse_if_strict
 from ..resolve.resolution import Resolution, involves_a_lease, resolve
-from ..resolve.subject import subject_of
+from ..resolve.subject import Subject, subject_of
 from ..system import launch_record
 from ..system.files import remove
 from ..system.launch_record import LaunchRecord
@@ -45,12 +46,8 @@ def run(flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, st
         subject = subject_of(flags, program, before, live=True, handed_over=by == "hook")
         command = subject.engine.program.typed
         is_strict = subject.options.strict
-        if involves_a_lease(subject):
-            from .leasing import resolve_with_lease  # other launches do not pay for loading it
-
-            with resolve_with_lease(subject) as resolution:
-                _apply_and_execute(resolution, by)
-        _apply_and_execute(resolve(subject, LiveReader()), by)
+        with resolving(subject) as resolution:
+            _apply_and_execute(resolution, by)
     except LaunchError as error:
         may_start_unplanned = by != "user" and error.status == REFUSED
         if not may_start_unplanned or is_strict or _is_strict(env):
@@ -60,6 +57,15 @@ def run(flags: Mapping[str, Given], command: Sequence[str], env: Mapping[str, st
         reason = f"numalaunch failed with {type(error).__name__}; please report that"
     say(f"numalaunch: warning: {quoted_program(command[0])} starts without a plan: {reason} [not-planned]")
     execute(command, find_outer_launch(env).env)
+
+
+def resolving(subject: Subject) -> AbstractContextManager[Resolution]:
+    """Plan for this machine, inside a lease if one is asked for. An exception in the block gives a new lease back."""
+    if not involves_a_lease(subject):
+        return nullcontext(resolve(subject, LiveReader()))
+    from .leasing import resolve_with_lease  # other launches do not pay for loading it
+
+    return resolve_with_lease(subject)
 
 
 def _apply_and_execute(resolution: Resolution, by: Caller) -> NoReturn:
@@ -74,7 +80,7 @@ def _apply_and_execute(resolution: Resolution, by: Caller) -> NoReturn:
         refuse_if_strict(plan.notes, job.options)
         # The runtime wraps every container, so there a bystander's log stays its own.
         report(plan, resolution, only_warnings=by == "runtime" and job.workload.is_untouched)
-        _execute(plan, job, record)
+        _execute(plan, resolution, record)
     finally:
         if path:
             remove(path)
@@ -87,13 +93,14 @@ def _with_overlap(plan: AppliedPlan, record: LaunchRecord) -> AppliedPlan:
     return AppliedPlan(plan.noted(note)) if note else plan
 
 
-def _execute(plan: AppliedPlan, job: Job, record: LaunchRecord) -> NoReturn:
+def _execute(plan: AppliedPlan, resolution: Resolution, record: LaunchRecord) -> NoReturn:
     """Start any watcher, leave the hooks, and replace this process with the command."""
+    job = resolution.job
     env = {name: value for name, value in {**job.before.env, **plan.env}.items() if value is not None}
     if job.options.watch != "never":
         start_watcher(os.getpid(), env, job.options)
     search_path = env.get("PATH")  # without the shims
-    if job.engine and job.engine.wants_hooks(job.options):
+    if job.engine and resolution.gets_hooks:
         env = with_hooks(env, job.engine, record)
     execute(plan.command, env, search_path)
 

@@ -11,6 +11,7 @@ from ..engines.generic import Generic
 from ..engines.registry import STEMS
 from ..model.notes import Note, info
 from ..model.options import Options
+from ..model.patterns import lazy_pattern
 from ..model.plan import Plan
 
 # Each runs commands, or enters an environment, that the launcher cannot see beforehand.
@@ -20,30 +21,37 @@ _RUNNERS = (
     *("supervisord", "honcho", "foreman", "s6-svscan", "runsvdir"),
 )
 _PYTHONS = ("python", "python3")
-_NAMES_A_PYTHON = re.compile(r"python|pypy|\.py\b")
+_NAMES_A_PYTHON = lazy_pattern(r"python|pypy|\.py\b")
 _MOST_FOLDERS = 16
 
 
-def gets_hooks(engine: Engine, plan: Plan) -> bool:
-    """Say whether the hooks can serve a command for which the options allow them.
+def gets_hooks(engine: Engine, options: Options, plan: Plan) -> bool:
+    """Say whether the options allow hooks, and those can serve the command.
 
     They serve an engine or a pool that may start. Where the plan has counts, they also keep those as mere defaults in
     any Python. A plan without ranks has none.
     """
-    if type(engine) is not Generic or _may_start_an_engine(engine):
+    if not engine.wants_hooks(options):
+        return False
+    if not _is_decided_by_its_files(engine) or _may_start_an_engine(engine):
         return True
     return bool(plan.ranks) and _may_start_a_python(engine.scripts)
 
 
-def with_hook_notes(plan: Plan, engine: Engine, options: Options) -> Plan:
+def with_hook_notes(plan: Plan, engine: Engine, is_hooked: bool) -> Plan:
     """Return an unknown program's plan with a note of its hooks, or without the promise of hooks that it lacks."""
-    if type(engine) is not Generic or not engine.installation.live or not engine.wants_hooks(options):
+    if not _is_decided_by_its_files(engine):
         return plan
-    if not gets_hooks(engine, plan):
+    if not is_hooked:
         return plan._replace(notes=tuple(note for note in plan.notes if note != engine.hand_over_note()))
     notes = [_untouched_but_hooked(engine) if note.code == "untouched" else note for note in plan.notes]
     notes.append(info("hooks", "where it is safe, hooks are added to PYTHONPATH, PATH and _NUMALAUNCH_HOOK_*"))
     return plan._replace(notes=tuple(notes))
+
+
+def _is_decided_by_its_files(engine: Engine) -> bool:
+    """Say whether this is an unknown program on this machine, where what it may start can be looked up."""
+    return type(engine) is Generic and engine.installation.live
 
 
 def _untouched_but_hooked(engine: Engine) -> Note:

@@ -10,7 +10,7 @@ from ..model.plan import Plan
 from ..system.accelerators import find_devices
 from ..system.probe import probe, with_load
 from ..system.reader import Reader
-from .hooking import with_hook_notes
+from .hooking import gets_hooks, with_hook_notes
 from .nesting import Before
 from .planning import Job, fitted_to, job_for, make_plan, refuse_if_strict, runs_on_cpu
 from .subject import Subject
@@ -20,11 +20,12 @@ if TYPE_CHECKING:
 
 
 class Resolution(NamedTuple):
-    """A plan, with the job and the machine that it was made for."""
+    """A plan, with the job and the machine that it was made for, and whether its launch leaves hooks."""
 
     plan: Plan
     job: Job
     machine: Machine
+    gets_hooks: bool
 
 
 def read_job(subject: Subject, reader: Reader) -> Job:
@@ -58,10 +59,12 @@ def resolve(subject: Subject, reader: Reader, take: "Take | None" = None) -> Res
 
         machine, job = with_own_cores(machine, job, subject.before, reader, take)
     job = fitted_to(machine, _within_wrappers_mask(job, machine))
-    plan = with_hook_notes(make_plan(machine, job), subject.engine, job.options)
+    plan = make_plan(machine, job)
+    is_hooked = gets_hooks(subject.engine, job.options, plan)
+    plan = with_hook_notes(plan, subject.engine, is_hooked)
     plan = plan._replace(env={**subject.before.undone, **plan.env}, notes=(*subject.notes, *plan.notes))
     refuse_if_strict(plan.notes, job.options)
-    return Resolution(plan, job, machine)
+    return Resolution(plan, job, machine, is_hooked)
 
 
 def _within_wrappers_mask(job: Job, machine: Machine) -> Job:
