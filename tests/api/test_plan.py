@@ -4,6 +4,7 @@ import dataclasses
 import os
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import pytest
@@ -98,6 +99,14 @@ def test_the_manual_names_every_public_name_and_field():
     types = (numalaunch.Plan, numalaunch.Rank, numalaunch.Memory, numalaunch.Note)
     fields = [field.name for each in types for field in dataclasses.fields(each) if not field.name.startswith("_")]
     assert [name for name in (*numalaunch.__all__, *fields) if f"`{name}" not in manual] == []
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="typing has no Unpack")
+@pytest.mark.parametrize("function", [numalaunch.place, numalaunch.plan])
+def test_its_types_can_be_read_as_the_program_runs(function):
+    hints = typing.get_type_hints(function)
+    assert typing.get_args(hints["options"]) == (numalaunch.Options,)
+    assert hints["return"] is numalaunch.Plan
 
 
 def test_importing_the_package_loads_nothing_else():

@@ -102,3 +102,54 @@ def test_the_manual_holds_the_table():
     table = (ROOT / "docs/libraries.md").read_text().partition("## The table")[2].partition("\n## ")[0]
     lines = [line for line in table.splitlines() if line.startswith("|")][2:]
     assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines] == list(map(row, LIBRARIES))
+
+
+STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "67108864"}
+
+
+def heap_variables(folder, shape, line, env=None, module="cv2"):
+    """The allocator's variables in a plan for a Python that has this module."""
+    reader, path = installed(shape, folder, "numpy-2.3.0")
+    (folder / "lib/python3.12/site-packages" / module).touch()
+    got = plan(shape, line, path | (env or {}), reader)
+    variables = {name: value for name, value in got["env"].items() if name.startswith("MALLOC_")}
+    assert any(note["code"] == "steady-heap" for note in got["notes"]) == (variables == STEADY_HEAP)
+    return variables
+
+
+@pytest.mark.parametrize("module", ["cv2", "cv2.cpython-312-x86_64-linux-gnu.so"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "python3 -m uvicorn --workers 4 app:app",
+        "python3 -m gunicorn -c config.py app:app",
+        "python3 -m celery -A tasks worker -c 4",
+        "--ranks 4 python3 job.py",
+    ],
+)
+def test_opencv_gets_a_steady_heap_where_it_may_be_cut_to_one_thread(tmp_path, line, module):
+    assert heap_variables(tmp_path, LAPTOP.but(quota=4), line, module=module) == STEADY_HEAP
+
+
+@pytest.mark.parametrize(
+    ("quota", "line", "env", "module"),
+    [
+        (4, "--ranks 4 python3 job.py", {}, "cv2_extras"),
+        (4, "--ranks 2 python3 job.py", {}, "cv2"),
+        (1, "python3 job.py", {}, "cv2"),
+        (4, "--ranks 4 /bin/true", {}, "cv2"),
+        (4, "--ranks 4 python3 job.py", {OPENCV: "1"}, "cv2"),
+        (4, "--ranks 4 --allocator default python3 job.py", {}, "cv2"),
+        (4, "--ranks 4 python3 job.py", {"MALLOC_TRIM_THRESHOLD_": "100000"}, "cv2"),
+        (4, "--ranks 4 python3 job.py", {"GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=65536"}, "cv2"),
+        (4, "--ranks 4 sh -c 'export MALLOC_MMAP_THRESHOLD_=65536; python3 a.py; python3 b.py'", {}, "cv2"),
+    ],
+)
+def test_the_heap_is_left_alone_without_that_reason_or_where_the_user_has_chosen(tmp_path, quota, line, env, module):
+    assert heap_variables(tmp_path, LAPTOP.but(quota=quota), line, env, module) == {}
+
+
+def test_the_heap_is_left_to_an_app_that_calls_mallopt(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "app.py").write_text("import ctypes\nctypes.CDLL(None).mallopt(-1, 0)\n")
+    assert heap_variables(tmp_path, LAPTOP.but(quota=4), "python3 -m uvicorn --workers 4 app:app") == {}

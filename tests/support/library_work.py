@@ -1,6 +1,7 @@
 """Make real libraries compute, and count the threads that each uses. This runs in the servers' Python."""
 
 import os
+import resource
 import tempfile
 
 
@@ -30,6 +31,21 @@ def opencv():
 
     image = numpy.ones((1500, 1500, 3), "uint8")
     return 1 + started_by(lambda: cv2.resize(image, (2000, 2000), interpolation=cv2.INTER_CUBIC))
+
+
+def opencv_faults():
+    """How many page faults one job on an image takes, once the first jobs have sized the heap."""
+    import cv2
+    import numpy
+
+    image = numpy.ones((960, 1280, 3), "uint8")
+
+    def job():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        cv2.Canny(cv2.GaussianBlur(cv2.flip(image, 0), (7, 7), 0), 50, 150)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    return [job() for _ in range(6)][-1]
 
 
 def polars():
@@ -84,9 +100,9 @@ def counts():
     return {library.__name__: library() for library in (openblas, opencv, polars, rayon, ctranslate2)}
 
 
-def report():
-    """Leave the counts in a file that is named after this process."""
-    seen = counts()
+def report(measure=counts):
+    """Leave the counts, or another result, in a file that is named after this process."""
+    seen = measure()
     with open(f"{os.getpid()}.part", "w") as file:
         print(seen, file=file)
     os.rename(file.name, f"{os.getpid()}.worker")

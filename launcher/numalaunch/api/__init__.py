@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,9 @@ from .options import Options, as_flags
 from .placing import place_this_process
 from .result import Memory, Note, Plan, Rank, public_plan
 
-if TYPE_CHECKING:
+if sys.version_info >= (3, 11):
+    from typing import Unpack
+elif TYPE_CHECKING:
     from typing_extensions import Unpack
 
 __all__ = ["LaunchError", "Memory", "Note", "Options", "Plan", "Rank", "place", "plan"]

@@ -14,6 +14,7 @@ from ..model.phrases import plural
 from ..model.plan import Plan
 from ..system.reader import LiveReader
 from ..system.tasks import thread_ids
+from .heap import has_steady_heap
 
 TOO_LATE = "too-late"
 
@@ -54,7 +55,7 @@ class Loaded:
         if self.misses_places(plan):
             message = "OpenMP is already loaded, so its threads are not pinned; call place() before importing it"
             yield warning(TOO_LATE, message)
-        if not changes.keys().isdisjoint(ALLOCATOR_VARIABLES):
+        if not changes.keys().isdisjoint(ALLOCATOR_VARIABLES) and not has_steady_heap(plan.env):
             message = "only child processes get the allocator; start this one through numalaunch --allocator"
             yield warning(TOO_LATE, message)
         if plan.memory.policy != "none" and (others := len(thread_ids(LiveReader(), os.getpid())) - 1) > 0:

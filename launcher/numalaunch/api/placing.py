@@ -7,15 +7,15 @@ this adds is the other threads, the loaded pools, and a way back.
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from ..engines.generic import default_counts
 from ..launch.apply import apply_affinity, apply_memory
 from ..launch.log import report
 from ..launch.neighbours import overlap_with
-from ..launch.run import record_of
+from ..launch.run import record_of, resolving
 from ..launch.watcher import start_watcher
 from ..model.cpuset import CpuSet
 from ..model.machine import Machine
@@ -23,7 +23,7 @@ from ..model.options import Given
 from ..model.plan import AppliedPlan, Memory, Plan
 from ..placement.leases import LEASE_LIMIT
 from ..resolve.planning import refuse_if_strict
-from ..resolve.resolution import Resolution, involves_a_lease, resolve
+from ..resolve.resolution import Resolution, resolve
 from ..resolve.subject import Subject, read_subject
 from ..system import launch_record
 from ..system.files import remove
@@ -31,6 +31,7 @@ from ..system.launch_record import LaunchRecord
 from ..system.reader import LiveReader
 from ..system.tasks import thread_ids
 from .environment import changes_back, set_variables
+from .heap import has_steady_heap, steady_the_heap
 from .loaded import Loaded, Resized
 
 _SOURCE = "numalaunch.place"
@@ -76,7 +77,7 @@ def place_this_process(flags: Mapping[str, Given]) -> tuple[Plan, Machine]:
         env = {name: value for name, value in {**os.environ, **undone}.items() if value is not None}
         mask_before = _mask()
         subject = _read_subject(flags, env)
-        with _resolving(subject) as resolution:
+        with resolving(subject) as resolution:
             plan = _apply(resolution, undone, env, mask_before, undo)
         undo.pop_all()
     report(plan, resolution)
@@ -125,18 +126,6 @@ def _read_subject(flags: Mapping[str, Given], env: Mapping[str, str]) -> Subject
     return read_subject({**flags, **implied}, command, env, live=True) if implied else subject
 
 
-@contextmanager
-def _resolving(subject: Subject) -> Iterator[Resolution]:
-    """Plan, inside a lease if one is asked for. An exception in the block gives a new lease back."""
-    if not involves_a_lease(subject):
-        yield resolve(subject, LiveReader())
-        return
-    from ..launch.leasing import resolve_with_lease
-
-    with resolve_with_lease(subject) as resolution:
-        yield resolution
-
-
 def _apply(
     resolution: Resolution,
     undone: Mapping[str, str | None],
@@ -166,6 +155,8 @@ def _apply(
 
     _give_all_threads(plan.affinity)
     set_variables({**undone, **plan.env}, default_counts(plan.env, job.engine) if job.engine else {})
+    if has_steady_heap(plan.env):
+        steady_the_heap()
     plan = plan.noted(*loaded.resize(plan, _last.record.plan.env if _last else {}, _resized))
     was_watched = bool(_last and _last.is_watched)
     if options.watch != "never" and not was_watched:

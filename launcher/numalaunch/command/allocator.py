@@ -1,4 +1,4 @@
-"""The variables behind --allocator, for a program that will follow them and whose user has chosen nothing else."""
+"""The variables that set up malloc, for a program that will follow them and whose user has chosen nothing else."""
 
 import os
 import re
@@ -7,6 +7,7 @@ from functools import cache
 
 from ..model.notes import Harm, Note
 from ..model.options import Allocator
+from ..model.patterns import lazy_pattern
 from ..model.plan import Translation
 from .scripts import Scripts
 
@@ -19,11 +20,20 @@ _KEEP = {
     # glibc maps a larger block by itself (sysmalloc), and unmaps a heap as soon as it is empty (heap_trim).
     "MALLOC_ARENA_MAX": "1",
 }
-ALLOCATOR_VARIABLES = (*_KEEP, "LD_PRELOAD")
+# glibc raises these two by itself as a program frees large blocks, and these are the highest that it then reaches.
+STEADY_HEAP = {
+    # A block below this size comes from the heap.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    # So much free memory stays at the heap's top.
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
+ALLOCATOR_VARIABLES = frozenset((*_KEEP, *STEADY_HEAP, "LD_PRELOAD"))
+# With any of these, glibc stops moving the two thresholds, and the user has decided when memory goes back.
+_THRESHOLD_SETTING = lazy_pattern(r"MALLOC_(TRIM_|MMAP_|TOP_PAD)|glibc\.malloc\.(trim_|mmap_|top_pad)|\bmallopt\b")
 _TCMALLOCS = ("libtcmalloc_minimal.so.4", "libtcmalloc.so.4")
-_OTHER_ALLOCATOR = re.compile(r"\blib(?!absl)[\w.-]*(malloc|hoard|scudo|[alt]san\b)[\w.-]*")
-_SETTING = re.compile(r"\b(MALLOC_\w+|GLIBC_TUNABLES|LD_PRELOAD|mallopt)\b")
-_GLIBC_LOADER = re.compile(r"/ld(-linux[\w-]*|64)?\.so\.\d$")
+_OTHER_ALLOCATOR = lazy_pattern(r"\blib(?!absl)[\w.-]*(malloc|hoard|scudo|[alt]san\b)[\w.-]*")
+_SETTING = lazy_pattern(r"\b(MALLOC_\w+|GLIBC_TUNABLES|LD_PRELOAD|mallopt)\b")
+_GLIBC_LOADER = lazy_pattern(r"/ld(-linux[\w-]*|64)?\.so\.\d$")
 _LOADER_SECONDS = 10
 # From a 64-bit ELF file's header: its magic, and where its program headers start, their size and their number.
 _ELF_HEADER = struct.Struct("=5s27xQ14xHH")
@@ -70,6 +80,15 @@ def choose_allocator(choice: Allocator, scripts: Scripts, live: bool) -> Transla
     if tcmalloc := _find_tcmalloc(executable, search_path, preloaded):
         return Translation({"LD_PRELOAD": ":".join(filter(None, (preloaded, tcmalloc)))})
     return unchanged(f"{program.title} can load no {_TCMALLOCS[0]}; install it (libtcmalloc-minimal4, gperftools-libs)")
+
+
+def sets_own_thresholds(scripts: Scripts) -> bool:
+    """Say whether a variable, a script or the app's own code decides when glibc gives memory back."""
+    env = scripts.program.env
+    names = [name for name, value in env.items() if value]
+    code = [source.text for source in scripts.python_sources()]
+    texts = [*names, env.get("GLIBC_TUNABLES", ""), scripts.all_text, *code]
+    return bool(_THRESHOLD_SETTING.search("\n".join(texts)))
 
 
 def _find_tcmalloc(executable: str, search_path: str, preloaded: str) -> str:

@@ -57,19 +57,22 @@ class Installation:
     @cached_property
     def _versions(self) -> dict[str, str]:
         """Read each package's version from the name of its dist-info folder, in the command's own environment."""
-        if not self.live:
-            return {}
         versions: dict[str, str] = {}
-        for folder in self._site_folders():
-            for entry in fnmatch.filter(_listing(folder), "*.dist-info"):
-                name, _, version = entry.removesuffix(".dist-info").rpartition("-")
-                versions.setdefault(name.lower().replace("-", "_"), version)
+        for entry in fnmatch.filter(self._site_entries, "*.dist-info"):
+            name, _, version = entry.removesuffix(".dist-info").rpartition("-")
+            versions.setdefault(name.lower().replace("-", "_"), version)
         return versions
+
+    @cached_property
+    def _site_entries(self) -> list[str]:
+        if not self.live:
+            return []
+        return [entry for folder in self._site_folders() for entry in _listing(folder)]
 
     def has_any_module(self, names: Collection[str]) -> bool:
         """Say whether the command's Python has a top-level module or a distribution with one of these names."""
-        entries = (entry for folder in self._site_folders() for entry in _listing(folder))
-        return self.live and any(entry.partition("-")[0] in names for entry in entries)
+        # A distribution's name goes on with its version, and that of a module in one file with its suffix.
+        return any(entry.partition("-")[0].partition(".")[0] in names for entry in self._site_entries)
 
     def lacks(self, package: str) -> bool:
         """Return whether a package was looked for in vain, so that nothing may be assumed of its release."""

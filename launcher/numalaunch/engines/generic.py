@@ -1,15 +1,16 @@
 """Any other program: thread counts for the common maths libraries, and on request a core for each OpenMP thread."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from ..command.allocator import STEADY_HEAP, sets_own_thresholds
 from ..command.hooks import SITE, why_no_hook, why_unsafe
 from ..command.masks import counts_within_masks
 from ..model.machine import Machine
 from ..model.notes import Harm, Note, info, warning
 from ..model.options import Options
 from ..model.parsers import natural
+from ..model.patterns import lazy_pattern
 from ..model.phrases import plural
 from ..model.plan import Placement, Plan, Rank, Translation
 from ..model.workload import Binding, Kind, Threads, Workload
@@ -29,10 +30,10 @@ _PROCESS_LAUNCHERS = (
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed", "accelerate"),
     *("mpirun", "mpiexec", "srun"),
 )
-_POOL_START = re.compile(r"(?<![\w.-])(gunicorn|uvicorn|granian|fastapi(?= +run)) +(?!import|as )[-\w\\$\"']")
-_COMPILED_START = re.compile(r"(?<![\w./-])(llama-server|whisper-server|ollama serve)\s")
+_POOL_START = lazy_pattern(r"(?<![\w.-])(gunicorn|uvicorn|granian|fastapi(?= +run)) +(?!import|as )[-\w\\$\"']")
+_COMPILED_START = lazy_pattern(r"(?<![\w./-])(llama-server|whisper-server|ollama serve)\s")
 # Python code that sets OpenMP's count, or has joblib or Ray start workers, which get a low one only if none is set.
-_CHOOSES_COUNTS = re.compile(rf"""{OPENMP}["']\] *=(?!=)|setdefault\(\s*["']{OPENMP}|\bn_jobs *=|\bray\.init\(""")
+_CHOOSES_COUNTS = lazy_pattern(rf"""{OPENMP}["']\] *=(?!=)|setdefault\(\s*["']{OPENMP}|\bn_jobs *=|\bray\.init\(""")
 _LONGEST_PLACES = 4000  # Intel's runtime cuts a longer value
 
 
@@ -111,7 +112,30 @@ class Generic(Engine):
 
             cpus = cpus_of_a_rank(placement, machine, options)
             notes += shared_count_notes(self.scripts, self.installation, machine, rank.threads, cpus)
-        return Translation({**confined, **self._mask_keepers(placement, machine)}, notes=tuple(notes))
+        env = {**confined, **self._mask_keepers(placement, machine)}
+        if options.allocator == "auto" and (library := self._library_that_would_churn(confined, machine)):
+            env |= STEADY_HEAP
+            message = f"glibc keeps some freed memory, which it would give back after each job of {library.name}"
+            notes.append(info("steady-heap", f"{message} on one thread; --allocator default leaves that to glibc"))
+        return Translation(env, notes=tuple(notes))
+
+    def _library_that_would_churn(self, counts: Mapping[str, str | None], machine: Machine) -> Library | None:
+        """Return an installed library that we cut to one thread, and that is then slow unless the heap is steady."""
+        has_one_thread_anyway = min(len(machine.allowed), machine.quota or len(machine.allowed)) < 2
+        if has_one_thread_anyway or self._is_compiled():
+            return None
+        for library in LIBRARIES:
+            is_ours = library.variable in counts and self.preset(library.variable) != 1
+            if not (library.churns_heap_alone and is_ours):
+                continue
+            may_get_one_thread = counts[library.variable] == "1" or self.divides_counts_later()
+            if may_get_one_thread and self.installation.has_any_module([library.module]):
+                return None if sets_own_thresholds(self.scripts) else library
+        return None
+
+    def divides_counts_later(self) -> bool:
+        """Return whether its workers get their counts only as they start, so that those may be below the plan's."""
+        return False
 
     def thread_variables(
         self, rank: Rank, placement: Placement, machine: Machine, options: Options

@@ -84,6 +84,9 @@ class Library(NamedTuple):
     by_hand: str = ""
     # Whether, without a count, it starts a thread for each core of the host, whatever its mask.
     ignores_mask: bool = False
+    # Whether, with one thread, it leaves the top of glibc's heap free after each job. glibc then gives that memory
+    # back, and the next job faults it in again, which costs more than the lower count gains.
+    churns_heap_alone: bool = False
     # How a loaded pool is resized: by threadpoolctl, which calls it by this name, or by its own calls.
     threadpoolctl: str = ""
     calls: Calls | None = None
@@ -135,7 +138,8 @@ LIBRARIES = (
     # These two see the mask and the quota by themselves, but not a worker's part of them.
     Library("OpenCV", "OPENCV_FOR_THREADS_NUM", Value.CPUS, _RAN,
             packages=("opencv_python", "opencv_python_headless", "opencv_contrib_python"),
-            files=("/cv2/", "/cv2.", "libopencv_core"), calls=Calls("cv2", "getNumThreads", "setNumThreads")),
+            files=("/cv2/", "/cv2.", "libopencv_core"), module="cv2", churns_heap_alone=True,
+            calls=Calls("cv2", "getNumThreads", "setNumThreads")),
     Library("polars", "POLARS_MAX_THREADS", Value.CPUS, _RAN,
             packages=("polars",), files=("/polars/", "/_polars_runtime")),
     Library("docling", "DOCLING_NUM_THREADS", Value.FOLLOWER, _FROM_SOURCE,

@@ -1,7 +1,6 @@
 """gunicorn, uvicorn, `fastapi run` and granian: equal workers that run an unknown app, each placed by the hook."""
 
 import os
-import re
 
 from ..command.hooks import why_no_hook, why_python_is_too_old
 from ..command.program import Program
@@ -10,6 +9,7 @@ from ..model.errors import LaunchError
 from ..model.machine import Machine
 from ..model.notes import Harm, Note, info, warning
 from ..model.options import Given, Options, variable
+from ..model.patterns import lazy_pattern
 from ..model.phrases import quoted
 from ..model.plan import Placement, Plan, Rank, Translation
 from ..model.workload import Binding, Threads, Workload
@@ -19,7 +19,7 @@ from .serving import Serving
 
 _GUNICORN_CONFIG = "gunicorn.conf.py"
 # The calls with which Python code sets a process's mask. psutil's only reads it when it has no argument.
-_SETS_A_MASK = re.compile(r"sched_setaffinity|cpu_affinity\((?!\))|\btaskset\b|run_on_node")
+_SETS_A_MASK = lazy_pattern(r"sched_setaffinity|cpu_affinity\((?!\))|\btaskset\b|run_on_node")
 
 
 class Pool(Generic):
@@ -38,6 +38,9 @@ class Pool(Generic):
 
     def count_is_hidden(self) -> bool:
         return not self.recognises(self.program) or bool(self.file_with_count())
+
+    def divides_counts_later(self) -> bool:
+        return bool(self.file_with_count())
 
     def wants_hooks(self, options: Options) -> bool:
         return options.hook != "never"

@@ -1,0 +1,74 @@
+"""Real OpenCV on one thread must not fault its images in again for each job."""
+
+import ast
+import shutil
+import subprocess
+
+import pytest
+
+from support import library_work
+from support.lab import NUMALAUNCH, need_path
+from support.placed import on_two_cpus, printed
+from support.pools import pool
+
+# A job touches about 2,500 pages. With a steady heap it takes no fault at all.
+FEW = 100
+MANY = 500
+WEB_APP = """
+import library_work
+
+def post_worker_init(worker):
+    library_work.report(library_work.opencv_faults)
+
+def wsgi(environ, start_response):
+    raise NotImplementedError
+"""
+
+
+@pytest.fixture
+def servers(pypi_servers, tmp_path):
+    need_path(pypi_servers.prefix / "finished-libraries", "run scripts/install-servers")
+    shutil.copy(library_work.__file__, tmp_path)
+    return pypi_servers
+
+
+def faults(servers, folder, *options, env=None):
+    code = "import library_work; print(library_work.opencv_faults())"
+    command = [*on_two_cpus(), *NUMALAUNCH, "--device=cpu", "--ranks=2", *options, "python", "-c", code]
+    return ast.literal_eval(subprocess.check_output(command, env=servers.env | (env or {}), cwd=folder, text=True))
+
+
+@pytest.mark.parametrize("env", [{}, {"MALLOC_ARENA_MAX": "2"}])
+def test_a_rank_with_one_thread_keeps_its_images(servers, tmp_path, env):
+    assert faults(servers, tmp_path, env=env) < FEW
+
+
+def test_glibc_by_itself_gives_them_back(servers, tmp_path):
+    assert faults(servers, tmp_path, "--allocator=default") > MANY
+
+
+@pytest.mark.parametrize(("flags", "config"), [("--workers 2", ""), ("", "workers = 2\n")])
+def test_a_pools_workers_keep_theirs(servers, tmp_path, flags, config):
+    with pool(servers, tmp_path, "gunicorn", flags, config=config, app=WEB_APP, options=["--num-cpus=2"]) as running:
+        assert max(running.workers(2).values()) < FEW
+
+
+def test_a_placed_process_keeps_its_own_and_is_not_told_that_it_came_too_late(servers, tmp_path):
+    code = """
+    import cv2, library_work
+    notes = late(numalaunch.place(num_cpus=1, mem_policy="none", strict=True))
+    print((library_work.opencv_faults(), notes))
+    """
+    count, notes = printed(tmp_path, code, python=servers.program("python"))
+    assert count < FEW
+    assert notes == []
+
+
+def test_place_leaves_the_thresholds_that_the_program_has_set(servers, tmp_path):
+    code = """
+    import ctypes, library_work
+    ctypes.CDLL(None).mallopt(-1, 100_000)
+    numalaunch.place(num_cpus=1)
+    print(library_work.opencv_faults())
+    """
+    assert printed(tmp_path, code, python=servers.program("python")) > MANY
