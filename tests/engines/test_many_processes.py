@@ -50,6 +50,20 @@ def write(folder, files):
         ("celery -A tasks worker -c 50", {"CELERY_WORKER_POOL": "threads"}, "8", False),
         ("celery -A tasks worker -c many", {}, "8", False),
         ("celery -A tasks worker -c 999999999", {}, "1", True),
+        ("uv run celery -A tasks worker --pool=prefork -c4", {}, "2", False),
+        ("celery -A tasks worker -- worker.concurrency=2", {}, "4", False),
+        ("celery -A tasks worker worker_concurrency=8 '.concurrency=(int)2'", {}, "4", False),
+        ("celery -A tasks worker -c 4 -- worker.concurrency=2 worker.pool=solo", {}, "2", False),
+        ("celery -A tasks multi start 2 -c 2", {}, "2", False),
+        ("celery multi start 2", {}, "1", True),
+        ("celery multi start 999999999 -c 1", {}, "1", True),
+        ("celery multi stop 2 -c 2", {}, "8", False),
+        ("airflow celery worker", {}, "1", False),
+        ("airflow celery worker -c 2", {"AIRFLOW__CELERY__WORKER_CONCURRENCY": "4"}, "4", False),
+        ("airflow celery worker", {"AIRFLOW__CELERY__WORKER_CONCURRENCY": "4"}, "2", False),
+        ("airflow celery worker -c 2 -a 32,4", {}, "1", True),
+        ("airflow celery worker", {"AIRFLOW__CELERY__POOL": "gevent"}, "8", False),
+        ("airflow celery flower", {}, "8", False),
         ("celery -A worker beat", {}, "8", False),
         ("celery -A tasks inspect ping -d worker", {}, "8", False),
     ],
@@ -67,6 +81,65 @@ def test_celerys_counts_are_divided_by_its_processes(line, env, count, warns):
 def test_without_a_limit_only_a_sized_pool_is_divided(flags, count):
     got = plan(TWO_NODES, f"celery -A tasks worker {flags}")
     assert (got["env"].get("OMP_NUM_THREADS"), got["affinity"], got.warnings) == (count, "0-31", [])
+
+
+@pytest.mark.parametrize(
+    ("line", "count"),
+    [("celery multi start a", None), ("celery multi start a b -c 1", "16"), ("airflow celery worker", None)],
+)
+def test_without_a_limit_several_nodes_are_divided_but_a_default_size_is_not(line, count):
+    assert plan(TWO_NODES, line)["env"].get("OMP_NUM_THREADS") == count
+
+
+@pytest.mark.parametrize(
+    ("words", "processes"),
+    [
+        ("start 3 -c 3", 9),
+        ("restart a b -A tasks -Q x,y --concurrency=2 --pidfile=%n.pid", 4),
+        ("start 3 -c:1 10 -c 3", 16),
+        ("start 5 -c 1 -c:1-3 2", 8),
+        ("start a b-1 c -c 1 -c:a,b-1 4", 9),
+        ("start a b -c 4 -P:2 solo", 5),
+        ("start a b -c 4 --autoscale:b=6,2", 10),
+        ("start -q a b -c2", 4),
+        ("start a b -- worker.prefetch_multiplier=1 worker.concurrency=3", 6),
+    ],
+)
+def test_the_processes_of_all_of_multis_nodes_count(words, processes):
+    assert len(plan(LIMITED, f"celery --app tasks multi {words}")["ranks"]) == processes
+
+
+def test_the_remedy_for_several_nodes_is_each_ones_part():
+    message = plan(LIMITED, "celery multi start 2").note("too-many-processes")
+    assert "64 processes in 2 workers on 8 CPUs" in message
+    assert message.endswith("--concurrency=4")
+
+
+@pytest.mark.parametrize(
+    ("path", "env"),
+    [
+        ("airflow/airflow.cfg", {"HOME": "."}),
+        ("home/airflow.cfg", {"AIRFLOW_HOME": "home"}),
+        ("my.cfg", {"AIRFLOW_HOME": "home", "AIRFLOW_CONFIG": "my.cfg"}),
+    ],
+)
+@pytest.mark.parametrize(
+    ("section", "count"),
+    [
+        ("worker_concurrency = 2\r\n# worker_autoscale = 16,12\r\npool = prefork\r\n", "4"),
+        ("worker_concurrency = 2\nworker_autoscale = 4,1\n", "2"),
+        ("pool = solo\n", "8"),
+    ],
+)
+def test_airflows_pool_is_read_from_its_own_section_of_its_long_file(folder, path, env, section, count):
+    comments = "# An explanation.\n" * 6000
+    write(folder, {path: f"[edge]\nworker_concurrency = 8\n{comments}[celery]\n{section}[x]\nworker_autoscale = 9\n"})
+    assert plan(LIMITED, "airflow celery worker", env)["env"]["OMP_NUM_THREADS"] == count
+
+
+def test_the_apps_size_beats_a_setting_in_the_command(folder):
+    write(folder, {"tasks.py": "app.conf.worker_concurrency = 2\n"})
+    assert plan(LIMITED, "celery -A tasks worker -- worker.concurrency=4")["env"]["OMP_NUM_THREADS"] == "4"
 
 
 @pytest.mark.parametrize("options", ["--replica 0/2", "--cores 16"])
@@ -115,8 +188,6 @@ def test_a_size_in_the_apps_settings_is_not_taken_for_the_hosts(folder, app, fil
         ("supervisord", {"supervisord.conf": f"[program:a]\n{WORKER}numprocs = 3 ; one for each queue\n"}, 3),
         ("env N=5 supervisord", {"supervisord.conf": f"[program:a]\n{WORKER}numprocs=%(ENV_N)s\n"}, 5),
         ("supervisord -c d/s.conf", {"d/s.conf": "[include]\nfiles = x.ini e/*.conf\n", "d/e/1.conf": TWO_PROGRAMS}, 2),
-        ("supervisord", {"supervisord.conf": f"[program:a]\n{WORKER}[program:b]\ncommand=celery worker -c 3\n"}, 4),
-        ("supervisord", {"supervisord.conf": f"[program:a]\n{WORKER}[program:b]\ncommand=gunicorn -w 3 a:app\n"}, 2),
     ],
 )
 def test_supervisord_with_several_programs_gets_a_warning_that_names_ranks(folder, line, files, ranks):
@@ -129,8 +200,29 @@ def test_supervisord_with_several_programs_gets_a_warning_that_names_ranks(folde
 @pytest.mark.parametrize(
     "second",
     [
+        "command=celery worker -c 3\n",
+        "command=/app/venv/bin/celery -A shop\n    worker --concurrency=%(ENV_N)s\n",
+        'command=bash -c "cd /app && exec celery -A shop worker -c 3"\n',
+        'command=celery worker\nenvironment=A="x,y",CELERY_WORKER_CONCURRENCY="%(ENV_N)s"\n',
+        "command=celery -A shop worker\ndirectory=%(ENV_APP)s\n",
+        "command=gunicorn -w 3 a:app\n",
+        "command=python3 -m uvicorn a:app --workers=3\n",
+        "command=uvicorn a:app\nenvironment=WEB_CONCURRENCY=3\n",
+    ],
+)
+def test_the_warning_counts_a_pools_processes(folder, second):
+    config = f"[program:a]\n{WORKER}[program:b]\n{second}"
+    write(folder, {"supervisord.conf": config, "src/shop.py": "app.conf.worker_concurrency = 3\n"})
+    assert "--ranks 4," in plan(LIMITED, "supervisord", {"N": "3", "APP": "src"}).note("count-not-divided")
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
         "command=/usr/sbin/nginx -g 'daemon off;'\n",
         "command=celery -A tasks beat\n",
+        "command=sh -c 'cd /app && celery -A tasks beat'\n",
+        "command=sh -c 'exec nginx'\n",
         f"{WORKER}autostart=false\n",
         f"{WORKER}numprocs=0\n",
         f"{WORKER}environment=OMP_NUM_THREADS=1\n",

@@ -4,6 +4,7 @@ import ast
 import shutil
 import subprocess
 
+import psutil
 import pytest
 
 from numalaunch.engines.libraries import variables_of_loaded
@@ -67,13 +68,38 @@ def test_each_gets_its_part_in_a_pools_workers(servers, tmp_path):
         assert list(running.workers(2).values()) == [ONE_EACH] * 2
 
 
-@pytest.mark.parametrize("start", ["celery -A tasks worker -c 2", "sh start.sh"])
+@pytest.mark.parametrize("start", ["celery -A tasks worker -- worker.concurrency=2", "sh start.sh"])
 def test_each_gets_its_part_in_celerys_processes(servers, tmp_path, start):
     (tmp_path / "start.sh").write_text("python -m celery -A tasks worker --concurrency $((1 + 1))\n")
     command = ["env", "-C", tmp_path, *on_two_cpus(), *LAUNCH, "--num-cpus=2", "--", *start.split()]
     with serve(command, servers.env, wait=False) as server:
         assert list(Pool(server, tmp_path).workers(2).values()) == [ONE_EACH] * 2
         assert server.log().count("numalaunch: celery rank 1: thread variables at 1") == 1
+
+
+def test_each_gets_its_part_in_the_nodes_of_celery_multi(servers, tmp_path):
+    multi = "celery -A tasks multi start 2 -c 1 --pidfile=%n.pid --logfile=%n.log"
+    command = ["env", "-C", tmp_path, *on_two_cpus(), *LAUNCH, "--num-cpus=2", "sh", "-c", f"{multi}; exec sleep 600"]
+    try:
+        with serve(command, servers.env, wait=False) as server:
+            assert list(Pool(server, tmp_path).workers(2).values()) == [ONE_EACH] * 2
+    finally:
+        for path in tmp_path.glob("celery?.pid"):  # the nodes have left the server's session
+            node = psutil.Process(int(path.read_text()))
+            for process in [node, *node.children()]:
+                process.kill()
+
+
+def test_ranks_also_bounds_the_web_pools_that_supervisord_starts(servers, tmp_path):
+    (tmp_path / "app.py").write_text(WEB_APP)
+    (tmp_path / "supervisord.conf").write_text(
+        f"[supervisord]\nnodaemon=true\nchildlogdir={tmp_path}\n"
+        "[program:web]\ncommand=gunicorn -c app.py -w 1 -t 300 -b unix:%(process_num)d.sock app:wsgi\n"
+        f'numprocs=2\nprocess_name=%(process_num)d\nenvironment=HOME="{tmp_path}",XDG_RUNTIME_DIR="{tmp_path}"\n'
+    )
+    launch = ["env", "-C", tmp_path, *on_two_cpus(), *LAUNCH, "--num-cpus=2", "--ranks=2"]
+    with serve([*launch, "supervisord", "-c", "supervisord.conf"], servers.env, wait=False) as server:
+        assert list(Pool(server, tmp_path).workers(2).values()) == [ONE_EACH] * 2
 
 
 def test_ranks_divides_the_counts_among_supervisords_programs(servers, tmp_path):

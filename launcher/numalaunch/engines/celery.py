@@ -14,26 +14,30 @@ from ..model.options import Given, Options
 from ..model.phrases import plural
 from ..model.plan import Placement, Translation
 from ..model.workload import Workload
-from .celery_flags import CELERY, Unnumbered, WorkerPool, starts_a_worker
+from .celery_flags import AIRFLOW, CELERY, MOST_PLANNED, Unnumbered, WorkerPool, pools_of, starts_a_worker
 from .generic import Generic
 
-# Beyond this every process has one thread on any machine, and a plan need not list them all.
-_MOST_PLANNED = 1024
 # A few processes for each CPU are usual where tasks also wait.
 _FAR_TOO_MANY_FOR_A_CPU = 2
 
 
 class Celery(Generic):
     name = "celery"
-    programs = (CELERY,)
+    programs = (CELERY, AIRFLOW)
 
     @classmethod
     def recognises(cls, program: Program) -> bool:
         return starts_a_worker(program)
 
     @cached_property
-    def pool(self) -> WorkerPool:
-        return WorkerPool(self.program)
+    def pools(self) -> list[WorkerPool]:
+        return pools_of(self.program)
+
+    def _processes_on(self, machine: Machine) -> int:
+        return sum(pool.processes_on(machine) for pool in self.pools)
+
+    def _has_pool_of(self, size: Unnumbered) -> bool:
+        return any(pool.size is size for pool in self.pools)
 
     def wants_hooks(self, options: Options) -> bool:
         """Keep the counts as defaults, which yield to any that its app chooses."""
@@ -44,11 +48,12 @@ class Celery(Generic):
         workload = super().workload(options, accelerated)
         if options.ranks or not workload.ranks:
             return workload._replace(independent=workload.ranks > 1)
-        if self.pool.size is Unnumbered.COMPUTED_BY_THE_APP:
+        if self._has_pool_of(Unnumbered.COMPUTED_BY_THE_APP):
             message = "celery's app computes the size of its pool; set --ranks to that number to divide the counts"
             return workload._replace(notes=(info("workers-unknown", message, logged=True),))
         workload = workload._replace(independent=True, notes=())
-        if self.pool.size in (1, Unnumbered.EACH_CPU_OF_THE_HOST):
+        is_sized = len(self.pools) > 1 or any(pool.size not in (1, pool.default_size) for pool in self.pools)
+        if not is_sized:
             return workload
         # Nothing holds a process to a share, so shares that end at a node's border would only lower the counts.
         needs_a_mask = options.replica[1] > 1 or options.cores is not None
@@ -57,26 +62,31 @@ class Celery(Generic):
 
     def on_machine(self, workload: Workload, machine: Machine) -> Workload:
         """Count the processes, unless --ranks has. They share one mask, so that is never narrowed to one's cores."""
-        processes = self.pool.processes_on(machine)
+        processes = self._processes_on(machine)
         stands_for_the_pool = workload.independent and workload.ranks == 1
-        if processes == 1 or not stands_for_the_pool:
+        if processes <= 1 or not stands_for_the_pool:
             return workload
         binding = workload.binding._replace(narrows_mask=False)
-        return workload._replace(ranks=min(processes, _MOST_PLANNED), binding=binding)
+        return workload._replace(ranks=min(processes, MOST_PLANNED), binding=binding)
 
     def translate(self, placement: Placement, machine: Machine, workload: Workload, options: Options) -> Translation:
         translation = super().translate(placement, machine, workload, options)
         return translation.noted(*self._crowding(placement, machine, options))
 
     def _crowding(self, placement: Placement, machine: Machine, options: Options) -> Iterator[Note]:
-        processes = self.pool.processes_on(machine)
+        processes = self._processes_on(machine)
         cpus = math.ceil(min(options.num_cpus or machine.quota or len(placement.affinity), len(placement.affinity)))
         if processes <= _FAR_TOO_MANY_FOR_A_CPU * cpus:
             return
-        why = ", one for each CPU of the host," if self.pool.size is Unnumbered.EACH_CPU_OF_THE_HOST else ""
-        flag = "--autoscale" if self.pool.flag("autoscale") else "--concurrency"
+        workers = len(self.pools)
+        why = ""
+        if workers > 1:
+            why = f" in {workers} workers"
+        elif self._has_pool_of(Unnumbered.EACH_CPU_OF_THE_HOST):
+            why = ", one for each CPU of the host,"
+        flag = "--autoscale" if any(pool.flag("autoscale") for pool in self.pools) else "--concurrency"
         yield warning(
             "too-many-processes",
             f"celery starts up to {processes} processes{why} on {plural(cpus, 'CPU')}; "
-            f"if its tasks compute more than they wait, pass it {flag} {cpus}",
+            f"if its tasks compute more than they wait, pass it {flag}={max(1, cpus // workers)}",
         )

@@ -1,4 +1,4 @@
-"""How many processes a celery worker starts, from its flags, their variables and its app's settings."""
+"""How many processes celery's workers start, from their flags, those flags' variables and the app's settings."""
 
 import math
 import re
@@ -11,6 +11,9 @@ from ..model.machine import Machine
 from ..model.parsers import clean, natural
 
 CELERY = "celery"
+AIRFLOW = "airflow"
+# Beyond this every process has one thread on any machine, and a plan need not list them all.
+MOST_PLANNED = 1024
 # The flags that may stand before the subcommand and take a value.
 _GLOBAL_FLAGS = ("-A", "--app", "-b", "--broker", "--result-backend", "--loader", "--config", "--workdir")
 _SHORT_FLAGS = {"app": "A", "concurrency": "c", "pool": "P"}
@@ -23,9 +26,14 @@ _SETTINGS_FILES = (
     *("settings/__init__.py", "settings/base.py", "settings/production.py"),
 )
 # The module of settings that an app's source names, for celery itself or for Django.
-_NAMED_MODULE = re.compile(r"""(?:config_from_object\(|_(?:SETTINGS|CONFIG)_MODULE["']\]?\s*[,=])\s*["']([\w.]+)""")
+_NAMED_MODULE = r"""(?:config_from_object\(|_(?:SETTINGS|CONFIG)_MODULE["']\]?\s*[,=])\s*["']([\w.]+)"""
 # A setting in any of its spellings: worker_pool, Django's CELERY_WORKER_POOL, or the older CELERYD_POOL.
 _SETTING = r"""^[^#\n]*(?:worker|celeryd)_{}["']?\]?(?:\s*:\s*(?:int|str))?\s*[=:]\s*([^\n,)}}#]*)"""
+# The setting as a word of the command, as in `-- worker.concurrency=4` or `-- .concurrency=(int)4`.
+_TYPED_CONCURRENCY = r"(?i)(?:worker)?[._]concurrency=(?:\(int\))?(.*)"
+_AIRFLOW_SECTION = r"(?ms)^\[celery\](.*?)(?=^\[|\Z)"
+# The file that Airflow writes explains every setting, and so is longer than a script.
+_LONGEST_AIRFLOW_FILE = 1 << 20
 
 
 class Unnumbered(Enum):
@@ -37,14 +45,34 @@ class Unnumbered(Enum):
 
 
 def starts_a_worker(program: Program) -> bool:
-    return program.name == CELERY and _subcommand(program.words[1:]) == "worker"
+    return bool(pools_of(program))
+
+
+def pools_of(program: Program) -> "list[WorkerPool]":
+    """Return the pool of each worker that the command starts."""
+    args = program.words[1:]
+    if program.name == AIRFLOW and args[:2] == (CELERY, "worker"):
+        return [_AirflowPool(program, args)]
+    if program.name != CELERY:
+        return []
+    before, subcommand = _split_at_subcommand(args)
+    if subcommand[:1] == ("worker",):
+        return [WorkerPool(program, args)]
+    if subcommand[:2] in (("multi", "start"), ("multi", "restart")):
+        nodes = _args_of_nodes((*before, *subcommand[2:]))
+        pools = {node: WorkerPool(program, node) for node in nodes}  # equal nodes read the app only once
+        return [pools[node] for node in nodes]
+    return []
 
 
 class WorkerPool:
-    """The pool of one `celery worker` command."""
+    """The pool of one worker, which runs with these arguments in the program's folder and environment."""
 
-    def __init__(self, program: Program) -> None:
+    default_size: int | Unnumbered = Unnumbered.EACH_CPU_OF_THE_HOST
+
+    def __init__(self, program: Program, args: Sequence[str]) -> None:
         self.program = program
+        self.args = args
         self.env = program.env
 
     def processes_on(self, machine: Machine) -> int:
@@ -58,8 +86,6 @@ class WorkerPool:
     @cached_property
     def size(self) -> int | Unnumbered:
         """Return the pool's size, from the flags, their variables and the app's settings, in celery's own order."""
-        if not starts_a_worker(self.program):
-            return 1
         pool = self.flag("pool")
         if pool in _FORKING_POOLS:
             pool = self._app_setting("pool") or ""
@@ -70,15 +96,22 @@ class WorkerPool:
             return max(bounds)
         concurrency = self.flag("concurrency")
         if concurrency in ("", "0"):
-            concurrency = self._app_setting("concurrency") or "0"
+            concurrency = self._app_setting("concurrency") or self._typed_concurrency() or "0"
         if concurrency in ("0", "None"):
-            return Unnumbered.EACH_CPU_OF_THE_HOST
+            return self.default_size
         if concurrency.lower() == "auto":
             return Unnumbered.EACH_CPU_OF_THE_LIMIT
         return natural(concurrency) or Unnumbered.COMPUTED_BY_THE_APP
 
     def flag(self, name: str) -> str:
-        return _flag_value(self.program.words[1:], self.env, name)
+        """Return the value of a flag, or else that of its variable."""
+        prefix = "CELERY_" if f"--{name}" in _GLOBAL_FLAGS else "CELERY_WORKER_"
+        return _flag_value(self.args, name, _SHORT_FLAGS) or clean(self.env.get(prefix + name.upper(), ""))
+
+    def _typed_concurrency(self) -> str:
+        """Return the setting that the command gives. celery applies it too late to beat the app's, or to set a pool."""
+        matches = (re.fullmatch(_TYPED_CONCURRENCY, word) for word in reversed(self.args))
+        return next((found[1] for found in matches if found), "")
 
     def _app_setting(self, name: str) -> str | None:
         """Return what the app's source assigns to a setting of the worker. The launcher never runs that source."""
@@ -95,7 +128,7 @@ class WorkerPool:
         paths = _files_of([app, package, f"{app}/celery", *filter(None, named)])
         paths |= {f"{folder}/{name}" for folder in (".", app, package) for name in _SETTINGS_FILES}
         texts = self._texts_of(paths)
-        in_the_source = [name for text in texts for name in _NAMED_MODULE.findall(text)]
+        in_the_source = [name for text in texts for name in re.findall(_NAMED_MODULE, text)]
         # The last part of such a name may be a class in the module.
         parents = [name.rpartition(".")[0] for name in in_the_source]
         return texts + self._texts_of(_files_of([*in_the_source, *parents]))
@@ -107,28 +140,86 @@ class WorkerPool:
         return [text for text in texts if text]
 
 
+class _AirflowPool(WorkerPool):
+    """Airflow fills in each of these flags from its own settings, and passes it to celery."""
+
+    default_size = 16
+
+    def flag(self, name: str) -> str:
+        key = name if name == "pool" else f"worker_{name}"
+        typed = _flag_value(self.args, name, {"concurrency": "c", "autoscale": "a"})
+        in_the_file = re.search(rf"(?m)^{key}[ \t]*[=:](.*)", self._section)
+        from_the_file = in_the_file[1] if in_the_file else ""
+        return typed or clean(self.env.get(f"AIRFLOW__CELERY__{key.upper()}", from_the_file))
+
+    def _app_setting(self, name: str) -> None:
+        """Return nothing, since the app is Airflow's own."""
+
+    @cached_property
+    def _section(self) -> str:
+        """Return the text of the `[celery]` section of airflow.cfg."""
+        home = self.env.get("AIRFLOW_HOME", "~/airflow")
+        path = self.env.get("AIRFLOW_CONFIG", f"{home}/airflow.cfg")
+        if path.startswith("~/"):
+            path = self.env.get("HOME", "") + path[1:]
+        text = head_of(self.program.path(path), _LONGEST_AIRFLOW_FILE) or ""
+        return "".join(re.findall(_AIRFLOW_SECTION, text))
+
+
+def _args_of_nodes(args: Sequence[str]) -> list[tuple[str, ...]]:
+    """Return the flags that `celery multi` gives each node. A flag such as `-c:1,3` is only for the nodes it lists."""
+    names = []
+    options: list[list[str]] = []
+    for before, word in zip(("", *args), args, strict=False):
+        is_passed_through = bool(options) and options[-1][0] == "--"
+        follows_a_short_flag = before.startswith("-") and not before.startswith("--") and before != "-q"
+        if word.startswith("-"):
+            options.append(word.split("=", 1))
+        elif follows_a_short_flag or before in _GLOBAL_FLAGS or is_passed_through:
+            options[-1].append(word)
+        else:
+            names.append(word)
+    if len(names) == 1 and (count := natural(names[0])):
+        names = [""] * min(count, MOST_PLANNED)
+    options.sort(key=lambda option: ":" in option[0])  # a node's own flag comes last, and so wins
+    nodes = []
+    for number, name in enumerate(names, start=1):
+        words = []
+        for spelling, *values in options:
+            flag, _, listed = spelling.partition(":")
+            if not listed or any(_means_node(item, name, number) for item in listed.split(",")):
+                words += [flag, *values]
+        nodes.append(tuple(words))
+    return nodes
+
+
+def _means_node(item: str, name: str, number: int) -> bool:
+    """Return whether this item of a list is the node's name, its number or a range that holds its number."""
+    first, _, last = item.partition("-")
+    return item == name or (natural(first) or 0) <= number <= (natural(last or first) or 0)
+
+
 def _files_of(modules: Sequence[str]) -> set[str]:
     return {module.replace(".", "/") + ending for module in modules for ending in (".py", "/__init__.py")}
 
 
-def _subcommand(args: Sequence[str]) -> str:
-    """Return the first word that is neither a flag nor a flag's value."""
-    for before, word in zip(("", *args), args, strict=False):
+def _split_at_subcommand(args: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Split the arguments before the first word that is neither a flag nor a flag's value."""
+    for at, (before, word) in enumerate(zip(("", *args), args, strict=False)):
         if not word.startswith("-") and before not in _GLOBAL_FLAGS:
-            return word
-    return ""
+            return args[:at], args[at:]
+    return args, ()
 
 
-def _flag_value(args: Sequence[str], env: Mapping[str, str], name: str) -> str:
-    """Return the last value of a flag as click reads it, or else that of its variable."""
+def _flag_value(args: Sequence[str], name: str, letters: Mapping[str, str]) -> str:
+    """Return the last value of a flag as click reads it. `letters` has the flags' short spellings."""
     long_flag = f"--{name}"
-    prefix = "CELERY_" if long_flag in _GLOBAL_FLAGS else "CELERY_WORKER_"
-    value = env.get(prefix + name.upper(), "")
+    value = ""
     for word, following in zip(args, (*args[1:], ""), strict=False):
         if word == long_flag:
             value = following
         elif word.startswith(f"{long_flag}="):
             value = word.partition("=")[2]
-        elif name in _SHORT_FLAGS and (short := re.fullmatch(f"-[{_SWITCHES}]*{_SHORT_FLAGS[name]}(.*)", word)):
+        elif name in letters and (short := re.fullmatch(f"-[{_SWITCHES}]*{letters[name]}(.*)", word)):
             value = short[1] or following
     return clean(value)

@@ -13,12 +13,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from ..command.installation import Installation
 from ..command.program import Program
 from ..command.scripts import Scripts
-from ..command.wrappers import past_wrappers
+from ..command.wrappers import see_through
 from ..model.machine import Machine
 from ..model.notes import Note, warning
 from ..model.parsers import natural
 from ..model.phrases import plural
-from .celery_flags import CELERY, WorkerPool, starts_a_worker
+from .celery_flags import CELERY, pools_of, starts_a_worker
+from .flags import Flags
 from .libraries import OPENMP
 
 _PROGRAMS = ("supervisord", "supervisor.supervisord")
@@ -27,6 +28,8 @@ _CONFIG_FLAG = re.compile(r"-[nkts]*c(?P<short>.*)|--c(?:o\w*)(?:=(?P<long>.*))?
 _LOCAL_PLACES = ("supervisord.conf", "etc/supervisord.conf")
 _SYSTEM_PLACES = ("/etc/supervisord.conf", "/etc/supervisor/supervisord.conf")
 _EXPANSION = re.compile(r"%\((\w+)\)\d*[sd]")
+_ASSIGNMENT = re.compile(r"""(\w+)=["']?([^,"'\s]*)""")
+_WEB_POOLS = ("gunicorn", "uvicorn", "granian", "fastapi")
 _OFF = ("false", "no", "off", "0")
 # Programs that often run beside a server, and have no pool that a thread count sizes.
 _HELPER = re.compile(
@@ -61,6 +64,10 @@ def shared_count_notes(
             f"supervisord starts {started} programs, each with {threads} threads on the same {plural(cpus, 'CPU')}; "
             f"pass --ranks {ranks}, or the number of its processes that compute",
         )
+
+
+def starts_supervisord(scripts: Scripts) -> bool:
+    return bool(_start_of(scripts))
 
 
 def _start_of(scripts: Scripts) -> Sequence[str]:
@@ -114,15 +121,26 @@ def _copies(section: configparser.SectionProxy, env: Mapping[str, str]) -> int:
 def _workers(section: configparser.SectionProxy, supervisord: Program, machine: Machine) -> int:
     """Return how many processes of one copy may compute with the inherited count."""
     command = _expanded(section.get("command", ""), supervisord.env)
-    has_own_count = f"{OPENMP}=" in command or OPENMP in section.get("environment", "") or "numalaunch" in command
+    own_variables = dict(_ASSIGNMENT.findall(_expanded(section.get("environment", ""), supervisord.env)))
+    has_own_count = f"{OPENMP}=" in command or OPENMP in own_variables or "numalaunch" in command
     try:
         words = shlex.split(command)
     except ValueError:
         return 0
     if has_own_count or not words:
         return 0
-    program = past_wrappers(words, supervisord.env)._replace(cwd=supervisord.path(section.get("directory", "")))
+    program = see_through(words, {**supervisord.env, **own_variables}, _is_known)
+    folder = _expanded(section.get("directory", ""), supervisord.env)
+    program = program._replace(cwd=supervisord.path(os.path.join(folder, program.cwd)))
     if starts_a_worker(program):
-        return WorkerPool(program).processes_on(machine)
+        return sum(pool.processes_on(machine) for pool in pools_of(program))
+    if program.name in _WEB_POOLS:
+        typed = Flags(program.words[1:], {"workers": "-w"}, prefixes=False).text("workers")
+        return natural(typed or program.env.get("WEB_CONCURRENCY", "")) or 1
     is_helper = program.name == CELERY or _HELPER.fullmatch(program.name)
     return 0 if is_helper else 1
+
+
+def _is_known(program: Program) -> bool:
+    """Return whether this is a program to look for in a shell text."""
+    return program.name in (CELERY, *_WEB_POOLS) or starts_a_worker(program)

@@ -29,7 +29,8 @@ def with_hooks(env: Mapping[str, str], engine: Engine, record: LaunchRecord) -> 
     # A count that a script assigns is the script's, even where its value is ours. No hook hides it or takes it back.
     counts = default_counts(record.plan.env, engine)
     assigned = set(filter(scripts.may_assign, counts))
-    env_before = {name: value for name, value in record.env_before.items() if name not in assigned}
+    kept = counts if _is_divided_among_programs(scripts, record) else assigned
+    env_before = {name: value for name, value in record.env_before.items() if name not in kept}
     lists = {
         hook_variables.LAUNCHER: self_command(),
         hook_variables.ENGINES: stems,
@@ -48,6 +49,15 @@ def with_hooks(env: Mapping[str, str], engine: Engine, record: LaunchRecord) -> 
     if shims := _shim_folders(scripts, env, [stem for stem in stems if stem != pool]):
         hooked["PATH"] = ":".join((*shims, env["PATH"]))
     return hooked | hook_variables.joined(lists)
+
+
+def _is_divided_among_programs(scripts: Scripts, record: LaunchRecord) -> bool:
+    """Say whether --ranks counts a supervisord's processes. Its counts then also bound a pool that is planned later."""
+    if "ranks" not in record.options or "supervisord" not in scripts.text:
+        return False
+    from ..engines.supervisord import starts_supervisord  # only its launch needs configparser
+
+    return starts_supervisord(scripts)
 
 
 def _shim_folders(scripts: Scripts, env: Mapping[str, str], programs: Iterable[str]) -> list[str]:
