@@ -128,7 +128,7 @@ def test_the_remedy_for_several_nodes_is_each_ones_part():
     [
         ("worker_concurrency = 2\r\n# worker_autoscale = 16,12\r\npool = prefork\r\n", "4"),
         ("worker_concurrency = 2\nworker_autoscale = 4,1\n", "2"),
-        ("pool = solo\n", "8"),
+        ("  POOL: solo\n", "8"),
     ],
 )
 def test_airflows_pool_is_read_from_its_own_section_of_its_long_file(folder, path, env, section, count):
@@ -195,6 +195,21 @@ def test_supervisord_with_several_programs_gets_a_warning_that_names_ranks(folde
     got = plan(LIMITED, line)
     assert got.warnings == ["count-not-divided"]
     assert f"--ranks {ranks}," in got.note("count-not-divided")
+
+
+@pytest.mark.parametrize(
+    ("script", "warns"),
+    [
+        ("exec supervisord \\\n  -n -c s.conf\n", True),
+        ('CONF=s.conf\nexec supervisord -c "$CONF"\n', True),
+        ("if true; then A=b gosu app python3 -m supervisor.supervisord -c s.conf; fi\n", True),
+        ("./warm-up & supervisord -c s.conf | tee log\n", True),
+        ("echo supervisord -c s.conf\n", False),
+    ],
+)
+def test_supervisords_start_is_found_in_a_script(folder, script, warns):
+    write(folder, {"start.sh": script, "s.conf": TWO_PROGRAMS})
+    assert plan(LIMITED, "sh start.sh").warnings == (["count-not-divided"] if warns else [])
 
 
 @pytest.mark.parametrize(

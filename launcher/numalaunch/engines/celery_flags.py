@@ -148,7 +148,7 @@ class _AirflowPool(WorkerPool):
     def flag(self, name: str) -> str:
         key = name if name == "pool" else f"worker_{name}"
         typed = _flag_value(self.args, name, {"concurrency": "c", "autoscale": "a"})
-        in_the_file = re.search(rf"(?m)^{key}[ \t]*[=:](.*)", self._section)
+        in_the_file = re.search(rf"(?mi)^[ \t]*{key}[ \t]*[=:](.*)", self._section)
         from_the_file = in_the_file[1] if in_the_file else ""
         return typed or clean(self.env.get(f"AIRFLOW__CELERY__{key.upper()}", from_the_file))
 

@@ -9,11 +9,13 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import dropwhile
 
 from ..command.installation import Installation
 from ..command.program import Program
 from ..command.scripts import Scripts
-from ..command.wrappers import see_through
+from ..command.sources import statements, words_of
+from ..command.wrappers import past_wrappers, see_through
 from ..model.machine import Machine
 from ..model.notes import Note, warning
 from ..model.parsers import natural
@@ -23,7 +25,8 @@ from .flags import Flags
 from .libraries import OPENMP
 
 _PROGRAMS = ("supervisord", "supervisor.supervisord")
-_START_IN_A_SCRIPT = re.compile(r"(?:^|[;&|]|\bexec\s)\s*(\S*\bsupervisord)(?=\s|$)([^\n;&|]*)", re.MULTILINE)
+# What may stand in a shell's statement before its program.
+_BEFORE_A_PROGRAM = re.compile(r"then|else|do|\w+=.*")
 _CONFIG_FLAG = re.compile(r"-[nkts]*c(?P<short>.*)|--c(?:o\w*)(?:=(?P<long>.*))?")
 _LOCAL_PLACES = ("supervisord.conf", "etc/supervisord.conf")
 _SYSTEM_PLACES = ("/etc/supervisord.conf", "/etc/supervisor/supervisord.conf")
@@ -74,8 +77,15 @@ def _start_of(scripts: Scripts) -> Sequence[str]:
     """Return the words that start supervisord, in the command or in its shell script."""
     if scripts.program.name in _PROGRAMS:
         return scripts.program.words
-    found = scripts.is_shell and _START_IN_A_SCRIPT.search(scripts.text)
-    return [word.strip("\"'") for word in f"{found[1]} {found[2]}".split()] if found else ()
+    if not scripts.is_shell:
+        return ()
+    for statement in statements(scripts.text):
+        for command in re.split("[&|]", statement):
+            words = [scripts.files.expanded(word) for word in dropwhile(_BEFORE_A_PROGRAM.fullmatch, words_of(command))]
+            program = past_wrappers(words, scripts.program.env)
+            if program.name in _PROGRAMS:
+                return program.words
+    return ()
 
 
 def _config_path(start: Sequence[str], program: Program, installation: Installation) -> str | None:
