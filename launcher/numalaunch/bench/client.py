@@ -14,7 +14,7 @@ import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
 
 from ..replicas.nginx import REPLICA_HEADER
-from .load import MOST_TOKENS, ROUTES, Call, Load, Round, Sample
+from .load import MOST_TOKENS, ROUTES, Call, Load, LongBody, Round, Sample
 from .tasks import run_all, run_beside
 
 _UNNAMED_REPLICA = "endpoint"
@@ -147,6 +147,8 @@ class Client:
         headers = dict(call.headers)
         if "content-type" not in map(str.lower, headers):
             headers["Content-Type"] = "application/json"
+        if isinstance(call.body, LongBody):
+            headers["Content-Length"] = str(call.body.size)  # not every server takes a chunked request
         try:
             sent = self.session.request(call.method, url, data=call.body, headers=headers, allow_redirects=False)
             async with sent as response:

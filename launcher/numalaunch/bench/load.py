@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
@@ -10,6 +10,25 @@ MOST_TOKENS = 1 << 20
 Api = Literal["completions", "chat", "embeddings"]
 # Chat stands first, since its route ends in that of completions.
 ROUTES: dict[Api, str] = {"chat": "/chat/completions", "completions": "/completions", "embeddings": "/embeddings"}
+Piece = bytes | memoryview
+
+
+@dataclass(frozen=True)
+class LongBody:
+    """A body in small pieces, so that no connection buffers a copy of it. Bodies compare by the pieces' `digest`."""
+
+    digest: bytes
+    pieces: Sequence[Piece] = field(compare=False, repr=False)
+    # Yields the JSON as a short body would have it, which is what the fingerprints of stored searches hold.
+    spell_out: Callable[[], Iterator[Piece]] = field(compare=False, repr=False)
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.pieces))
+
+    async def __aiter__(self) -> AsyncIterator[Piece]:
+        for piece in self.pieces:
+            yield piece
 
 
 @dataclass(frozen=True)
@@ -17,7 +36,7 @@ class Call:
     """One request to send. The fingerprints of stored searches hold its repr, so a new field must stay out of that."""
 
     path: str
-    body: bytes | None
+    body: bytes | LongBody | None
     # Whether the answer is a stream of completions.
     streams: bool
     method: str = "POST"

@@ -1,21 +1,26 @@
 """Read the user's own requests. No message quotes a path, a header's value or a body, since they may be private."""
 
+import hashlib
 import json
 import re
 from array import array
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlencode
 
 from ..model.errors import LaunchError
 from ..model.phrases import quoted
 from .json_values import JsonValues, NotJson, NotUtf8
-from .load import Call
+from .load import Call, LongBody
+from .long_json import Long, LongArray, LongObject, pieces_of, whole
 
 MOST_MEBIBYTES = 64
 _FORM = 'write one request on each line, like {"url": "/v1/embeddings", "body": {"input": "text"}}'
 _PATH = re.compile(r"/(?!/)[^\s\\#]*")
 _ENCODER = json.JSONEncoder(allow_nan=False)
+# Spaces and escapes would make a long body up to three times as large as it is in the file.
+_COMPACT_ENCODER = json.JSONEncoder(allow_nan=False, ensure_ascii=False, separators=(",", ":"))
 _METHODS = ("POST", "PUT", "GET")
 _FIELDS = {"url", "method", "body", "headers", "params"}
 # What other tools call the parts of a request. Any other field, such as a batch file's custom_id, is only a label.
@@ -41,7 +46,7 @@ _HEADERS_OF_THE_CLIENT = {
 
 
 class RequestsFile:
-    """The requests of a file, all checked. It holds only the file's bytes, and makes a Call when one is asked for."""
+    """The requests of a file, all checked. It holds the file's bytes, and makes a short Call when asked for it."""
 
     def __init__(self, data: bytes, changes: Mapping[str, object]) -> None:
         self._values = JsonValues(data)
@@ -49,8 +54,12 @@ class RequestsFile:
         self._starts = array("I")
         self._lines = array("I")
         self._items = array("I")
-        for value in self._values:
-            _call(_place(value.line, value.item), value.content, changes)
+        # Making one of these again would take seconds, and could leave two copies of it in memory.
+        self._long_calls: dict[int, Call] = {}
+        for index, value in enumerate(self._values):
+            call = _call(_place(value.line, value.item), value.content, changes)
+            if isinstance(call.body, LongBody):
+                self._long_calls[index] = call
             self._starts.append(value.start)
             self._lines.append(value.line)
             self._items.append(value.item)
@@ -59,6 +68,8 @@ class RequestsFile:
         return len(self._starts)
 
     def __getitem__(self, index: int) -> Call:
+        if index in self._long_calls:
+            return self._long_calls[index]
         place = _place(self._lines[index], self._items[index])
         return _call(place, self._values.content_at(self._starts[index]), self._changes)
 
@@ -92,20 +103,34 @@ def _place(line: int, item: int) -> str:
 
 def _call(place: str, entry: object, changes: Mapping[str, object]) -> Call:
     """Turn an entry of the file into a request, or raise a ValueError that says what to correct."""
+    if isinstance(entry, LongObject):
+        entry = _parts_of(entry)
     if not isinstance(entry, dict) or not isinstance(entry.get("url"), str):
         raise ValueError(f'{place} has no "url"; {_FORM}')
     path = _path_of(entry, place)
     method = _method_of(entry, place)
     body = _body_of(entry, method, changes, place)
     _refuse_unsent_parts(entry, place)
-    asks_for_a_stream = isinstance(body, dict) and body.get("stream") is True
+    asks_for_a_stream = isinstance(body, dict | LongObject) and body.get("stream") is True
     streams = asks_for_a_stream and path.partition("?")[0].endswith("/completions")
     return Call(path, _encoded(body, place), streams, method, place=place, headers=_headers_of(entry, place))
 
 
+def _parts_of(entry: LongObject) -> dict[str, Any]:
+    """Return the fields of a long entry that are no labels. Of those that are sent, only the body may stay long."""
+    parts = {name: value for batch in entry.batches() for name, value in batch.items() if _names_a_part(name)}
+    for name in parts.keys() & (_FIELDS - {"body"}):
+        parts[name] = whole(parts[name])
+    return parts
+
+
+def _names_a_part(name: str) -> bool:
+    return bool(_OTHER_NAME_FOR_A_PART.fullmatch(name.strip().replace("-", "_")))
+
+
 def _refuse_unsent_parts(entry: dict[str, Any], place: str) -> None:
     for name, value in entry.items():
-        if name not in _FIELDS and value and _OTHER_NAME_FOR_A_PART.fullmatch(name.strip().replace("-", "_")):
+        if name not in _FIELDS and value and _names_a_part(name):
             raise ValueError(
                 f'{place} has {quoted(name)}, which would not be sent; move it into "headers", "params" or "body"'
             )
@@ -157,22 +182,34 @@ def _method_of(entry: dict[str, Any], place: str) -> str:
 
 def _body_of(entry: dict[str, Any], method: str, changes: Mapping[str, object], place: str) -> object:
     body = entry.get("body")
+    if isinstance(body, LongObject):
+        return replace(body, changes=changes)
     if isinstance(body, dict):
         changed = {**body, **changes}
         return {name: value for name, value in changed.items() if value is not None or name not in changes}
     needs_none = body is None and method == "GET"
-    if not (isinstance(body, list) or needs_none):
+    if not (isinstance(body, list | LongArray) or needs_none):
         raise ValueError(f'{place} has no "body" that is a JSON object or array; {_FORM}')
     return body
 
 
-def _encoded(body: object, place: str) -> bytes | None:
+def _encoded(body: object, place: str) -> bytes | LongBody | None:
     if body is None:
         return None
     try:
+        if isinstance(body, Long):
+            return _long_body(body)
         return _ENCODER.encode(body).encode()
     except (ValueError, RecursionError):
         raise ValueError(f"{place} is not valid JSON; {_FORM}") from None
+
+
+def _long_body(body: Long) -> LongBody:
+    pieces = list(pieces_of(body, _COMPACT_ENCODER))
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return LongBody(digest.digest(), pieces, lambda: pieces_of(body, _ENCODER))
 
 
 def _headers_of(entry: dict[str, Any], place: str) -> tuple[tuple[str, str], ...]:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, cast
@@ -17,7 +17,7 @@ from ...model.parsers import clean, natural
 from ...model.phrases import quoted
 from ...model.redact import redact_command
 from ...replicas.shares import as_words, replica_name
-from ..load import Calls, Load
+from ..load import Call, Calls, Load, LongBody
 from ..results.stored import HostFacts, read_stored
 from .layouts import Candidate, Space
 from .search import Search
@@ -136,10 +136,23 @@ def _text_of(calls: Calls) -> Iterator[str]:
     for index in range(len(calls)):
         call = calls[index]
         yield ", " if index else "("
-        yield ascii(call)
+        yield from _text_of_call(call)
         if call.headers:
             yield ascii(call.headers)
     yield ",)" if len(calls) == 1 else ")"
+
+
+def _text_of_call(call: Call) -> Iterator[str]:
+    """Yield the pieces of `ascii(call)`, with a long body written as the bytes of a short one are."""
+    if not isinstance(call.body, LongBody):
+        yield ascii(call)
+        return
+    before, _, after = ascii(replace(call, body=cast(bytes, _Gap()))).partition(repr(_Gap()))
+    yield before + "b'"
+    for piece in call.body.spell_out():
+        # JSON with an apostrophe also has a double quote, so its repr is always in single quotes.
+        yield repr(b'"' + piece).removeprefix("b'\"").removesuffix("'")
+    yield "'" + after
 
 
 def read_trials(path: Path, fingerprint: str) -> list[Trial]:
