@@ -5,6 +5,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 from .load import Piece
@@ -61,7 +62,7 @@ class LongObject(Long):
 
     def fields(self) -> Iterator[dict[str, object]]:
         """Yield the changed fields in batches. As in a dict, a repeated name has its first place and its last value."""
-        settled = {**self._repeated_fields(), **self.changes}
+        settled = {**self._repeated_fields, **self.changes}
         removed = {name for name, value in self.changes.items() if value is None}
         unplaced = {name: value for name, value in settled.items() if name not in removed}
         for batch in self.batches():
@@ -73,8 +74,9 @@ class LongObject(Long):
             yield batch
         yield unplaced
 
+    @cached_property
     def _repeated_fields(self) -> dict[str, object]:
-        """Return the last value of each name that may be in several parts. A set of all names would be too large."""
+        """Hold the last value of each name that may be in several parts. A set of all names would be too large."""
         groups: dict[int, array[int]] = defaultdict(lambda: array("q"))
         for batch in self.batches():
             for code in map(hash, batch):
