@@ -3,11 +3,13 @@
 import asyncio
 import json
 import random
+import socket
 import subprocess
 import sys
 
 import pytest
 from aiohttp import web
+from aiohttp.http import StreamWriter
 from aiohttp.test_utils import TestServer
 
 from numalaunch.bench import json_values
@@ -131,6 +133,28 @@ def test_a_long_request_arrives_whole_with_its_length(tmp_path, shape):
     entry = json.loads(text.strip("\ufeff[]"))
     assert [json.loads(body) for _, body in got] == [entry["body"] | {"model": "mine"}] * 2
     assert [length for length, _ in got] == [len(body) for _, body in got]
+
+
+def test_a_refusal_that_comes_before_the_bodys_end_keeps_its_status(tmp_path, monkeypatch):
+    """uvicorn and gunicorn send a 401 or a 404 without reading the body, and then reset the connection."""
+    load = Load(requests=1, own=read_requests(saved(tmp_path, SHAPES["base64"](1 << 20)), {}))
+    write = StreamWriter.write
+    samples = []
+
+    async def write_and_be_refused(writer, block):
+        monkeypatch.undo()
+        await write(writer, block, drain=False)
+        with listener.accept()[0] as connection:
+            connection.sendall(b"HTTP/1.1 401 Unauthorized\r\nContent-Length: 0\r\n\r\n")
+
+    async def send(url):
+        async with open_session(None) as session:
+            await Client(session, url, load).send_round(round_calls(load, None, "", 0), samples)
+
+    monkeypatch.setattr(StreamWriter, "write", write_and_be_refused)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        asyncio.run(send(f"http://127.0.0.1:{listener.getsockname()[1]}"))
+    assert samples[0].error.startswith("HTTP 401")
 
 
 def test_long_requests_are_equal_if_their_bodies_are(tmp_path):

@@ -1,5 +1,6 @@
 """What the load is, the requests that it makes, and what a request leaves behind. It needs no bench extra."""
 
+import asyncio
 import json
 import random
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ Api = Literal["completions", "chat", "embeddings"]
 # Chat stands first, since its route ends in that of completions.
 ROUTES: dict[Api, str] = {"chat": "/chat/completions", "completions": "/completions", "embeddings": "/embeddings"}
 Piece = bytes | memoryview
+_BYTES_OF_A_WRITE = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,21 @@ class LongBody:
     def size(self) -> int:
         return sum(map(len, self.pieces))
 
-    async def __aiter__(self) -> AsyncIterator[Piece]:
+    async def __aiter__(self) -> AsyncIterator[bytearray]:
+        """Yield the body in blocks, and let the event loop read between them.
+
+        A server may refuse a request and close before its body ends. One more write would fail, and lose that answer.
+        """
+        block = bytearray()
         for piece in self.pieces:
-            yield piece
+            if len(block) >= _BYTES_OF_A_WRITE:
+                yield block
+                block = bytearray()
+                # After one turn of the loop, this task would still run ahead of the socket's reader.
+                await asyncio.sleep(0)
+                await asyncio.sleep(0)
+            block += piece
+        yield block
 
 
 @dataclass(frozen=True)
