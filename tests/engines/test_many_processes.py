@@ -57,12 +57,16 @@ def write(folder, files):
         ("celery -A tasks multi start 2 -c 2", {}, "2", False),
         ("celery multi start 2", {}, "1", True),
         ("celery multi start 999999999 -c 1", {}, "1", True),
+        ("celery multi --verbose start 2 -c 2", {}, "2", False),
+        ("celery -C multi start a b -c 2", {}, "2", False),
         ("celery multi stop 2 -c 2", {}, "8", False),
         ("airflow celery worker", {}, "1", False),
         ("airflow celery worker -c 2", {"AIRFLOW__CELERY__WORKER_CONCURRENCY": "4"}, "4", False),
         ("airflow celery worker", {"AIRFLOW__CELERY__WORKER_CONCURRENCY": "4"}, "2", False),
         ("airflow celery worker -c 2 -a 32,4", {}, "1", True),
         ("airflow celery worker", {"AIRFLOW__CELERY__POOL": "gevent"}, "8", False),
+        ("airflow celery worker --help", {}, "8", False),
+        ("celery -A tasks worker --help", {}, "8", False),
         ("airflow celery flower", {}, "8", False),
         ("celery -A worker beat", {}, "8", False),
         ("celery -A tasks inspect ping -d worker", {}, "8", False),
@@ -85,10 +89,16 @@ def test_without_a_limit_only_a_sized_pool_is_divided(flags, count):
 
 @pytest.mark.parametrize(
     ("line", "count"),
-    [("celery multi start a", None), ("celery multi start a b -c 1", "16"), ("airflow celery worker", None)],
+    [
+        ("celery multi start a", None),
+        ("celery multi start a b c", None),
+        ("celery multi start a b -c 1", "16"),
+        ("airflow celery worker", None),
+    ],
 )
-def test_without_a_limit_several_nodes_are_divided_but_a_default_size_is_not(line, count):
-    assert plan(TWO_NODES, line)["env"].get("OMP_NUM_THREADS") == count
+def test_without_a_limit_sized_nodes_are_divided_but_a_default_size_is_not(line, count):
+    got = plan(TWO_NODES, line)
+    assert (got["env"].get("OMP_NUM_THREADS"), got.warnings) == (count, [])
 
 
 @pytest.mark.parametrize(
@@ -106,7 +116,7 @@ def test_without_a_limit_several_nodes_are_divided_but_a_default_size_is_not(lin
     ],
 )
 def test_the_processes_of_all_of_multis_nodes_count(words, processes):
-    assert len(plan(LIMITED, f"celery --app tasks multi {words}")["ranks"]) == processes
+    assert len(plan(LIMITED, f"celery --app=tasks multi {words}")["ranks"]) == processes
 
 
 def test_the_remedy_for_several_nodes_is_each_ones_part():
@@ -238,6 +248,7 @@ def test_the_warning_counts_a_pools_processes(folder, second):
         "command=celery -A tasks beat\n",
         "command=sh -c 'cd /app && celery -A tasks beat'\n",
         "command=sh -c 'exec nginx'\n",
+        "command=airflow celery flower\n",
         f"{WORKER}autostart=false\n",
         f"{WORKER}numprocs=0\n",
         f"{WORKER}environment=OMP_NUM_THREADS=1\n",

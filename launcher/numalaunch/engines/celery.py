@@ -52,8 +52,9 @@ class Celery(Generic):
             message = "celery's app computes the size of its pool; set --ranks to that number to divide the counts"
             return workload._replace(notes=(info("workers-unknown", message, logged=True),))
         workload = workload._replace(independent=True, notes=())
-        is_sized = len(self.pools) > 1 or any(pool.size not in (1, pool.default_size) for pool in self.pools)
-        if not is_sized:
+        is_one_process = [pool.size for pool in self.pools] == [1]
+        is_sized = any(pool.size != pool.default_size for pool in self.pools)
+        if is_one_process or not is_sized:
             return workload
         # Nothing holds a process to a share, so shares that end at a node's border would only lower the counts.
         needs_a_mask = options.replica[1] > 1 or options.cores is not None

@@ -16,6 +16,8 @@ AIRFLOW = "airflow"
 MOST_PLANNED = 1024
 # The flags that may stand before the subcommand and take a value.
 _GLOBAL_FLAGS = ("-A", "--app", "-b", "--broker", "--result-backend", "--loader", "--config", "--workdir")
+# `celery multi` takes these for itself, wherever they stand.
+_FLAGS_OF_MULTI = ("--nosplash", "--quiet", "-q", "--verbose", "--no-color")
 _SHORT_FLAGS = {"app": "A", "concurrency": "c", "pool": "P"}
 # The short flags that take no value, and so may stand in one word with another, as in `-Bc4`.
 _SWITCHES = "BDE"
@@ -51,6 +53,8 @@ def starts_a_worker(program: Program) -> bool:
 def pools_of(program: Program) -> "list[WorkerPool]":
     """Return the pool of each worker that the command starts."""
     args = program.words[1:]
+    if "--help" in args:
+        return []
     if program.name == AIRFLOW and args[:2] == (CELERY, "worker"):
         return [_AirflowPool(program, args)]
     if program.name != CELERY:
@@ -58,8 +62,9 @@ def pools_of(program: Program) -> "list[WorkerPool]":
     before, subcommand = _split_at_subcommand(args)
     if subcommand[:1] == ("worker",):
         return [WorkerPool(program, args)]
-    if subcommand[:2] in (("multi", "start"), ("multi", "restart")):
-        nodes = _args_of_nodes((*before, *subcommand[2:]))
+    words = [word for word in (*subcommand, *before) if word not in _FLAGS_OF_MULTI]  # in multi's own order
+    if words[:2] in (["multi", "start"], ["multi", "restart"]):
+        nodes = _args_of_nodes(words[2:])
         pools = {node: WorkerPool(program, node) for node in nodes}  # equal nodes read the app only once
         return [pools[node] for node in nodes]
     return []
@@ -172,10 +177,10 @@ def _args_of_nodes(args: Sequence[str]) -> list[tuple[str, ...]]:
     options: list[list[str]] = []
     for before, word in zip(("", *args), args, strict=False):
         is_passed_through = bool(options) and options[-1][0] == "--"
-        follows_a_short_flag = before.startswith("-") and not before.startswith("--") and before != "-q"
+        follows_a_short_flag = before.startswith("-") and not before.startswith("--")
         if word.startswith("-"):
             options.append(word.split("=", 1))
-        elif follows_a_short_flag or before in _GLOBAL_FLAGS or is_passed_through:
+        elif follows_a_short_flag or is_passed_through:
             options[-1].append(word)
         else:
             names.append(word)

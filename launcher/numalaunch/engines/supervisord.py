@@ -20,7 +20,7 @@ from ..model.machine import Machine
 from ..model.notes import Note, warning
 from ..model.parsers import natural
 from ..model.phrases import plural
-from .celery_flags import CELERY, pools_of, starts_a_worker
+from .celery_flags import AIRFLOW, CELERY, pools_of, starts_a_worker
 from .flags import Flags
 from .libraries import OPENMP
 
@@ -147,7 +147,8 @@ def _workers(section: configparser.SectionProxy, supervisord: Program, machine: 
     if program.name in _WEB_POOLS:
         typed = Flags(program.words[1:], {"workers": "-w"}, prefixes=False).text("workers")
         return natural(typed or program.env.get("WEB_CONCURRENCY", "")) or 1
-    is_helper = program.name == CELERY or _HELPER.fullmatch(program.name)
+    is_celerys = program.name == CELERY or (program.name, *program.words[1:2]) == (AIRFLOW, CELERY)
+    is_helper = is_celerys or _HELPER.fullmatch(program.name)
     return 0 if is_helper else 1
 
 
