@@ -72,6 +72,7 @@ def test_a_secret_is_in_the_command_and_in_nothing_that_is_printed(machine):
         ("app", {"ranks": True}, "from the ranks argument"),
         ("app", {"num_cpus": float("nan")}, "from the num_cpus argument"),
         ("app", {"cpus": []}, "from the cpus argument"),
+        ("app", {"cpus": range(100_000)}, "has more than 65536 items"),
         ("app", {"cpus": [99]}, "none of the allowed CPUs"),
         ("app", {"cpus": object()}, "the cpus argument cannot take this object"),
         ("app", {"engine": "vlm"}, "vllm"),

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from numbers import Integral, Real
 from typing import TypedDict
 
+from ..model.cpuset import MAX_ID
 from ..model.errors import LaunchError
 from ..model.options import OPTIONS, Given
 from ..model.parsers import clean
@@ -12,6 +14,7 @@ from ..model.phrases import nearest, quoted
 
 # The options that take a pair, which the command line writes as A/B.
 _PAIRS = ("replica", "cores")
+_MOST_ITEMS = MAX_ID + 1
 
 
 class Options(TypedDict, total=False):
@@ -63,7 +66,10 @@ def _text_of(value: object, keyword: str) -> str:
         return ",".join(f"{name}={setting}" for name, setting in value.items())
     if isinstance(value, Iterable) and not isinstance(value, (str, bytes)):
         separator = "/" if keyword in _PAIRS else ","
-        return separator.join(_word_of(item, keyword) for item in value)
+        items = list(islice(value, _MOST_ITEMS + 1))
+        if len(items) > _MOST_ITEMS:
+            raise LaunchError(f"the {keyword} argument has more than {_MOST_ITEMS} items; ids end at {MAX_ID}")
+        return separator.join(_word_of(item, keyword) for item in items)
     return _word_of(value, keyword)
 
 
