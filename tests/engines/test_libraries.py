@@ -104,17 +104,16 @@ def test_the_manual_holds_the_table():
     assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines] == list(map(row, LIBRARIES))
 
 
-STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "67108864"}
+STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "67108864", "MALLOC_ARENA_MAX": "1"}
 
 
-def heap_variables(folder, shape, line, env=None, module="cv2"):
-    """The allocator's variables in a plan for a Python that has this module."""
+def heap_of(folder, shape, line, env=None, module="cv2"):
+    """Whether a plan for a Python that has this module notes a steady heap, and its variables for the allocator."""
     reader, path = installed(shape, folder, "numpy-2.3.0")
     (folder / "lib/python3.12/site-packages" / module).touch()
     got = plan(shape, line, path | (env or {}), reader)
     variables = {name: value for name, value in got["env"].items() if name.startswith("MALLOC_")}
-    assert any(note["code"] == "steady-heap" for note in got["notes"]) == (variables == STEADY_HEAP)
-    return variables
+    return any(note["code"] == "steady-heap" for note in got["notes"]), variables
 
 
 @pytest.mark.parametrize("module", ["cv2", "cv2.cpython-312-x86_64-linux-gnu.so"])
@@ -128,7 +127,18 @@ def heap_variables(folder, shape, line, env=None, module="cv2"):
     ],
 )
 def test_opencv_gets_a_steady_heap_where_it_may_be_cut_to_one_thread(tmp_path, line, module):
-    assert heap_variables(tmp_path, LAPTOP.but(quota=4), line, module=module) == STEADY_HEAP
+    assert heap_of(tmp_path, LAPTOP.but(quota=4), line, module=module) == (True, {})
+
+
+@pytest.mark.parametrize("line", ["--hook never python3 a.py", "--engine generic python3 a.py", "python3 -I a.py"])
+def test_variables_steady_the_heap_where_no_hook_runs(tmp_path, line):
+    assert heap_of(tmp_path, LAPTOP.but(quota=4), f"--ranks 4 {line}") == (True, STEADY_HEAP)
+
+
+def test_the_variables_keep_the_users_limit_on_arenas(tmp_path):
+    line = "--ranks 4 --hook never python3 a.py"
+    _, variables = heap_of(tmp_path, LAPTOP.but(quota=4), line, {"MALLOC_ARENA_MAX": "2"})
+    assert variables.keys() == STEADY_HEAP.keys() - {"MALLOC_ARENA_MAX"}
 
 
 @pytest.mark.parametrize(
@@ -142,14 +152,16 @@ def test_opencv_gets_a_steady_heap_where_it_may_be_cut_to_one_thread(tmp_path, l
         (4, "--ranks 4 --allocator default python3 job.py", {}, "cv2"),
         (4, "--ranks 4 python3 job.py", {"MALLOC_TRIM_THRESHOLD_": "100000"}, "cv2"),
         (4, "--ranks 4 python3 job.py", {"GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=65536"}, "cv2"),
+        (4, "--ranks 4 python3 job.py", {"LD_PRELOAD": "/usr/lib/libjemalloc.so.2"}, "cv2"),
+        (4, "--hook never python3 -m gunicorn -c config.py app:app", {}, "cv2"),
         (4, "--ranks 4 sh -c 'export MALLOC_MMAP_THRESHOLD_=65536; python3 a.py; python3 b.py'", {}, "cv2"),
     ],
 )
 def test_the_heap_is_left_alone_without_that_reason_or_where_the_user_has_chosen(tmp_path, quota, line, env, module):
-    assert heap_variables(tmp_path, LAPTOP.but(quota=quota), line, env, module) == {}
+    assert heap_of(tmp_path, LAPTOP.but(quota=quota), line, env, module) == (False, {})
 
 
 def test_the_heap_is_left_to_an_app_that_calls_mallopt(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "app.py").write_text("import ctypes\nctypes.CDLL(None).mallopt(-1, 0)\n")
-    assert heap_variables(tmp_path, LAPTOP.but(quota=4), "python3 -m uvicorn --workers 4 app:app") == {}
+    assert heap_of(tmp_path, LAPTOP.but(quota=4), "python3 -m uvicorn --workers 4 app:app") == (False, {})

@@ -14,7 +14,7 @@ from support.launcher import cpu_ids, plan
 PATH = {"PATH": os.environ["PATH"]}
 HOOK_VARIABLES = {
     b"PYTHONPATH",
-    *(b"_NUMALAUNCH_HOOK_" + end for end in b"ENGINES LAUNCHER RECORD COUNTS FOLLOWING VISIBLE".split()),
+    *(b"_NUMALAUNCH_HOOK_" + end for end in b"ENGINES LAUNCHER RECORD COUNTS FOLLOWING VISIBLE HEAP".split()),
 }
 SCRIPT = str(Path(sys.executable).with_name("numalaunch"))
 

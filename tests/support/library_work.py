@@ -48,6 +48,31 @@ def opencv_faults():
     return [job() for _ in range(6)][-1]
 
 
+def kept_after_a_burst(threads=12):
+    """How many MiB stay resident once these threads have each, in turn, used and freed 24 MiB in small blocks."""
+    import threading
+
+    def resident():
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * resource.getpagesize() >> 20
+
+    turn = threading.Lock()
+    all_done = threading.Barrier(threads)
+
+    def work():
+        with turn:
+            [b"x" * (1 << 20) for _ in range(24)]
+        all_done.wait()
+
+    before = resident()
+    started = [threading.Thread(target=work) for _ in range(threads)]
+    for thread in started:
+        thread.start()
+    for thread in started:
+        thread.join()
+    return resident() - before
+
+
 def polars():
     import polars
 

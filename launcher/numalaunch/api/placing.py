@@ -156,7 +156,7 @@ def _apply(
     _give_all_threads(plan.affinity)
     set_variables({**undone, **plan.env}, default_counts(plan.env, job.engine) if job.engine else {})
     if has_steady_heap(plan.env):
-        steady_the_heap()
+        steady_the_heap(plan.env)
     plan = plan.noted(*loaded.resize(plan, _last.record.plan.env if _last else {}, _resized))
     was_watched = bool(_last and _last.is_watched)
     if options.watch != "never" and not was_watched:

@@ -3,6 +3,7 @@
 import os
 import re
 import struct
+from collections.abc import Mapping
 from functools import cache
 
 from ..model.notes import Harm, Note
@@ -27,6 +28,9 @@ STEADY_HEAP = {
     # So much free memory stays at the heap's top.
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
+# That much stays in each arena, and a server's 40 threads would take one each. So the threads share one, which costs
+# no speed in a process that has one CPU's worth of time.
+ARENA_LIMIT = "MALLOC_ARENA_MAX"
 ALLOCATOR_VARIABLES = frozenset((*_KEEP, *STEADY_HEAP, "LD_PRELOAD"))
 # With any of these, glibc stops moving the two thresholds, and the user has decided when memory goes back.
 _THRESHOLD_SETTING = lazy_pattern(r"MALLOC_(TRIM_|MMAP_|TOP_PAD)|glibc\.malloc\.(trim_|mmap_|top_pad)|\bmallopt\b")
@@ -82,9 +86,18 @@ def choose_allocator(choice: Allocator, scripts: Scripts, live: bool) -> Transla
     return unchanged(f"{program.title} can load no {_TCMALLOCS[0]}; install it (libtcmalloc-minimal4, gperftools-libs)")
 
 
+def steady_heap_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables for a steady heap, which keep the user's own limit on arenas."""
+    if env.get(ARENA_LIMIT) or "glibc.malloc.arena_max" in env.get("GLIBC_TUNABLES", ""):
+        return STEADY_HEAP
+    return {**STEADY_HEAP, ARENA_LIMIT: "1"}
+
+
 def sets_own_thresholds(scripts: Scripts) -> bool:
-    """Say whether a variable, a script or the app's own code decides when glibc gives memory back."""
+    """Say whether another allocator, a variable, a script or the app's own code decides when memory goes back."""
     env = scripts.program.env
+    if _OTHER_ALLOCATOR.search(env.get("LD_PRELOAD", "")):
+        return True
     names = [name for name, value in env.items() if value]
     code = [source.text for source in scripts.python_sources()]
     texts = [*names, env.get("GLIBC_TUNABLES", ""), scripts.all_text, *code]

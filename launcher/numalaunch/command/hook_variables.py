@@ -21,6 +21,8 @@ COUNTS = f"{PREFIX}COUNTS"
 FOLLOWING = f"{PREFIX}FOLLOWING"
 # The names of the counts that their libraries look for in `os.environ`, and that therefore stay in it.
 VISIBLE = f"{PREFIX}VISIBLE"
+# MODULE=VARIABLE for each library whose import, while that count is 1, is to steady the heap.
+HEAP = f"{PREFIX}HEAP"
 # One word: the launch record in hex, from which an inner launch undoes this one.
 RECORD = f"{PREFIX}RECORD"
 # Those of the two words below that hold.

@@ -1,9 +1,9 @@
 """Any other program: thread counts for the common maths libraries, and on request a core for each OpenMP thread."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from ..command.allocator import STEADY_HEAP, sets_own_thresholds
+from ..command.allocator import sets_own_thresholds, steady_heap_variables
 from ..command.hooks import SITE, why_no_hook, why_unsafe
 from ..command.masks import counts_within_masks
 from ..model.machine import Machine
@@ -112,26 +112,40 @@ class Generic(Engine):
 
             cpus = cpus_of_a_rank(placement, machine, options)
             notes += shared_count_notes(self.scripts, self.installation, machine, rank.threads, cpus)
-        env = {**confined, **self._mask_keepers(placement, machine)}
-        if options.allocator == "auto" and (library := self._library_that_would_churn(confined, machine)):
-            env |= STEADY_HEAP
-            message = f"glibc keeps some freed memory, which it would give back after each job of {library.name}"
-            notes.append(info("steady-heap", f"{message} on one thread; --allocator default leaves that to glibc"))
-        return Translation(env, notes=tuple(notes))
+        heap = self._steady_heap(confined, options, machine)
+        env = {**confined, **self._mask_keepers(placement, machine), **heap.env}
+        return Translation(env, notes=(*notes, *heap.notes))
 
-    def _library_that_would_churn(self, counts: Mapping[str, str | None], machine: Machine) -> Library | None:
-        """Return an installed library that we cut to one thread, and that is then slow unless the heap is steady."""
-        has_one_thread_anyway = min(len(machine.allowed), machine.quota or len(machine.allowed)) < 2
-        if has_one_thread_anyway or self._is_compiled():
-            return None
-        for library in LIBRARIES:
-            is_ours = library.variable in counts and self.preset(library.variable) != 1
-            if not (library.churns_heap_alone and is_ours):
+    def _steady_heap(self, counts: Mapping[str, str | None], options: Options, machine: Machine) -> Translation:
+        """Return the note for an installed library that we may cut to one thread, and without a hook the variables.
+
+        The hook is the better way, since it changes only the processes that import the library with one thread.
+        """
+        is_hooked = self._is_python_hooked(options)
+        may_fall_later = is_hooked and self.divides_counts_later()
+        cut = [name for name, count in counts.items() if count == "1" or may_fall_later]
+        for library in self.libraries_that_may_churn(cut, options, machine):
+            if self._is_compiled() or not self.installation.has_any_module([library.module]):
                 continue
-            may_get_one_thread = counts[library.variable] == "1" or self.divides_counts_later()
-            if may_get_one_thread and self.installation.has_any_module([library.module]):
-                return None if sets_own_thresholds(self.scripts) else library
-        return None
+            message = f"where {library.name} has one thread, glibc keeps one heap and some freed memory in it"
+            note = info("steady-heap", f"{message}; --allocator default leaves that to glibc")
+            return Translation({} if is_hooked else steady_heap_variables(self.env), notes=(note,))
+        return Translation()
+
+    def libraries_that_may_churn(self, counted: Collection[str], options: Options, machine: Machine) -> list[Library]:
+        """Return the libraries of these variables that would need a steady heap if we cut them to one thread."""
+        # A lease is our own doing, and so says nothing of what the program would have had.
+        has_one_cpu = len(machine.allowed) < 2 and not machine.leased
+        has_one_thread_anyway = has_one_cpu or 0 < (machine.quota or 0) < 2
+        if has_one_thread_anyway or options.allocator != "auto":
+            return []
+        churning = (library for library in LIBRARIES if library.churns_heap_alone and library.variable in counted)
+        ours = [library for library in churning if self.preset(library.variable) != 1]
+        return [] if not ours or sets_own_thresholds(self.scripts) else ours
+
+    def _is_python_hooked(self, options: Options) -> bool:
+        """Return whether a Python that the command is or starts will run the hook."""
+        return self.wants_hooks(options) and not why_no_hook(self.scripts, "python", in_python=True, by_shim=False)
 
     def divides_counts_later(self) -> bool:
         """Return whether its workers get their counts only as they start, so that those may be below the plan's."""
@@ -241,8 +255,7 @@ class Generic(Engine):
         """
         if not self._may_run_unknown_python(options):
             return ""
-        obstacle = why_no_hook(self.scripts, "python", in_python=True, by_shim=False)
-        is_hooked = self.wants_hooks(options) and not obstacle
+        is_hooked = self._is_python_hooked(options)
         if self.installation.release("vllm") and (self.is_set(OPENMP) or not is_hooked):
             return "vLLM"
         if not is_hooked and any(_CHOOSES_COUNTS.search(source.text) for source in self.scripts.python_sources()):

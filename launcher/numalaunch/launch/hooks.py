@@ -7,17 +7,21 @@ from ..command import hook_variables, hooks, pythonpath
 from ..command.program import find_program
 from ..command.scripts import Scripts
 from ..engines.base import Engine
-from ..engines.generic import default_counts
+from ..engines.generic import Generic, default_counts
 from ..engines.libraries import FOLLOWERS, READ_IN_PYTHON
 from ..engines.pools import Pool
 from ..engines.registry import STEMS
+from ..model.machine import Machine
+from ..model.options import Options
 from ..system.launch_record import LaunchRecord, encoded
 from .process import self_command
 
 _LONGEST_RECORD = 1 << 15  # the kernel takes 128 KiB for one variable
 
 
-def with_hooks(env: Mapping[str, str], engine: Engine, record: LaunchRecord) -> dict[str, str]:
+def with_hooks(
+    env: Mapping[str, str], engine: Engine, record: LaunchRecord, options: Options, machine: Machine
+) -> dict[str, str]:
     """Return the environment with each hook that can serve this command and is safe for it."""
     if sys.platform != "linux" or not sys.executable:
         return dict(env)
@@ -41,6 +45,9 @@ def with_hooks(env: Mapping[str, str], engine: Engine, record: LaunchRecord) -> 
     if counts or pool:
         lists[hook_variables.FOLLOWING] = sorted(FOLLOWERS)
         lists[hook_variables.VISIBLE] = sorted(READ_IN_PYTHON)
+    if counts and isinstance(engine, Generic):
+        libraries = engine.libraries_that_may_churn(counts, options, machine)
+        lists[hook_variables.HEAP] = [f"{library.module}={library.variable}" for library in libraries]
     hooked = dict(env)
     is_of_no_use = pool and hooks.why_python_is_too_old(scripts)
     if not is_of_no_use and not hooks.why_site_is_withheld(scripts):

@@ -101,7 +101,7 @@ def _execute(plan: AppliedPlan, resolution: Resolution, record: LaunchRecord) ->
         start_watcher(os.getpid(), env, job.options)
     search_path = env.get("PATH")  # without the shims
     if job.engine and resolution.gets_hooks:
-        env = with_hooks(env, job.engine, record)
+        env = with_hooks(env, job.engine, record, job.options, resolution.machine)
     execute(plan.command, env, search_path)
 
 

@@ -6,6 +6,8 @@ it sets a default of its own.
 
 import os
 
+import _numalaunch_heap as heap
+
 _LISTED = "_NUMALAUNCH_HOOK_COUNTS"
 _COPIED = "copied"
 _OPENMP = "OMP_NUM_THREADS"
@@ -42,6 +44,7 @@ def set_defaults(counts: "dict[str, str]") -> None:
         else:
             os.putenv(name, value)
     _list_for_children()
+    heap.watch()
 
 
 def _is_chosen(name: str) -> bool:

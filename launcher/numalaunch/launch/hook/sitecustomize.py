@@ -52,6 +52,8 @@ def _serve():
     # supervisord gives its programs a copy of `os.environ`, so a hidden count would never reach a compiled one.
     if "_NUMALAUNCH_HOOK_COUNTS" in os.environ and not name.endswith("supervisord"):
         __import__("_numalaunch_counts").adopt()
+    elif "_NUMALAUNCH_HOOK_HEAP" in os.environ:  # a script may have assigned every count, and has left ours
+        __import__("_numalaunch_heap").watch()
     if pool and name.startswith(pool):
         __import__("_numalaunch_pool").place_workers(pool)
     elif _may_be_an_engine(name):
