@@ -28,8 +28,8 @@ STEADY_HEAP = {
     # So much free memory stays at the heap's top.
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
-# That much stays in each arena, and a server's 40 threads would take one each. So the threads share one, which costs
-# no speed in a process that has one CPU's worth of time.
+# That much stays in each arena, and a server's 40 threads would take one each. So the threads share one. They seldom
+# meet at its lock, since such a process has only one CPU's worth of time.
 ARENA_LIMIT = "MALLOC_ARENA_MAX"
 ALLOCATOR_VARIABLES = frozenset((*_KEEP, *STEADY_HEAP, "LD_PRELOAD"))
 # With any of these, glibc stops moving the two thresholds, and the user has decided when memory goes back.

@@ -1,9 +1,8 @@
 """Any other program: thread counts for the common maths libraries, and on request a core for each OpenMP thread."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from ..command.allocator import sets_own_thresholds, steady_heap_variables
 from ..command.hooks import SITE, why_no_hook, why_unsafe
 from ..command.masks import counts_within_masks
 from ..model.machine import Machine
@@ -18,6 +17,7 @@ from .base import OPENMP_BINDING, Engine
 from .libraries import COUNT_VARIABLES, FOLLOWERS, LIBRARIES, OPENMP, Library, Scope, Value
 from .llamacpp import THREADS_FLAG
 from .sglang import Sglang
+from .steady_heap import libraries_that_may_churn, steady_heap_for
 from .thread_notes import cpus_of_a_rank, cpus_of_its_cores, libraries_without_a_knob
 from .vllm import Vllm
 
@@ -117,31 +117,13 @@ class Generic(Engine):
         return Translation(env, notes=(*notes, *heap.notes))
 
     def _steady_heap(self, counts: Mapping[str, str | None], options: Options, machine: Machine) -> Translation:
-        """Return the note for an installed library that we may cut to one thread, and without a hook the variables.
-
-        The hook is the better way, since it changes only the processes that import the library with one thread.
-        """
+        """Return what the heap needs for the libraries that get one thread, now or as its workers start."""
+        if self._is_compiled():
+            return Translation()
         is_hooked = self._is_python_hooked(options)
         may_fall_later = is_hooked and self.divides_counts_later()
         cut = [name for name, count in counts.items() if count == "1" or may_fall_later]
-        for library in self.libraries_that_may_churn(cut, options, machine):
-            if self._is_compiled() or not self.installation.has_any_module([library.module]):
-                continue
-            message = f"where {library.name} has one thread, glibc keeps one heap and some freed memory in it"
-            note = info("steady-heap", f"{message}; --allocator default leaves that to glibc")
-            return Translation({} if is_hooked else steady_heap_variables(self.env), notes=(note,))
-        return Translation()
-
-    def libraries_that_may_churn(self, counted: Collection[str], options: Options, machine: Machine) -> list[Library]:
-        """Return the libraries of these variables that would need a steady heap if we cut them to one thread."""
-        # A lease is our own doing, and so says nothing of what the program would have had.
-        has_one_cpu = len(machine.allowed) < 2 and not machine.leased
-        has_one_thread_anyway = has_one_cpu or 0 < (machine.quota or 0) < 2
-        if has_one_thread_anyway or options.allocator != "auto":
-            return []
-        churning = (library for library in LIBRARIES if library.churns_heap_alone and library.variable in counted)
-        ours = [library for library in churning if self.preset(library.variable) != 1]
-        return [] if not ours or sets_own_thresholds(self.scripts) else ours
+        return steady_heap_for(self, libraries_that_may_churn(self, cut, options, machine), is_hooked)
 
     def _is_python_hooked(self, options: Options) -> bool:
         """Return whether a Python that the command is or starts will run the hook."""

@@ -7,10 +7,11 @@ from ..command import hook_variables, hooks, pythonpath
 from ..command.program import find_program
 from ..command.scripts import Scripts
 from ..engines.base import Engine
-from ..engines.generic import Generic, default_counts
+from ..engines.generic import default_counts
 from ..engines.libraries import FOLLOWERS, READ_IN_PYTHON
 from ..engines.pools import Pool
 from ..engines.registry import STEMS
+from ..engines.steady_heap import libraries_that_may_churn
 from ..model.machine import Machine
 from ..model.options import Options
 from ..system.launch_record import LaunchRecord, encoded
@@ -45,8 +46,8 @@ def with_hooks(
     if counts or pool:
         lists[hook_variables.FOLLOWING] = sorted(FOLLOWERS)
         lists[hook_variables.VISIBLE] = sorted(READ_IN_PYTHON)
-    if counts and isinstance(engine, Generic):
-        libraries = engine.libraries_that_may_churn(counts, options, machine)
+    if counts:
+        libraries = libraries_that_may_churn(engine, counts, options, machine)
         lists[hook_variables.HEAP] = [f"{library.module}={library.variable}" for library in libraries]
     hooked = dict(env)
     is_of_no_use = pool and hooks.why_python_is_too_old(scripts)
