@@ -89,3 +89,19 @@ def test_a_count_that_a_parent_puts_in_a_copy_of_its_environment_is_not_hidden(t
 def test_a_count_that_a_script_assigns_reaches_the_pool_that_it_starts(tmp_path):
     pool = f"#!{sys.executable}\nimport os; print(os.environ.get('OMP_NUM_THREADS'))"
     assert seen_behind(tmp_path, "export OMP_NUM_THREADS=$(nproc); exec gunicorn app", {"bin/gunicorn": pool}, 1) == "1"
+
+
+def test_a_finder_that_fails_when_asked_for_opencv_does_not_stop_the_hook():
+    code = """if True:
+        import os, sys
+
+        class Broken:
+            def find_spec(self, name, *_):
+                if name == "cv2":
+                    raise RuntimeError
+
+        sys.meta_path.insert(0, Broken())
+        sys.modules["_numalaunch_counts"].set_defaults({"POLARS_MAX_THREADS": "7"})
+        print(os.environ["POLARS_MAX_THREADS"])
+    """
+    assert run("--num-cpus=1", sys.executable, "-c", code).stdout == "7\n"

@@ -19,11 +19,13 @@ def watch() -> None:
     """Wait for each installed library whose count is 1, which the program may change until then."""
     for word in _LIBRARIES:
         module, _, variable = word.partition("=")
-        if module in _watched or not _is_one(variable) or not _is_installed(module):
+        if module in _watched or not _is_one(variable):
             continue
         try:
+            if not _is_installed(module):
+                continue
             watcher = _Watcher(module, variable)
-        except (ImportError, OSError, AttributeError):  # no ctypes, or no glibc
+        except Exception:  # no ctypes, no glibc, or another's broken finder; the rest of the hook must still run
             return
         _watched.add(module)
         if module in sys.modules:
@@ -40,9 +42,9 @@ def _is_one(variable: str) -> bool:
 
 
 def _is_installed(module: str) -> bool:
-    from importlib.machinery import PathFinder
-
-    return module in sys.modules or PathFinder.find_spec(module) is not None
+    """Ask the finders as an import would. Loading importlib to do that would cost every Python a millisecond."""
+    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+    return module in sys.modules or any(finder.find_spec(module, None, None) for finder in finders)
 
 
 class _Watcher:
