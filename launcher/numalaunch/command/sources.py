@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
+from ..model.patterns import lazy_pattern
 from .program import SHELLS, Program, head_of
 
 # A shell runs a "shell" text line by line. Some tool reads "settings", by rules of its own about which value wins.
@@ -21,31 +22,39 @@ _MOST_NAMES = 256
 _MOST_FOLDERS = 8
 _LONGEST_PATH = 4096
 _LONG_STRING = r"""(?:"{3}[\s\S]*?"{3}|'{3}[\s\S]*?'{3})"""
-# The patterns here are compiled on first use, since most launches read no script.
-_COMMENT = rf"""(?mx) ^[ \t]*r?{_LONG_STRING}[ \t]*$ | (?<![^\s;])\#.*
-    | (?P<kept> {_LONG_STRING} | \\. | "(?:\\.|[^"\\\n])*" | '[^'\n]*' )"""
+_COMMENT = lazy_pattern(
+    rf"""^[ \t]*r?{_LONG_STRING}[ \t]*$ | (?<![^\s;])\#.*
+    | (?P<kept> {_LONG_STRING} | \\. | "(?:\\.|[^"\\\n])*" | '[^'\n]*' )""",
+    re.MULTILINE | re.VERBOSE,
+)
 # What a script computes stands as one `$` in a word, which is most often the script's own folder.
-_OWN_FOLDER = r"\$\((?:dirname|cd|pwd|realpath|readlink|conda)\b(?:[^()\n]|\([^()\n]{0,200}\)){0,200}\)"
-_WORD = r"""(?:"[^"\n]*"|'[^'\n]*'|[^\s"';()`|&<>])+|<"""
-_VARIABLE = r"^~|\$(\w+)|\$\{(\w+)(?::?[-=]([^}]*))?\}"
-_ASSIGNMENT = r"(\w+)=(.*)"
+_OWN_FOLDER = lazy_pattern(r"\$\((?:dirname|cd|pwd|realpath|readlink|conda)\b(?:[^()\n]|\([^()\n]{0,200}\)){0,200}\)")
+_WORD = lazy_pattern(r"""(?:"[^"\n]*"|'[^'\n]*'|[^\s"';()`|&<>])+|<""")
+_VARIABLE = lazy_pattern(r"^~|\$(\w+)|\$\{(\w+)(?::?[-=]([^}]*))?\}")
+_ASSIGNMENT = lazy_pattern(r"(\w+)=(.*)")
 _ENV_FILE_FLAGS = ("--env-file", "--env-files", "--envfile", "UV_ENV_FILE")
-_ENV_FILE_NAME = r"(^|/)\.env\.[\w.-]+$|\.env$"
+_ENV_FILE_NAME = lazy_pattern(r"(^|/)\.env\.[\w.-]+$|\.env$")
 # Any word of such a statement may name a file that holds variables.
-_READS_VARIABLES = r"""(?x) \b(export|eval|env)\s+"?(\$\(|`) | (\bsource|\.)\s+<\( | \bxargs\s.{0,80}\benv\s
-    | \bdotenv\s.*\brun\b | ^-?include\s"""
-_MAKE = r"(?<![\w.-])g?make(?![\w.-])"
-_MAKES_FLAG = r"\s(?:(-C|--directory)|-f|--file|--makefile)[= ]?(\S+)"
+_READS_VARIABLES = lazy_pattern(
+    r"""\b(export|eval|env)\s+"?(\$\(|`) | (\bsource|\.)\s+<\( | \bxargs\s.{0,80}\benv\s
+    | \bdotenv\s.*\brun\b | ^-?include\s""",
+    re.VERBOSE,
+)
+_MAKE = lazy_pattern(r"(?<![\w.-])g?make(?![\w.-])")
+_MAKES_FLAG = lazy_pattern(r"\s(?:(-C|--directory)|-f|--file|--makefile)[= ]?(\S+)")
 # The files that a program reads from its folder without being told to.
 _READ_UNASKED = {
     _MAKE: ("GNUmakefile", "makefile", "Makefile"),
-    r"(?<![\w.-])just(?![\w.-])": ("justfile", "Justfile", ".env"),
-    r"dotenv|(?<![\w.-])(pipenv|pdm|honcho|foreman|flask|mise|bun)(?![\w.-])": (".env",),
+    re.compile(r"(?<![\w.-])just(?![\w.-])"): ("justfile", "Justfile", ".env"),
+    re.compile(r"dotenv|(?<![\w.-])(pipenv|pdm|honcho|foreman|flask|mise|bun)(?![\w.-])"): (".env",),
 }
 # They set up a Python environment, and their many branches would only mislead. Only lines that people add are read.
 _ACTIVATION = ("/activate", "/conda.sh")
-_ADDED_LINE = r"PYTHONPATH|THREADS"
-_IMPORT = r"(?m)(?:^|;)[ \t]*(?:from +([\w.]+) +import +(\([\w\s,]*|[\w ,]*)|import +([\w., ]+))"
+_ADDED_LINE = lazy_pattern(r"PYTHONPATH|THREADS")
+_IMPORT = lazy_pattern(
+    r"(?:^|;)[ \t]*(?:from +([\w.]+) +import +(\([\w\s,]*|[\w ,]*)|import +([\w., ]+))",
+    re.MULTILINE,
+)
 
 
 class Source(NamedTuple):
@@ -58,7 +67,7 @@ class Source(NamedTuple):
 
 def without_comments(text: str) -> str:
     """Return a shell or Python text without its comments and docstrings."""
-    return re.sub(_COMMENT, lambda found: found["kept"] or "", text)
+    return _COMMENT.sub(lambda found: found["kept"] or "", text)
 
 
 def statements(text: str) -> list[str]:
@@ -68,7 +77,7 @@ def statements(text: str) -> list[str]:
 
 def words_of(statement: str) -> list[str]:
     """Split a statement roughly into its words, without their quotes."""
-    words = re.findall(_WORD, re.sub(_OWN_FOLDER, "$", statement))
+    words = _WORD.findall(_OWN_FOLDER.sub("$", statement))
     return [word.replace('"', "").replace("'", "").rstrip(",") for word in words]
 
 
@@ -120,7 +129,7 @@ class NamedFiles:
             name = found[1] or found[2] or "HOME"
             return self._variables.get(name) or found[3] or found[0]
 
-        return re.sub(_VARIABLE, value, word[:_LONGEST_PATH])[:_LONGEST_PATH]
+        return _VARIABLE.sub(value, word[:_LONGEST_PATH])[:_LONGEST_PATH]
 
     def _read(self, kind: Kind, path: str) -> None:
         # A file that a shell sources may be handed to a tool as well, so it is read once as each.
@@ -132,7 +141,7 @@ class NamedFiles:
             return
         head = head_of(path) or ""
         if path.endswith(_ACTIVATION):
-            head = "\n".join(line for line in head.splitlines() if re.search(_ADDED_LINE, line))
+            head = "\n".join(filter(_ADDED_LINE.search, head.splitlines()))
         if head and "\0" not in head:
             self.sources.append(Source(kind, without_comments(head), path))
             self._scan(self.sources[-1])
@@ -142,15 +151,15 @@ class NamedFiles:
         if source.path:
             self._add_folder(os.path.dirname(source.path))
         for reader, names in _READ_UNASKED.items():
-            if re.search(reader, source.text):
+            if reader.search(source.text):
                 for name in names:
                     self.add("settings", name)
         for statement in statements(source.text):
             for before, word in pairwise(["", *words_of(statement)]):
                 self._scan_word(before, word, source.kind)
-            if re.search(_READS_VARIABLES, statement):
+            if _READS_VARIABLES.search(statement):
                 self._scan_for_settings(statement)
-            if re.search(_MAKE, statement):
+            if _MAKE.search(statement):
                 self._scan_make(statement)
 
     def _scan_for_settings(self, statement: str) -> None:
@@ -161,7 +170,7 @@ class NamedFiles:
 
     def _scan_make(self, statement: str) -> None:
         """Note the folder and the Makefile that make's flags name."""
-        for names_a_folder, value in re.findall(_MAKES_FLAG, " ".join(words_of(statement))):
+        for names_a_folder, value in _MAKES_FLAG.findall(" ".join(words_of(statement))):
             if names_a_folder:
                 self._add_folder(os.path.join(self._program.cwd, self.expanded(value)))
             else:
@@ -171,7 +180,7 @@ class NamedFiles:
         flag, _, value = word.partition("=")
         in_shell = kind != "python"
         is_only_tested = before in ("-f", "-e", "-r")
-        is_env_file = re.search(_ENV_FILE_NAME, word) and not is_only_tested
+        is_env_file = _ENV_FILE_NAME.search(word) and not is_only_tested
         is_input = in_shell and before == "<"
         if before in _ENV_FILE_FLAGS:
             self.add("settings", word)
@@ -182,7 +191,7 @@ class NamedFiles:
             self._add_sourced(word)
         elif in_shell and before == "cd":
             self._add_folder(os.path.join(self._program.cwd, self.expanded(word)))
-        elif in_shell and (assignment := re.fullmatch(_ASSIGNMENT, word)):
+        elif in_shell and (assignment := _ASSIGNMENT.fullmatch(word)):
             self._variables[assignment[1]] = self.expanded(assignment[2])
         elif word.endswith(".sh"):
             self.add("shell", word)
@@ -246,7 +255,7 @@ def local_modules(first: Iterable[Source], names: Iterable[str], roots: Sequence
 def _imported_paths(source: Source, roots: Sequence[str]) -> Iterator[str]:
     """Yield the files that a Python source imports, from its own folder or from `roots`."""
     folder = os.path.dirname(source.path)
-    for package, members, modules in re.findall(_IMPORT, source.text)[:_MOST_NAMES]:
+    for package, members, modules in _IMPORT.findall(source.text)[:_MOST_NAMES]:
         dots = len(package) - len(package.lstrip("."))
         searched = [os.path.join(folder, *[".."] * (dots - 1))] if dots else list(dict.fromkeys([folder, *roots]))
         for name in re.findall(r"(?:^|[,(])\s*([\w.]+)", members or modules)[:_MOST_NAMES] or [""]:
