@@ -100,6 +100,13 @@ class Scripts:
 
         `unnamed` are files that the program loads without being told to.
         """
+        return self._read_python_sources(unnamed) if unnamed else self._named_python_sources
+
+    @cached_property
+    def _named_python_sources(self) -> list[Source]:
+        return self._read_python_sources(())
+
+    def _read_python_sources(self, unnamed: Iterable[str]) -> list[Source]:
         program = self.program
         commands = "\n".join(source.text for source in self.sources if source.kind != "python")
         words = [word.rpartition("=")[2].removeprefix("file:") for word in words_of(commands)]
